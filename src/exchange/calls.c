@@ -29,7 +29,8 @@ epf_status epf_call_enter(epf_call *call, epf_group *group, const epf_handle *ha
                  .config = &group->config,
                  .network = group->network,
                  .counts_traffic = group->counts_traffic,
-                 .plain_copies = group->plain_copies},
+                 .plain_copies = group->plain_copies,
+                 .launches_early = group->launches_early},
     };
 #if EPF_WITH_CUDA
     if (on_cuda(call))

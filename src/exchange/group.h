@@ -46,6 +46,7 @@ struct epf_group {
     epf_arena *arena;
     epf_recovery *recovery;
     epf_calls calls;
+    bool launches_early; // the benchmark clears it where ranks share a stream
     // Switches for tests and the benchmark, copied into each step.
     bool counts_traffic;
     bool plain_copies;

@@ -56,7 +56,7 @@ typedef struct epf_route {
     int32_t *remote_rows;
     int32_t *remote_arrivals;
     float *values;      // [N][K]: scratch for a number a choice, on its way to or from home
-    float *home_values; // [T][K]: scratch for a result that the caller does not want
+    float *home_values; // [T][K]: scratch for CUDA's tallies, or a result that is not wanted
     // [T][K] each: scratch in which CUDA turns a dense map into lists.
     int32_t *listed_ids;
     float *listed_weights;

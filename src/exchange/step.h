@@ -16,13 +16,13 @@ typedef struct epf_far_rows {
     int64_t source_bytes, row_bytes;
 } epf_far_rows;
 
+// A kernel waits some 30 ns for each 64 bytes of its arguments that it reads. So what the fast
+// steps read stands together, from the end of the world's `at` to the start of `route`.
 typedef struct epf_step {
-    epf_world world;
     const epf_group_config *config; // on the host, for the CPU's waits to ask `interrupted`
     epf_network *network;           // on the host; NULL if all ranks share memory
     const epf_far_rows *far_rows;   // optional, in the CPU's fast receive halves
-    // With `routes` the step fills it; otherwise it must be filled already, and is left unchanged.
-    epf_route route;
+    epf_world world;
     uint64_t signature; // without the parity
     epf_step_kind kind;
     int32_t blocks; // the SM budget; in a bulk step, the number of channels (1 on the CPU)
@@ -31,12 +31,15 @@ typedef struct epf_step {
     // the array has room for every arrival. This is how a route's `values` travel.
     bool by_arrival;
     bool counts_traffic;
-    bool plain_copies;  // tests force the path of GPUs that have no bulk copies
-    uint8_t clock_cell; // where the clock is now
-    uint8_t ticket;     // a fast call's place in epf_state.tickets
+    bool plain_copies;   // tests force the path of GPUs that have no bulk copies
+    bool launches_early; // a kernel's launch may overlap the end of the one before it
+    uint8_t clock_cell;  // where the clock is now
+    uint8_t ticket;      // a fast call's place in epf_state.tickets
     // This rank has finished every step up to this many before the present one, and tells its peers
     // so as the step, or either half of it, begins. 0: it has nothing new to tell.
     uint8_t finished_lag;
+    // With `routes` the step fills it; otherwise it must be filled already, and is left unchanged.
+    epf_route route;
 } epf_step;
 
 // Row r begins at data + r * stride.
@@ -55,10 +58,14 @@ EPF_INLINE char *epf_row(epf_rows rows, int64_t row) {
     return rows.data + row * rows.stride;
 }
 
-EPF_INLINE char *epf_scale_row(const epf_scales *scales, int32_t row) {
-    int32_t expert = scales->expert_rows ? row / scales->expert_rows : 0;
+// `expert` holds the row in the padded layout, and is 0 in any other.
+EPF_INLINE char *epf_expert_scale_row(const epf_scales *scales, int32_t expert, int32_t row) {
     return scales->data + expert * scales->expert_stride +
            (row - expert * scales->expert_rows) * scales->row_stride;
+}
+
+EPF_INLINE char *epf_scale_row(const epf_scales *scales, int32_t row) {
+    return epf_expert_scale_row(scales, scales->expert_rows ? row / scales->expert_rows : 0, row);
 }
 
 // The scales of an offer from the rank that has `segment`.
@@ -200,6 +207,8 @@ extern const epf_exchange_backend epf_cuda_exchange;
 // Loads every kernel of the exchange on the current device. Loading one at its first launch waits
 // for the device, which deadlocks against a peer's waiting kernel on the same GPU.
 epf_status epf_cuda_exchange_preload(void);
+// Whether the kernels and the driver of the current device allow `launches_early`.
+epf_status epf_cuda_can_launch_early(bool *can);
 EPF_END_C
 
 #endif

@@ -31,6 +31,9 @@ typedef struct epf_state {
     uint32_t broken;
     uint32_t opened; // whether the current bulk step's summaries agreed
     uint32_t masks;  // whether any rank is masked
+    // Zero between kernels. A block that numbers choices releases its bit after its tallies, and
+    // the later blocks acquire it.
+    uint64_t numbering;
     // The latest step to report each fault, so that one thread of a kernel fills its record.
     uint64_t reported[EPF_FAULT_KINDS];
     epf_traffic traffic;
@@ -41,35 +44,39 @@ typedef struct epf_state {
 } epf_state;
 
 // Offsets in bytes, the same on every rank. R ranks, M max_tokens, L most_local_experts, W
-// rows_per_token. Everything before `flags_end` is zero after a reset, but for clocks and progress.
+// rows_per_token. Those that fast steps read come last here, whatever their order in the segment.
 typedef struct epf_segment_layout {
-    int64_t progress;    // epf_progress [R]
-    int64_t summaries;   // epf_summary [EPF_RING][R]
     int64_t round_flags; // uint64 [EPF_MAX_CHANNELS][R]
+    int64_t flags_end;   // all before it is zero after a reset, but for clocks and progress
+    int64_t replies;     // int32 [experts + R]: prepare's answers, as in epf_route's remote_*
+    int64_t tallies;     // int32 [experts + R], private: own choices by expert, tokens by rank
+    int64_t vigils;      // epf_vigil [R]
+    int64_t zero_row;    // row_bytes, private: what a masked rank's experts give
+    int64_t nodes;       // int32 [R], private: each rank's node
+    int64_t window;      // window_bytes, for bulk steps
+    int64_t arena;
+    int64_t end;
+    int64_t progress;  // epf_progress [R]
+    int64_t summaries; // epf_summary [EPF_RING][R]
     // A fast step's row is there once its flag holds the step. The sender releases it after the row
     // and its label, and the owner acquires it. The CPU posts its summary after all rows instead.
     int64_t dispatch_flags; // uint64 [2][R][M]
     int64_t combine_flags;  // uint64 [2][M][W]
-    int64_t flags_end;
-    int64_t counts;        // int32 [EPF_RING][R][L]: a source's choices of each local expert
-    int64_t statistics;    // int32 [EPF_RING][R][max_statistics]
-    int64_t replies;       // int32 [experts + R]: prepare's answers, as in epf_route's remote_*
-    int64_t tallies;       // int32 [experts + R], private: own choices by expert, tokens by rank
-    int64_t vigils;        // epf_vigil [R]
-    int64_t zero_row;      // row_bytes, private: what a masked rank's experts give
-    int64_t nodes;         // int32 [R], private: each rank's node
-    int64_t peers;         // char * [R], private: each rank's segment, as mapped here
-    int64_t labels;        // [2][R][M] of epf_label_bytes(max_topk)
-    int64_t dispatch_rows; // [2][R][M] of row_bytes
-    int64_t combine_rows;  // [2][M][W] of row_bytes
-    int64_t window;        // window_bytes, for bulk steps
-    int64_t arena;
-    int64_t end;
+    int64_t counts;         // int32 [EPF_RING][R][L]: a source's choices of each local expert
+    int64_t statistics;     // int32 [EPF_RING][R][max_statistics]
+    int64_t peers;          // char * [R], private: each rank's segment, as mapped here
+    // These three begin the windows of each parity.
+    int64_t labels[2];        // [R][M] of epf_label_bytes(max_topk)
+    int64_t dispatch_rows[2]; // [R][M] of row_bytes
+    int64_t combine_rows[2];  // [M][W] of row_bytes
 } epf_segment_layout;
 
 typedef struct epf_world {
-    char *segment;
     epf_watch *watch;
+    int64_t row_bytes; // the room for a row and its scales, a multiple of EPF_ROW_ALIGNMENT
+    int64_t window_bytes;
+    epf_segment_layout at;
+    char *segment;
     int32_t rank, ranks, nodes;
     int32_t experts, identity_experts;
     int32_t first_expert, local_experts, most_local_experts;
@@ -78,9 +85,6 @@ typedef struct epf_world {
     uint32_t reciprocals[2]; // of the wide and narrow runs' lengths, for epf_rank_of
     int32_t max_tokens, max_topk, max_statistics;
     int32_t rows_per_token; // in a fast combine window: min(R, max_topk); invariant, max_topk
-    int64_t row_bytes;      // the room for a row and its scales, a multiple of EPF_ROW_ALIGNMENT
-    int64_t window_bytes;
-    epf_segment_layout at;
 } epf_world;
 
 // ceil(2^24 / length) divides exactly, since both numbers are at most 2^12.
@@ -147,28 +151,27 @@ EPF_INLINE uint64_t *epf_round_flag(const epf_world *world, char *segment, int c
     return (uint64_t *)(segment + world->at.round_flags) + (int64_t)channel * world->ranks + source;
 }
 
-// A fast window's places are numbered from the start of the pair. A call packs its rows and labels
-// at their own size within the window of its parity.
+// A call packs its rows and labels at their own size within the window of its parity. The places of
+// both windows can be counted in 32 bits.
 
-EPF_INLINE int64_t epf_dispatch_places(const epf_world *world) {
-    return (int64_t)world->ranks * world->max_tokens;
+EPF_INLINE int32_t epf_dispatch_places(const epf_world *world) {
+    return world->ranks * world->max_tokens;
 }
 
-EPF_INLINE int64_t epf_combine_places(const epf_world *world) {
-    return (int64_t)world->max_tokens * world->rows_per_token;
+EPF_INLINE int32_t epf_combine_places(const epf_world *world) {
+    return world->max_tokens * world->rows_per_token;
 }
 
 EPF_INLINE int64_t epf_labels_offset(const epf_world *world, int parity) {
-    return world->at.labels +
-           parity * epf_dispatch_places(world) * epf_label_bytes(world->max_topk);
+    return parity ? world->at.labels[1] : world->at.labels[0];
 }
 
 EPF_INLINE int64_t epf_dispatch_rows_offset(const epf_world *world, int parity) {
-    return world->at.dispatch_rows + parity * epf_dispatch_places(world) * world->row_bytes;
+    return parity ? world->at.dispatch_rows[1] : world->at.dispatch_rows[0];
 }
 
 EPF_INLINE int64_t epf_combine_rows_offset(const epf_world *world, int parity) {
-    return world->at.combine_rows + parity * epf_combine_places(world) * world->row_bytes;
+    return parity ? world->at.combine_rows[1] : world->at.combine_rows[0];
 }
 
 // The bytes of one of a channel's buffers in the bulk window.

@@ -206,11 +206,37 @@ EPF_DEVICE void release_fence() {
     asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
+// Acquires a flag that this thread has already seen with `load_relaxed`, which unlike an acquiring
+// load lets the thread go on while it is under way.
+EPF_DEVICE void acquire_seen(const uint64_t *flag) {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 13
+    (void)flag;
+    asm volatile("fence.acquire.sys;" ::: "memory");
+#else
+    (void)load_acquire(flag);
+#endif
+}
+
+// A hint.
+EPF_DEVICE void prefetch_line_to_l2(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Keeps the compiler from folding later offsets into the sum that made `pointer`.
 template <typename T>
 EPF_DEVICE T *hide_origin(T *pointer) {
     asm("" : "+l"(pointer));
     return pointer;
+}
+
+EPF_DEVICE uint32_t shared_address(const void *pointer) {
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+// The same address in shared memory, held in a register. The compiler would otherwise work it out
+// at each use from a special register, which is slow to read. Every lane must call it.
+EPF_DEVICE void *pin_shared(void *pointer) {
+    return __cvta_shared_to_generic(warp_read(shared_address(pointer) + lane_id(), 0));
 }
 
 // For global memory that is read once, and would only push tables out of the first-level cache.
@@ -257,10 +283,6 @@ EPF_DEVICE void store_once(void *address, uint4 value) {
 #define EPF_HOPPER_ASM(...)
 #endif
 
-EPF_DEVICE uint32_t shared_address(const void *pointer) {
-    return (uint32_t)__cvta_generic_to_shared(pointer);
-}
-
 EPF_DEVICE void order_bulk_copies() {
     EPF_HOPPER_ASM("fence.proxy.async;" ::: "memory");
 }
@@ -306,9 +328,17 @@ EPF_DEVICE void await_bulk_stores() {
     EPF_HOPPER_ASM("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
-// A hint.
+// A hint, which holds up the calling warp for a moment with each lane that gives it.
 EPF_DEVICE void prefetch_to_l2(const void *address, int bytes) {
     EPF_HOPPER_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
+// ---- Dependent launch, from Hopper on ----
+
+// Returns once the stream's earlier work is complete and its writes are visible: at once, unless
+// this kernel was launched early.
+EPF_DEVICE void await_earlier_kernel() {
+    EPF_HOPPER_ASM("griddepcontrol.wait;" ::: "memory");
 }
 
 // ---- Time ----

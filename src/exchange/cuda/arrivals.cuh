@@ -21,8 +21,9 @@ EPF_INLINE size_t arrival_tables_bytes(const epf_world *world) {
            sizeof(int32_t);
 }
 
+// Every lane of the warp calls it.
 EPF_DEVICE arrival_tables shared_tables(const epf_world *world) {
-    int32_t *starts = (int32_t *)dynamic_shared();
+    int32_t *starts = (int32_t *)pin_shared(dynamic_shared());
     int32_t *counts = starts + world->ranks + 1;
     return {starts, counts, counts + world->local_experts, counts + 2 * world->local_experts + 1};
 }
@@ -56,12 +57,12 @@ EPF_DEVICE int32_t start_experts(const epf_step *step, arrival_tables tables) {
 EPF_DEVICE bool place_experts(const epf_step *step, uint64_t number, arrival_tables tables) {
     constexpr int AT_ONCE = 8;
     const epf_world *world = &step->world;
-    const int32_t *counts = epf_counts_of(world, world->segment, number, 0);
-    int stride = world->most_local_experts;
+    const int32_t *counts = hide_origin(epf_counts_of(world, world->segment, number, 0));
+    unsigned stride = world->most_local_experts, cells = count_cells(world);
     FOR_LANES (expert, world->local_experts) {
         int32_t total = 0;
-        int last = count_cells(world) - stride + expert;
-        FOR_EVERY (first, expert, last + 1, AT_ONCE * stride) {
+        unsigned last = cells - stride + expert;
+        FOR_EVERY (first, (unsigned)expert, cells, AT_ONCE * stride) {
             // Past the last source it is read again, since loads under no condition overlap best.
             int32_t held[AT_ONCE];
 #pragma unroll
@@ -69,7 +70,7 @@ EPF_DEVICE bool place_experts(const epf_step *step, uint64_t number, arrival_tab
                 held[at] = counts[min(first + at * stride, last)];
 #pragma unroll
             for (int at = 0; at < AT_ONCE; at++) {
-                if (first + at * stride <= last) {
+                if (first + at * stride < cells) {
                     tables.earlier[first + at * stride] = total;
                     total = add_counts(total, held[at]);
                 }

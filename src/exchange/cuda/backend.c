@@ -1,13 +1,44 @@
 // The CUDA back end's table, and how its kernels are loaded and launched.
 #include "exchange/cuda/launch.h"
 
+// Graphs hold a dependent launch from this version of CUDA on.
+#define EARLY_LAUNCH_VERSION 12030
+
+static epf_status launch(const void *kernel, const epf_step *step, int64_t blocks,
+                         size_t shared_bytes, const void *const *arguments, epf_stream stream,
+                         bool early) {
+    cudaLaunchAttribute dependent = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                     .val.programmaticStreamSerializationAllowed = 1};
+    cudaLaunchConfig_t config = {
+        .gridDim = {(unsigned)epf_max(epf_min(blocks, step->blocks), 1), 1, 1},
+        .blockDim = {EPF_BLOCK_THREADS, 1, 1},
+        .dynamicSmemBytes = shared_bytes,
+        .stream = stream,
+        .attrs = &dependent,
+        .numAttrs = early,
+    };
+    return epf_cuda_status(cudaLaunchKernelExC(&config, kernel, (void **)arguments),
+                           "launching a kernel of the exchange");
+}
+
 epf_status epf_launch(const void *kernel, const epf_step *step, int64_t blocks, size_t shared_bytes,
                       const void *const *arguments, epf_stream stream) {
-    dim3 grid = {(unsigned)epf_max(epf_min(blocks, step->blocks), 1), 1, 1};
-    dim3 block = {EPF_BLOCK_THREADS, 1, 1};
-    return epf_cuda_status(
-        cudaLaunchKernel(kernel, grid, block, (void **)arguments, shared_bytes, stream),
-        "launching a kernel of the exchange");
+    return launch(kernel, step, blocks, shared_bytes, arguments, stream, false);
+}
+
+epf_status epf_launch_early(const void *kernel, const epf_step *step, int64_t blocks,
+                            size_t shared_bytes, const void *const *arguments, epf_stream stream) {
+    return launch(kernel, step, blocks, shared_bytes, arguments, stream, step->launches_early);
+}
+
+// Code that was compiled for an earlier GPU than Hopper does not wait, whatever it now runs on.
+epf_status epf_cuda_can_launch_early(bool *can) {
+    struct cudaFuncAttributes compiled;
+    int driver = 0;
+    EPF_CUDA_TRY(cudaFuncGetAttributes(&compiled, epf_bulk_open_kernels.kernels[0]));
+    EPF_CUDA_TRY(cudaDriverGetVersion(&driver));
+    *can = compiled.ptxVersion >= 90 && epf_min(driver, CUDART_VERSION) >= EARLY_LAUNCH_VERSION;
+    return EPF_OK;
 }
 
 epf_status epf_device_attribute(enum cudaDeviceAttr attribute, int *value) {
@@ -24,6 +55,7 @@ epf_status epf_cuda_exchange_preload(void) {
         epf_fast_combine_send_kernels,
         epf_fast_combine_receive_kernels,
         epf_map_kernels,
+        epf_bulk_number_kernels,
         epf_bulk_open_kernels,
         epf_bulk_prepare_kernels,
         epf_bulk_dispatch_kernels,

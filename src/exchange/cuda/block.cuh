@@ -122,9 +122,12 @@ EPF_DEVICE int32_t lengths_to_starts(int32_t *values, int count) {
 // The run that holds `value`, of `count` runs whose `starts` ascend. A whole warp asks for the same
 // value, which is below the last run's end.
 EPF_DEVICE int find_run(const int32_t *starts, int count, int value) {
-    int run = -1;
-    FOR_EVERY (first, 0, count, WARP)
+    int run = -1, first = 0;
+#pragma unroll 1
+    do {
         run += __popc(warp_ballot(first + lane_id() < count && starts[first + lane_id()] <= value));
+        first += WARP;
+    } while (first < count);
     return run;
 }
 

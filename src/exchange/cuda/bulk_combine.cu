@@ -164,6 +164,7 @@ EPF_DEVICE bool run_rounds(const epf_step *step, const epf_sum *sum, const chann
 
 template <epf_dtype DTYPE, bool ALIGNED>
 EPF_KERNEL sum_rows(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_sum sum) {
+    await_earlier_kernel();
     channel own = join_channel(&step);
     int tokens = step.route.tokens;
     if (!is_open(&step.world)) {
@@ -186,6 +187,6 @@ const epf_kernel_list epf_bulk_combine_kernels = EPF_KERNEL_LIST(kernels);
 epf_status epf_cuda_bulk_combine(const epf_step *step, const epf_sum *sum, epf_stream stream) {
     const void *arguments[] = {step, sum};
     EPF_TRY(epf_cuda_open_step(step, NULL, &sum->offer, stream));
-    return epf_launch(kernels[epf_form_index(sum->dtype)][sum->aligned], step, step->blocks,
-                      round_arrivals_bytes(&step->world), arguments, stream);
+    return epf_launch_early(kernels[epf_form_index(sum->dtype)][sum->aligned], step, step->blocks,
+                            round_arrivals_bytes(&step->world), arguments, stream);
 }

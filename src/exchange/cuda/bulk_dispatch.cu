@@ -7,9 +7,7 @@
 #include "exchange/cuda/rounds.cuh"
 
 EPF_DEVICE place offered_place(const epf_offer *offer, char *segment, int row) {
-    epf_scales scales = {segment + offer->scales, offer->scale_row_stride,
-                         offer->scale_column_stride, offer->scale_expert_stride,
-                         (int32_t)offer->expert_rows};
+    epf_scales scales = epf_offered_scales(offer, segment);
     return array_place({segment + offer->rows, offer->row_stride}, &scales, row);
 }
 
@@ -116,12 +114,14 @@ EPF_DEVICE void run_rounds(const epf_step *step, const epf_payload *payload, SEN
 
 template <epf_dtype FORM, bool ALIGNED>
 EPF_KERNEL move_rows(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_payload payload) {
+    await_earlier_kernel();
     register_carrier<FORM, ALIGNED> sender;
     register_carrier<EPF_BYTE, ALIGNED> taker;
     run_rounds<ALIGNED>(&step, &payload, &sender, &taker);
 }
 
 EPF_KERNEL copy_rows(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_payload payload, int part_bytes) {
+    await_earlier_kernel();
     char *buffers =
         dynamic_shared() + epf_round_up(round_arrivals_bytes(&step.world), EPF_ROW_ALIGNMENT);
     engine_carrier carrier = start_engine_carrier(buffers, part_bytes);
@@ -145,5 +145,5 @@ epf_status epf_cuda_bulk_dispatch(const epf_step *step, const epf_payload *paylo
     }
     const void *arguments[] = {step, payload, &part_bytes};
     EPF_TRY(epf_cuda_open_step(step, NULL, &payload->offer, stream));
-    return epf_launch(kernel, step, step->blocks, shared_bytes, arguments, stream);
+    return epf_launch_early(kernel, step, step->blocks, shared_bytes, arguments, stream);
 }

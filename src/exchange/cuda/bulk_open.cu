@@ -5,6 +5,7 @@
 // Leaves the verdict in `opened`, so that all blocks of the next kernel act on the same one.
 EPF_KERNEL open_step(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_routing routing,
                      EPF_ARGUMENT epf_offer offer) {
+    await_earlier_kernel();
     const epf_world *world = &step.world;
     const int32_t *tallies = (const int32_t *)(world->segment + world->at.tallies);
     char **peers = (char **)dynamic_shared();
@@ -78,8 +79,8 @@ epf_status epf_cuda_open_step(const epf_step *step, const epf_routing *routing,
     static const epf_routing no_routing = {};
     static const epf_offer no_offer = {};
     const void *arguments[] = {step, routing ? routing : &no_routing, offer ? offer : &no_offer};
-    return epf_launch((const void *)open_step, step, 1, step->world.ranks * sizeof(char *),
-                      arguments, stream);
+    return epf_launch_early((const void *)open_step, step, 1, step->world.ranks * sizeof(char *),
+                            arguments, stream);
 }
 
 epf_status epf_cuda_measure(const epf_step *step, const epf_routing *routing, epf_stream stream) {

@@ -1,48 +1,8 @@
-// High-throughput prepare. One kernel numbers the choices; the step then opens with their counts;
-// and a last kernel sends each token's label, and tells each source where its rows will stand.
+// High-throughput prepare. Once the choices are numbered, the step opens with their counts; and a
+// last kernel sends each token's label, and tells each source where its rows will stand.
 #include "exchange/cuda/choices.cuh"
 #include "exchange/cuda/launch.h"
 #include "exchange/cuda/rounds.cuh"
-
-EPF_KERNEL number_tokens(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_routing routing,
-                         int block_tokens) {
-    const epf_world *world = &step.world;
-    const epf_route *route = &step.route;
-    int32_t *tallies = (int32_t *)dynamic_shared();
-    int first = blockIdx.x * block_tokens;
-    int end = (int)epf_min((int64_t)first + block_tokens, route->tokens);
-    seat at = take_seat(route->topk);
-    int token = seated_token(at, first, warp_id(), end);
-    given_choice given = load_choice(&routing, token, at.column, end);
-    int counted = uniform_warp_id() * at.warp_tokens;
-    earlier_ids earlier = load_earlier(&routing, at, WARPS, counted, first);
-    clear_tallies(world, tallies);
-    __syncthreads();
-    tally_earlier(&step, &routing, at, WARPS, counted, first, earlier, tallies);
-
-    while (first < end) {
-        draft_choice drafted = draft(&step, &routing, at, given, token);
-        int numbered = token;
-        first += min(WARPS * at.warp_tokens, end - first);
-        token = seated_token(at, first, warp_id(), end);
-        given = load_choice(&routing, token, at.column, end);
-        epf_choice choice = {};
-        FOR_EVERY (warp, 0, WARPS, 1) {
-            __syncthreads();
-            if (warp == warp_id())
-                choice = number_choice(world, drafted, tallies);
-        }
-        if (numbered < end)
-            route->choices[numbered * route->topk + at.column] = choice;
-    }
-    __syncthreads();
-    for (int cell = threadIdx.x; is_last_block() && cell < world->experts + world->ranks;
-         cell += THREADS) {
-        ((int32_t *)(world->segment + world->at.tallies))[cell] = tallies[cell];
-        if (cell >= world->experts)
-            route->send_counts[cell - world->experts] = tallies[cell];
-    }
-}
 
 // ---- Labels. Each source has a slice of a buffer, in which labels stand in any order. ----
 
@@ -54,6 +14,51 @@ EPF_DEVICE epf_label_batch *batch_of(const epf_world *world, const channel *own,
                                      int round, int source) {
     return (epf_label_batch *)(round_buffer(world, own, segment, round) +
                                source * slice_bytes(world, own));
+}
+
+// The warp writes a label at each lane's `label` that is not NULL; such a lane's choice leads.
+//
+// Each lane writes one word of each. That takes more instructions than a lane for each column, but
+// thousands of stores that each fill a part of a sector would take longer still.
+EPF_DEVICE void stream_labels(const epf_step *step, seat at, epf_choice choice, int token,
+                              char *label) {
+    constexpr int FIELDS = 3;
+    static_assert(sizeof(epf_label) == FIELDS * 4 && sizeof(epf_label_entry) == FIELDS * 4);
+    const epf_world *world = &step->world;
+    int topk = step->route.topk, words = FIELDS * (1 + topk);
+    int rank = destination_of(world, choice.expert);
+    int local = choice.expert - epf_first_expert(world, rank);
+    if (label)
+        count_sent(step, rank, (int)epf_label_bytes(topk));
+#pragma unroll 1
+    for (unsigned waiting = warp_ballot(label); waiting;) {
+        unsigned columns = warp_read(token_lanes(at, topk), lowest_lane(waiting));
+        FOR_EVERY (first, 0, words, WARP) {
+            int word = first + lane_id(), field = word % FIELDS;
+            bool heads = word < FIELDS;
+            int holder = lowest_lane(columns) + (heads ? 0 : word / FIELDS - 1);
+            int owner = warp_read(rank, holder);
+            int32_t fields[] = {warp_read(token, holder), warp_read(local, holder),
+                                warp_read(choice.index, holder),
+                                warp_read(__float_as_int(choice.weight), holder)};
+            int32_t common = heads        ? fields[0]
+                             : field == 0 ? fields[1]
+                             : field == 1 ? fields[2]
+                                          : fields[3];
+#pragma unroll 1
+            for (unsigned lanes = waiting & columns; lanes; lanes &= lanes - 1) {
+                int lane = lowest_lane(lanes);
+                int32_t *to = (int32_t *)warp_read_pointer(label, lane);
+                int position = warp_read(choice.position, lane);
+                int ordinal = warp_read((int)choice.ordinal, lane);
+                bool elsewhere = warp_read(rank, lane) != owner;
+                int32_t value = word == 1 ? position : word == 2 ? ordinal : common;
+                if (word < words)
+                    to[word] = !heads && field == 0 && elsewhere ? -1 : value;
+            }
+        }
+        waiting &= ~columns;
+    }
 }
 
 // `sent` is [R] in shared memory.
@@ -71,15 +76,16 @@ EPF_DEVICE void send_round(const epf_step *step, const channel *own, int round, 
     for (int64_t first = range.first + warp_id() * at.warp_tokens; first < range.end;
          first += WARPS * at.warp_tokens) {
         int token = seated_token(at, (int)first, 0, range.end);
-        epf_choice choice =
-            token < range.end ? route->choices[token * route->topk + at.column] : no_choice();
+        epf_choice choice = token < range.end
+                                ? read_choice(route->choices + token * route->topk + at.column)
+                                : no_choice();
         char *label = NULL;
         if (choice.leads) {
             int rank = epf_rank_of(world, choice.expert);
             label = epf_peer(world, rank) + slice + sizeof(epf_label_batch) +
                     atomicAdd(&sent[rank], 1) * epf_label_bytes(route->topk);
         }
-        send_labels(step, at, choice, token, label);
+        stream_labels(step, at, choice, token, label);
     }
     __syncthreads();
     FOR_THREADS (rank, world->ranks) {
@@ -191,6 +197,7 @@ EPF_DEVICE bool run_rounds(const epf_step *step, const epf_receipt *receipt, con
 
 EPF_KERNEL exchange_labels(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_receipt receipt,
                            int statistics_count) {
+    await_earlier_kernel();
     const epf_world *world = &step.world;
     const epf_route *route = &step.route;
     arrival_tables tables = shared_tables(world);
@@ -223,19 +230,8 @@ EPF_KERNEL exchange_labels(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_receipt 
         record_sources(&step, &receipt, tables, whole, own.number, most_tokens);
 }
 
-static const void *const kernels[] = {(const void *)number_tokens, (const void *)exchange_labels};
+static const void *const kernels[] = {(const void *)exchange_labels};
 const epf_kernel_list epf_bulk_prepare_kernels = EPF_KERNEL_LIST(kernels);
-
-epf_status epf_cuda_number_choices(const epf_step *step, const epf_routing *given,
-                                   epf_stream stream) {
-    epf_routing routing = *given;
-    EPF_TRY(epf_cuda_list_map(step, &routing, stream));
-    int block_tokens = (int)epf_max(epf_div_up(step->route.tokens, step->blocks), 1);
-    const void *numbering[] = {step, &routing, &block_tokens};
-    return epf_launch((const void *)number_tokens, step,
-                      epf_div_up(step->route.tokens, block_tokens), tallies_bytes(&step->world),
-                      numbering, stream);
-}
 
 epf_status epf_cuda_bulk_prepare(const epf_step *step, const epf_routing *routing,
                                  const epf_receipt *receipt, epf_stream stream) {
@@ -243,7 +239,7 @@ epf_status epf_cuda_bulk_prepare(const epf_step *step, const epf_routing *routin
     EPF_TRY(epf_cuda_number_choices(step, routing, stream));
     EPF_TRY(epf_cuda_open_step(step, routing, NULL, stream));
     const void *labelling[] = {step, receipt, &routing->statistics_count};
-    return epf_launch((const void *)exchange_labels, step, step->blocks,
-                      arrival_tables_bytes(world) + world->ranks * sizeof(int32_t), labelling,
-                      stream);
+    return epf_launch_early((const void *)exchange_labels, step, step->blocks,
+                            arrival_tables_bytes(world) + world->ranks * sizeof(int32_t), labelling,
+                            stream);
 }

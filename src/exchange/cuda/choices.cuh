@@ -1,8 +1,8 @@
 // Numbering a rank's own choices. A warp holds as many whole tokens as fit, a choice to a lane.
 //
-// A block numbers a run of tokens. It counts all the choices before that run itself, which costs
-// less than waiting for the other blocks' counts. `tallies` is [experts + R] in shared memory:
-// choices by expert, then tokens by rank.
+// A block numbers a run of tokens. In low latency it counts all the choices before that run itself,
+// which costs less than waiting for the other blocks' counts. `tallies` is [experts + R] in shared
+// memory: choices by expert, then tokens by rank.
 #ifndef EPF_EXCHANGE_CUDA_CHOICES_CUH
 #define EPF_EXCHANGE_CUDA_CHOICES_CUH
 
@@ -32,13 +32,17 @@ EPF_DEVICE int seated_token(seat at, int first, int warp, int end) {
     return at.token < at.warp_tokens ? (int)min(token, (unsigned)end) : end;
 }
 
+EPF_INLINE int tally_cells(const epf_world *world) {
+    return world->experts + world->ranks;
+}
+
 EPF_INLINE size_t tallies_bytes(const epf_world *world) {
-    return (size_t)(world->experts + world->ranks) * sizeof(int32_t);
+    return (size_t)tally_cells(world) * sizeof(int32_t);
 }
 
 // A barrier must follow.
 EPF_DEVICE void clear_tallies(const epf_world *world, int32_t *tallies) {
-    FOR_THREADS (at, world->experts + world->ranks)
+    FOR_THREADS (at, tally_cells(world))
         tallies[at] = 0;
 }
 
@@ -93,28 +97,35 @@ EPF_DEVICE int checked_id(const epf_step *step, const epf_routing *routing, give
     return EPF_NO_EXPERT;
 }
 
-// Loops over a token's columns take this many at a time, whatever K is, so that their shuffles
-// overlap.
-constexpr int COLUMNS = 8;
+// The lanes whose destination is the same as this lane's, and those where it is lower.
+struct lanes_by_rank {
+    unsigned same, lower;
+};
 
-// The first lane of this lane's token with the same destination.
-EPF_DEVICE int leading_lane(seat at, int topk, int rank) {
-    int farthest = 0;
-    FOR_EVERY (first, 1, topk, COLUMNS - 1) {
-#pragma unroll
-        for (int step = 0; step < COLUMNS - 1; step++)
-            if ((warp_read_below(rank, first + step) == rank) & (first + step <= at.column))
-                farthest = first + step;
+// `rank` is below `ranks`. A lane where it is -1 gets no lanes, and is among no other's.
+EPF_DEVICE lanes_by_rank compare_ranks(int rank, int ranks) {
+    unsigned differing = 0, lower = 0;
+#pragma unroll 1
+    for (int bit = 1; bit < ranks; bit *= 2) {
+        unsigned own = rank & bit ? ALL_LANES : 0, differs = warp_ballot(own) ^ own;
+        lower = (lower & ~differs) | (own & differs);
+        differing |= differs;
     }
-    return lane_id() - farthest;
+    unsigned sent = warp_ballot(rank >= 0) & (rank >= 0 ? ALL_LANES : 0);
+    return {sent & ~differing, sent & lower};
+}
+
+// Whether the lane is its token's first with that destination.
+EPF_DEVICE bool leads_token(seat at, int topk, lanes_by_rank lanes) {
+    return (lanes.same & token_lanes(at, topk)) << (WARP - 1 - lane_id()) == 1u << (WARP - 1);
 }
 
 EPF_DEVICE void tally_choice(const epf_world *world, seat at, int topk, int id, int32_t *tallies) {
     int rank = destination_of(world, id);
-    bool leads = leading_lane(at, topk, rank) == lane_id();
+    bool leads = leads_token(at, topk, compare_ranks(rank, world->ranks));
     if (rank >= 0)
         atomicAdd(&tallies[id], 1);
-    if (rank >= 0 && leads)
+    if (leads)
         atomicAdd(&tallies[world->experts + rank], 1);
 }
 
@@ -159,7 +170,7 @@ EPF_DEVICE void tally_earlier(const epf_step *step, const epf_routing *routing, 
 // A choice numbered within its warp alone.
 struct draft_choice {
     epf_choice choice;
-    int rank, leader;
+    int rank;
     bool last_of_expert, last_of_rank;
 };
 
@@ -168,25 +179,19 @@ EPF_DEVICE draft_choice draft(const epf_step *step, const epf_routing *routing, 
     int topk = step->route.topk;
     int expert = checked_id(step, routing, given.id, token);
     int rank = destination_of(&step->world, expert);
-    int leader = leading_lane(at, topk, rank);
-    bool leads = rank >= 0 && leader == lane_id();
-    int ordinal = 0;
-    FOR_EVERY (first, 0, topk, COLUMNS) {
-#pragma unroll
-        for (int step = 0; step < COLUMNS; step++)
-            ordinal +=
-                (warp_read(leads ? rank : INT32_MAX, lane_id() - at.column + first + step) < rank) &
-                (first + step < topk);
-    }
     unsigned same_expert = warp_match(expert);
-    unsigned same_rank = warp_match(leads ? rank : -1);
+    lanes_by_rank lanes = compare_ranks(rank, step->world.ranks);
+    bool leads = leads_token(at, topk, lanes);
+    unsigned leaders = warp_ballot(leads), same_rank = lanes.same & leaders;
+    unsigned columns = token_lanes(at, topk);
+    unsigned earlier_tokens = (1u << (lane_id() - at.column)) - 1;
     epf_choice choice = {(int16_t)expert,
-                         (uint8_t)ordinal,
+                         (uint8_t)__popc(lanes.lower & leaders & columns),
                          leads,
-                         __popc(same_rank & lanes_below()),
+                         __popc(same_rank & earlier_tokens),
                          __popc(same_expert & lanes_below()),
                          given.weight};
-    return {choice, rank, leader, rank >= 0 && same_expert >> lane_id() == 1,
+    return {choice, rank, rank >= 0 && same_expert >> lane_id() == 1,
             leads && same_rank >> lane_id() == 1};
 }
 
@@ -202,7 +207,6 @@ EPF_DEVICE epf_choice number_choice(const epf_world *world, draft_choice mine, i
         tallies[choice.expert] = choice.index + 1;
     if (mine.last_of_rank)
         tallies[world->experts + mine.rank] = choice.position + 1;
-    choice.position = warp_read(choice.position, mine.leader);
     return choice;
 }
 
@@ -211,32 +215,23 @@ EPF_DEVICE epf_choice no_choice() {
     return {EPF_NO_EXPERT, 0, 0, 0, 0, 0.0f};
 }
 
+// These two move a choice in one piece, where the compiler would take it field by field.
+
+EPF_DEVICE epf_choice read_choice(const epf_choice *from) {
+    uint4 words = *(const uint4 *)from;
+    return {(int16_t)words.x, (uint8_t)(words.x >> 16), (uint8_t)(words.x >> 24),
+            (int32_t)words.y, (int32_t)words.z,         __uint_as_float(words.w)};
+}
+
+EPF_DEVICE void write_choice(epf_choice *to, epf_choice choice) {
+    *(uint4 *)to = {
+        (uint16_t)choice.expert | (uint32_t)choice.ordinal << 16 | (uint32_t)choice.leads << 24,
+        (uint32_t)choice.position, (uint32_t)choice.index, __float_as_uint(choice.weight)};
+}
+
 // Lane k gets the token's k-th choice.
 EPF_DEVICE epf_choice stored_choice(const epf_route *route, int token) {
     return lane_id() < route->topk ? route->choices[token * route->topk + lane_id()] : no_choice();
-}
-
-// The warp writes a label at each lane's `label` that is not NULL; such a lane's choice leads.
-EPF_DEVICE void send_labels(const epf_step *step, seat at, epf_choice choice, int token,
-                            char *label) {
-    const epf_world *world = &step->world;
-    int rank = destination_of(world, choice.expert);
-    int local = choice.expert - epf_first_expert(world, rank);
-    if (label) {
-        *(epf_label *)label = {token, choice.position, choice.ordinal};
-        count_sent(step, rank, (int)epf_label_bytes(step->route.topk));
-    }
-    // Each lane goes through the labels of its own token, and fills in its column.
-    unsigned lanes = warp_ballot(label) & token_lanes(at, step->route.topk);
-#pragma unroll 1
-    for (; !warp_all(!lanes); lanes &= lanes - 1) {
-        int lane = lowest_lane(lanes);
-        int target = warp_read(rank, lane);
-        char *entries = warp_read_pointer(label, lane) + sizeof(epf_label);
-        if (lanes)
-            ((epf_label_entry *)entries)[at.column] = {target == rank ? local : -1, choice.index,
-                                                       choice.weight};
-    }
 }
 
 #endif

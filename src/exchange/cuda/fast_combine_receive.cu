@@ -28,6 +28,7 @@ EPF_DEVICE awaited_row list_token(const epf_step *step, const epf_sum *sum, int 
     awaited_row row = {choice.leads ? row_flag(world, world->segment, parity, token, choice.ordinal)
                                     : NULL,
                        now->clock.step, choice.expert};
+    uint64_t seen = row.flag ? load_relaxed(row.flag) : 0;
     char *places =
         world->segment + epf_combine_rows_offset(world, parity) + token_places_offset(sum, token);
     home_rows rows = find_home_rows(world, sum, choice);
@@ -38,8 +39,10 @@ EPF_DEVICE awaited_row list_token(const epf_step *step, const epf_sum *sum, int 
     list_home_rows(sum, token, choice, rows, returned_row(sum, choice, places), list.rows + first);
     if (rows.count && lane_id() == 0)
         list.offsets[first + rows.count - 1] = token * sum->output.stride;
-    if (row.flag && load_acquire(row.flag) == row.number)
+    if (row.flag && seen == row.number) {
+        acquire_seen(row.flag);
         row.flag = NULL;
+    }
     return row;
 }
 
@@ -83,9 +86,9 @@ EPF_DEVICE void move_rows(const epf_step *step, const epf_sum *sum, token_split 
         if (!meet_and(!row.flag) &&
             !meet_and(notice.agreed && (!row.flag || await_late_sums(step, sum, token, row))))
             break;
-        int count = list.length - listed;
+        int count = list.length[0] - listed;
         listed += count;
-        sum_list<DTYPE, ALIGNED>(count, &notice.output, 0.0f, sum->row_bytes,
+        sum_list<DTYPE, ALIGNED>(count, &notice.output, 0, 0.0f, sum->row_bytes,
                                  (warp << split.sharing) + sharer(split), MOVERS << split.sharing);
         first += MOVERS;
     } while (first < end);
@@ -96,8 +99,7 @@ EPF_DEVICE void move_rows(const epf_step *step, const epf_sum *sum, token_split 
 // It leaves the block once it has given its verdict.
 EPF_DEVICE void keep_protocol(const epf_step *step, const epf_sum *sum) {
     turn now = read_turn(step, ticket_of(step));
-    if (lane_id() == 0)
-        list.length = 0;
+    list.length[lane_id()] = 0;
     meet();
     bool agreed = await_summaries(step, &now, NULL);
     if (lane_id() == 0)
@@ -108,12 +110,14 @@ EPF_DEVICE void keep_protocol(const epf_step *step, const epf_sum *sum) {
 template <epf_dtype DTYPE, bool ALIGNED>
 EPF_KERNEL receive_sums(EPF_ARGUMENT token_split split, EPF_ARGUMENT epf_step step,
                         EPF_ARGUMENT epf_sum sum) {
+    await_earlier_kernel();
     int warp = uniform_warp_id();
     if (warp < MOVERS) {
         move_rows<DTYPE, ALIGNED>(&step, &sum, split, warp);
     } else if (warp == PROTOCOL_WARP) {
         keep_protocol(&step, &sum);
     } else {
+        prefetch_flags(&step.world);
         meet();
         if (is_last_block())
             begin_receive_half(&step);
@@ -128,6 +132,6 @@ epf_status epf_cuda_fast_combine_receive(const epf_step *step, const epf_sum *su
     // Sharing pays until each of an SM's four schedulers has one part.
     token_split split = split_tokens(step, (int)epf_div_up(parts_of_sum(sum, LIST_VECTORS), 4));
     const void *arguments[] = {&split, step, sum};
-    return epf_launch(kernels[epf_form_index(sum->dtype)][sum->aligned], step, split.blocks, 0,
-                      arguments, stream);
+    return epf_launch_early(kernels[epf_form_index(sum->dtype)][sum->aligned], step, split.blocks,
+                            0, arguments, stream);
 }

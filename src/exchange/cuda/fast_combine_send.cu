@@ -11,13 +11,9 @@ static __shared__ struct {
     int received;
 } notice;
 
-// [R] each: the peers' segments, and this step's window in each.
+// [R]: the peers' segments.
 EPF_DEVICE char **shared_peers() {
     return (char **)dynamic_shared();
-}
-
-EPF_DEVICE char **shared_windows(const epf_world *world) {
-    return shared_peers() + world->ranks;
 }
 
 EPF_DEVICE unsigned block_arrival(int nth) {
@@ -94,11 +90,12 @@ EPF_DEVICE void move_rows(const epf_step *step, const epf_sum *sum, int warp_arr
         if (!meet_and(true))
             return;
 
-        int count = list.length - listed;
+        int count = list.length[0] - listed;
         listed += count;
         // An invariant row goes home alone, as a sum that starts at -0, which changes no bit of it.
-        sum_list<DTYPE, ALIGNED>(count, shared_windows(world), sum->invariant ? -0.0f : 0.0f,
-                                 sum->row_bytes, warp, MOVERS);
+        sum_list<DTYPE, ALIGNED>(count, shared_peers(),
+                                 epf_combine_rows_offset(world, notice.parity),
+                                 sum->invariant ? -0.0f : 0.0f, sum->row_bytes, warp, MOVERS);
         uint64_t *flag = NULL, step_number = notice.number;
         if (exists && at.column == 0) {
             flag = row_flag(world, shared_peers()[owed.arrival.source], notice.parity,
@@ -119,13 +116,10 @@ EPF_DEVICE void move_rows(const epf_step *step, const epf_sum *sum, int warp_arr
 EPF_DEVICE void keep_protocol(const epf_step *step) {
     const epf_world *world = &step->world;
     turn now = read_turn(step, clock_cell(step, step->clock_cell));
-    if (lane_id() == 0)
-        list.length = 0;
+    list.length[lane_id()] = 0;
     meet();
     bool ready = begin_send_half(step, &now, shared_peers());
     int parity = epf_clock_parity(now.clock);
-    FOR_LANES (rank, world->ranks)
-        shared_windows(world)[rank] = shared_peers()[rank] + epf_combine_rows_offset(world, parity);
     if (lane_id() == 0)
         notice = {now.clock.step, parity, has_routing(step, &now) ? now.header.received : 0};
     if (meet_and(ready) && is_last_block()) {
@@ -136,6 +130,7 @@ EPF_DEVICE void keep_protocol(const epf_step *step) {
 
 template <epf_dtype DTYPE, bool ALIGNED>
 EPF_KERNEL send_sums(int warp_arrivals, EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_sum sum) {
+    await_earlier_kernel();
     int warp = uniform_warp_id();
     if (warp < MOVERS)
         move_rows<DTYPE, ALIGNED>(&step, &sum, warp_arrivals, warp);
@@ -149,7 +144,7 @@ const epf_kernel_list epf_fast_combine_send_kernels = EPF_KERNEL_LIST(kernels);
 epf_status epf_cuda_fast_combine_send(const epf_step *step, const epf_sum *sum, epf_stream stream) {
     int warp_arrivals = WARP / step->route.topk;
     const void *arguments[] = {&warp_arrivals, step, sum};
-    return epf_launch(kernels[epf_form_index(sum->dtype)][sum->aligned], step,
-                      step->route.max_received, 2 * step->world.ranks * sizeof(char *), arguments,
-                      stream);
+    return epf_launch_early(kernels[epf_form_index(sum->dtype)][sum->aligned], step,
+                            step->route.max_received, step->world.ranks * sizeof(char *), arguments,
+                            stream);
 }

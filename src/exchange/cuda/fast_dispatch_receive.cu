@@ -15,52 +15,87 @@ struct receive_plan {
     bool zeroes_gaps, records_in_grid;
 };
 
+// The placing warp writes `window`, and the protocol warp `received`.
 static __shared__ struct {
-    uint64_t number;
-    const uint64_t *flags;
-    char *labels, *rows;
+    struct {
+        uint64_t number;
+        const uint64_t *flags;
+        char *labels, *rows;
+    } window;
     int received; // -1 if the ranks did not agree on the step
 } notice;
 
-struct delivery {
+struct origin {
     int source;
+    int slot; // in the window
+};
+
+struct delivery {
     epf_label label;
     epf_label_entry entry; // the lane's column, in a step that routes
     epf_term term;         // the same in any other
     piece<LOADS> part;
 };
 
-// False if the row never came.
-template <bool ALIGNED>
-EPF_DEVICE bool fetch(const epf_step *step, const epf_payload *payload, arrival_tables tables,
-                      part_walk walk, delivery *got) {
+// One mover of each block calls it, while the summaries are being read. Rows that came some time
+// ago may have left the cache. The flags only tell which to ask for, so they need no ordering.
+EPF_DEVICE void prefetch_rows(const epf_step *step, const epf_payload *payload) {
     const epf_world *world = &step->world;
-    int source = find_run(tables.source_starts, world->ranks, walk.row);
-    int64_t slot = (int64_t)source * world->max_tokens + (walk.row - tables.source_starts[source]);
-    uint64_t number = notice.number;
-    const uint64_t *flag = notice.flags + slot;
-    const char *label = notice.labels + slot * epf_label_bytes(step->route.topk);
-    place from = window_place(payload, notice.rows + slot * payload->wire_bytes);
-    if (!warp_all(load_acquire(flag) == number || await_late_row(world, flag, number, source)))
-        return false;
-
-    got->source = source;
-    got->entry.expert = -1;
-    if (!step->routes) {
-        got->term = stored_term(&step->route, walk.row);
-    } else if (lane_id() < step->route.topk) {
-        got->entry = load_entry(label, lane_id());
-        got->label = *(const epf_label *)label;
-    }
-    got->part = load_piece<EPF_BYTE, ALIGNED, LOADS, READ_LAST>(payload, from, walk.part);
-    return true;
+    int slot = lane_id() * gridDim.x + blockIdx.x, places = epf_dispatch_places(world);
+    if (slot >= places || !payload->wire_bytes)
+        return;
+    const uint64_t *flags = (const uint64_t *)(world->segment + world->at.dispatch_flags) + slot;
+    epf_clock clock = *ticket_of(step);
+    uint64_t even = load_relaxed(flags), odd = load_relaxed(flags + places);
+    int parity = epf_clock_parity(clock);
+    if ((parity ? odd : even) == clock.step)
+        prefetch_to_l2(world->segment + epf_dispatch_rows_offset(world, parity) +
+                           (int64_t)slot * payload->wire_bytes,
+                       payload->wire_bytes);
 }
 
-// Stores the piece at the output's `row` of each lane where that is not negative.
+EPF_DEVICE origin find_origin(const epf_world *world, arrival_tables tables, int arrival) {
+    int source = find_run(tables.source_starts, world->ranks, arrival);
+    return {source, source * world->max_tokens + (arrival - tables.source_starts[source])};
+}
+
+// False if the row never came.
+EPF_DEVICE bool await_row(const epf_world *world, origin from) {
+    uint64_t number = notice.window.number;
+    const uint64_t *flag = notice.window.flags + from.slot;
+    return warp_all(load_acquire(flag) == number ||
+                    await_late_row(world, flag, number, from.source));
+}
+
+template <bool ALIGNED>
+EPF_DEVICE delivery fetch(const epf_step *step, const epf_payload *payload, origin from,
+                          part_walk walk) {
+    char *row = notice.window.rows + (int64_t)from.slot * payload->wire_bytes;
+    const char *label = notice.window.labels + from.slot * epf_label_bytes(step->route.topk);
+    delivery got = {{},
+                    {-1},
+                    {},
+                    load_piece<EPF_BYTE, ALIGNED, LOADS, READ_LAST>(
+                        payload, window_place(payload, row), walk.part)};
+    if (!step->routes) {
+        got.term = stored_term(&step->route, walk.row);
+    } else if (lane_id() < step->route.topk) {
+        got.entry = load_entry(label, lane_id());
+        got.label = *(const epf_label *)label;
+    }
+    return got;
+}
+
+// Stores the piece at the output's `row` of each lane where that is not negative. Knowing that
+// row's local `expert` saves a division.
 template <bool ALIGNED>
 EPF_DEVICE void deliver_piece(const epf_payload *payload, const piece<LOADS> *loaded, int part,
-                              int row) {
-    place to = output_place(payload, row);
+                              int row, bool knows_expert, int expert) {
+    const epf_scales *scales = &payload->output_scales;
+    place to = {epf_row(payload->output, row),
+                knows_expert ? epf_expert_scale_row(scales, scales->expert_rows ? expert : 0, row)
+                             : epf_scale_row(scales, row),
+                scales->column_stride};
 #pragma unroll 1
     for (unsigned lanes = warp_ballot(row >= 0); lanes; lanes &= lanes - 1) {
         int lane = lowest_lane(lanes);
@@ -72,15 +107,15 @@ EPF_DEVICE void deliver_piece(const epf_payload *payload, const piece<LOADS> *lo
 
 template <bool ALIGNED>
 EPF_DEVICE void deliver(const epf_step *step, const epf_receipt *receipt,
-                        const epf_payload *payload, arrival_tables tables, part_walk walk,
-                        const delivery *got) {
-    epf_term term =
-        step->routes ? term_of(step, tables, got->source, walk.row, got->entry) : got->term;
+                        const epf_payload *payload, arrival_tables tables, int source,
+                        part_walk walk, const delivery *got) {
+    epf_term term = step->routes ? term_of(step, tables, source, walk.row, got->entry) : got->term;
     int once = lane_id() == 0 ? walk.row : -1;
     deliver_piece<ALIGNED>(payload, &got->part, walk.part,
-                           rows_are_arrivals(step) ? once : term.row);
+                           rows_are_arrivals(step) ? once : term.row, step->routes,
+                           got->entry.expert);
     if (step->routes && walk.part == walk.parts - 1 && lane_id() < step->route.topk)
-        record_term(&step->route, receipt, walk.row, lane_id(), got->source, got->label,
+        record_term(&step->route, receipt, walk.row, lane_id(), source, got->label,
                     got->entry.expert, term);
 }
 
@@ -101,20 +136,26 @@ EPF_DEVICE void move_rows(const epf_step *step, const epf_receipt *receipt,
     const epf_world *world = &step->world;
     arrival_tables tables = shared_tables(world);
     part_walk walk = start_walk(plan->walk, warp * gridDim.x + blockIdx.x);
+    if (warp == 0)
+        prefetch_rows(step, payload);
     meet();
     int received = notice.received;
     bool whole = true, placed = false;
 #pragma unroll 1
-    for (;; advance(&walk)) {
-        delivery got = {};
-        bool came = walk.row < received && fetch<ALIGNED>(step, payload, tables, walk, &got);
+    for (; walk.row < received; advance(&walk)) {
+        origin from = find_origin(world, tables, walk.row);
+        if (!await_row(world, from))
+            break;
+        delivery got = fetch<ALIGNED>(step, payload, from, walk);
         if (!placed)
             whole = meet_with_verdict(step, true);
         placed = true;
-        if (!came || !whole)
+        if (!whole)
             break;
-        deliver<ALIGNED>(step, receipt, payload, tables, walk, &got);
+        deliver<ALIGNED>(step, receipt, payload, tables, from.source, walk, &got);
     }
+    if (!placed)
+        whole = meet_with_verdict(step, true);
     if (whole && walk.row < received)
         withdraw_counts(world, receipt->expert_counts, receipt->source_counts);
     if (whole && plan->zeroes_gaps)
@@ -122,17 +163,28 @@ EPF_DEVICE void move_rows(const epf_step *step, const epf_receipt *receipt,
                            step->routes ? tables.expert_starts : step->route.expert_starts,
                            step->routes ? tables.expert_counts : step->route.expert_counts, MOVERS);
     if (plan->records_in_grid)
-        record_in_grid(step, receipt, plan->statistics_count, whole ? notice.number : 0, MOVERS);
+        record_in_grid(step, receipt, plan->statistics_count, whole ? notice.window.number : 0,
+                       MOVERS);
 }
 
 EPF_DEVICE void place_rows(const epf_step *step, const epf_receipt *receipt) {
-    arrival_tables tables = shared_tables(&step->world);
+    const epf_world *world = &step->world;
+    epf_clock clock = *ticket_of(step);
+    prefetch_flags(world);
+    arrival_tables tables = shared_tables(world);
+    int parity = epf_clock_parity(clock);
+    if (lane_id() == 0)
+        notice.window = {clock.step,
+                         (const uint64_t *)(world->segment + world->at.dispatch_flags) +
+                             parity * epf_dispatch_places(world),
+                         world->segment + epf_labels_offset(world, parity),
+                         world->segment + epf_dispatch_rows_offset(world, parity)};
     if (is_last_block())
         begin_receive_half(step);
     meet();
     bool whole = notice.received >= 0;
     if (step->routes)
-        whole = whole && place_experts(step, notice.number, tables);
+        whole = whole && place_experts(step, clock.step, tables);
     meet_with_verdict(step, whole);
     if (step->routes && is_last_block())
         record_experts(step, receipt, tables);
@@ -140,21 +192,16 @@ EPF_DEVICE void place_rows(const epf_step *step, const epf_receipt *receipt) {
 
 EPF_DEVICE void keep_protocol(const epf_step *step, const epf_receipt *receipt) {
     const epf_world *world = &step->world;
-    arrival_tables tables = shared_tables(world);
     turn now = read_turn(step, ticket_of(step));
+    arrival_tables tables = shared_tables(world);
     FOR_LANES (source, step->routes ? 0 : world->ranks)
         tables.source_starts[source] = step->route.source_starts[source];
     int received = -1;
     if (await_summaries(step, &now, step->routes ? tables.source_starts : NULL))
         received = step->routes ? lengths_to_starts(tables.source_starts, world->ranks)
                                 : now.header.received;
-    int parity = epf_clock_parity(now.clock);
     if (lane_id() == 0)
-        notice = {now.clock.step,
-                  (const uint64_t *)(world->segment + world->at.dispatch_flags) +
-                      parity * epf_dispatch_places(world),
-                  world->segment + epf_labels_offset(world, parity),
-                  world->segment + epf_dispatch_rows_offset(world, parity), received};
+        notice.received = received;
     meet();
     bool whole = meet_with_verdict(step, true);
     if (step->routes && is_last_block())
@@ -164,6 +211,7 @@ EPF_DEVICE void keep_protocol(const epf_step *step, const epf_receipt *receipt) 
 template <bool ALIGNED>
 EPF_KERNEL receive_rows(EPF_ARGUMENT receive_plan plan, EPF_ARGUMENT epf_step step,
                         EPF_ARGUMENT epf_receipt receipt, EPF_ARGUMENT epf_payload payload) {
+    await_earlier_kernel();
     int warp = uniform_warp_id();
     if (warp == PROTOCOL_WARP)
         keep_protocol(&step, &receipt);
@@ -184,6 +232,6 @@ epf_status epf_cuda_fast_dispatch_receive(const epf_step *step, const epf_receip
                          statistics_count, has_gaps(step),
                          step->routes && needs_grid_record(&step->route, receipt)};
     const void *arguments[] = {&plan, step, receipt, payload};
-    return epf_launch(kernels[payload->aligned], step, step->blocks,
-                      arrival_tables_bytes(&step->world), arguments, stream);
+    return epf_launch_early(kernels[payload->aligned], step, step->blocks,
+                            arrival_tables_bytes(&step->world), arguments, stream);
 }

@@ -20,7 +20,7 @@ struct send_plan {
 
 static __shared__ struct {
     uint64_t number;
-    int parity;
+    int64_t flags_at, labels_at, rows_at; // of this rank's first place, in any segment
     bool routed;
     char *rows[WARP]; // where each choice of the batch sends its token's row, or NULL
 } notice;
@@ -59,10 +59,15 @@ EPF_DEVICE void move_rows(const epf_step *step, const epf_routing *routing,
     } else {
         meet_with_clear_tallies(step);
     }
-    if (!meet_and(true))
+    // In a small batch the row comes long before its places are known. In a large one, waiting for
+    // it here would hold up the placing warp.
+    bool early = plan->split.sharing > 0;
+    if (!early && !meet_and(true))
+        return;
+    auto encoded = encode_piece<FORM, LOADS<FORM>>(payload, &loaded, walk.part);
+    if (early && !meet_and(true))
         return;
 
-    auto encoded = encode_piece<FORM, LOADS<FORM>>(payload, &loaded, walk.part);
     do {
         int batch_end = min(first + plan->batch_tokens, end);
         meet();
@@ -90,6 +95,29 @@ EPF_DEVICE void move_rows(const epf_step *step, const epf_routing *routing,
     } while (first < end);
 }
 
+// The warp writes a label at each lane's `label` that is not NULL; such a lane's choice leads.
+EPF_DEVICE void send_labels(const epf_step *step, seat at, epf_choice choice, int token,
+                            char *label) {
+    const epf_world *world = &step->world;
+    int rank = destination_of(world, choice.expert);
+    int local = choice.expert - epf_first_expert(world, rank);
+    if (label) {
+        *(epf_label *)label = {token, choice.position, choice.ordinal};
+        count_sent(step, rank, (int)epf_label_bytes(step->route.topk));
+    }
+    // Each lane goes through the labels of its own token, and fills in its column.
+    unsigned lanes = warp_ballot(label) & token_lanes(at, step->route.topk);
+#pragma unroll 1
+    for (; !warp_all(!lanes); lanes &= lanes - 1) {
+        int lane = lowest_lane(lanes);
+        int target = warp_read(rank, lane);
+        char *entries = warp_read_pointer(label, lane) + sizeof(epf_label);
+        if (lanes)
+            ((epf_label_entry *)entries)[at.column] = {target == rank ? local : -1, choice.index,
+                                                       choice.weight};
+    }
+}
+
 // Sends the batch's labels between its two meetings, and its flags after them.
 EPF_DEVICE void place_batch(const epf_step *step, const epf_payload *payload, token_split split,
                             seat at, int token, bool exists, epf_choice choice) {
@@ -97,20 +125,16 @@ EPF_DEVICE void place_batch(const epf_step *step, const epf_payload *payload, to
     bool sends = choice.leads && notice.routed && sharer(split, choice.ordinal) == sharer(split);
     int rank = sends ? epf_rank_of(world, choice.expert) : 0;
     char *peer = shared_peers()[rank];
-    int64_t slot = (int64_t)world->rank * world->max_tokens + choice.position;
     notice.rows[lane_id()] =
-        sends ? peer + epf_dispatch_rows_offset(world, notice.parity) + slot * payload->wire_bytes
-              : NULL;
+        sends ? peer + notice.rows_at + (int64_t)choice.position * payload->wire_bytes : NULL;
     meet();
     if (step->routes) {
-        char *label = peer + epf_labels_offset(world, notice.parity) +
-                      slot * epf_label_bytes(step->route.topk);
+        char *label = peer + notice.labels_at + choice.position * epf_label_bytes(step->route.topk);
         send_labels(step, at, choice, token, sends ? label : NULL);
         if (exists && sharer(split) == 0)
-            step->route.choices[token * step->route.topk + at.column] = choice;
+            write_choice(step->route.choices + token * step->route.topk + at.column, choice);
     }
-    uint64_t *flag = (uint64_t *)(peer + world->at.dispatch_flags) +
-                     notice.parity * epf_dispatch_places(world) + slot;
+    uint64_t *flag = (uint64_t *)(peer + notice.flags_at) + choice.position;
     uint64_t number = notice.number;
     if (sends)
         count_sent(step, rank, payload_bytes(payload) + sizeof *flag, payload->data_bytes > 0);
@@ -150,14 +174,22 @@ EPF_DEVICE void place_rows(const epf_step *step, const epf_routing *routing,
     } while (first < end);
 }
 
-EPF_DEVICE void keep_protocol(const epf_step *step, const send_plan *plan) {
+EPF_DEVICE void keep_protocol(const epf_step *step, const epf_payload *payload,
+                              const send_plan *plan) {
     const epf_world *world = &step->world;
     turn now = read_turn(step, clock_cell(step, step->clock_cell));
     meet_with_clear_tallies(step);
     bool ready = begin_send_half(step, &now, shared_peers());
     if (lane_id() == 0) {
         notice.number = now.clock.step;
-        notice.parity = epf_clock_parity(now.clock);
+        int parity = epf_clock_parity(now.clock), first_place = world->rank * world->max_tokens;
+        notice.flags_at =
+            world->at.dispatch_flags +
+            (parity * epf_dispatch_places(world) + first_place) * (int64_t)sizeof(uint64_t);
+        notice.labels_at =
+            epf_labels_offset(world, parity) + first_place * epf_label_bytes(step->route.topk);
+        notice.rows_at =
+            epf_dispatch_rows_offset(world, parity) + (int64_t)first_place * payload->wire_bytes;
         notice.routed = has_routing(step, &now);
     }
     if (!meet_and(ready))
@@ -181,11 +213,12 @@ EPF_DEVICE void keep_protocol(const epf_step *step, const send_plan *plan) {
 template <epf_dtype FORM, bool ALIGNED>
 EPF_KERNEL send_rows(EPF_ARGUMENT send_plan plan, EPF_ARGUMENT epf_step step,
                      EPF_ARGUMENT epf_routing routing, EPF_ARGUMENT epf_payload payload) {
+    await_earlier_kernel();
     int warp = uniform_warp_id();
     if (warp == PLACING_WARP)
         place_rows(&step, &routing, &payload, &plan);
     else if (warp == PROTOCOL_WARP)
-        keep_protocol(&step, &plan);
+        keep_protocol(&step, &payload, &plan);
     else
         move_rows<FORM, ALIGNED>(&step, &routing, &payload, &plan, warp);
 }
@@ -204,7 +237,7 @@ epf_status epf_cuda_fast_dispatch_send(const epf_step *step, const epf_routing *
     send_plan plan = {split_tokens(step, (int)epf_min(world->ranks, step->route.topk)),
                       WARP / step->route.topk, plan_walk(MOVERS, parts)};
     const void *arguments[] = {&plan, step, &routing, payload};
-    return epf_launch(kernels[epf_payload_form_index(payload)][payload->aligned], step,
-                      plan.split.blocks, world->ranks * sizeof(char *) + tallies_bytes(world),
-                      arguments, stream);
+    return epf_launch_early(kernels[epf_payload_form_index(payload)][payload->aligned], step,
+                            plan.split.blocks, world->ranks * sizeof(char *) + tallies_bytes(world),
+                            arguments, stream);
 }

@@ -53,6 +53,15 @@ EPF_DEVICE bool begin_send_half(const epf_step *step, turn *now, char **peers) {
     return ready;
 }
 
+// One warp of each block of a receive half calls it. Other work may have pushed the summaries,
+// flags and counts out of the cache, and the half would then wait for memory at each in turn.
+EPF_DEVICE void prefetch_flags(const epf_world *world) {
+    int64_t offset =
+        world->at.summaries + (int64_t)(lane_id() * gridDim.x + blockIdx.x) * EPF_ROW_ALIGNMENT;
+    if (offset < world->at.statistics)
+        prefetch_line_to_l2(world->segment + offset);
+}
+
 // One warp of a receive half calls it, before that warp waits for anything.
 EPF_DEVICE void begin_receive_half(const epf_step *step) {
     const epf_world *world = &step->world;

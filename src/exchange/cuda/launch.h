@@ -41,6 +41,11 @@ static inline int epf_payload_form_index(const epf_payload *payload) {
 epf_status epf_launch(const void *kernel, const epf_step *step, int64_t blocks, size_t shared_bytes,
                       const void *const *arguments, epf_stream stream);
 
+// The same, for a kernel whose threads all begin with `await_earlier_kernel`. None of ours lets the
+// next one start before its own blocks have ended, so the two never hold SMs together.
+epf_status epf_launch_early(const void *kernel, const epf_step *step, int64_t blocks,
+                            size_t shared_bytes, const void *const *arguments, epf_stream stream);
+
 // Of the current device.
 epf_status epf_device_attribute(enum cudaDeviceAttr attribute, int *value);
 
@@ -58,7 +63,7 @@ epf_status epf_cuda_count_choices(const epf_step *step, const epf_routing *routi
 epf_status epf_cuda_open_step(const epf_step *step, const epf_routing *routing,
                               const epf_offer *offer, epf_stream stream);
 
-// ---- bulk_prepare.cu ----
+// ---- bulk_number.cu ----
 
 // Fills the route's choices, and the segment's tallies.
 epf_status epf_cuda_number_choices(const epf_step *step, const epf_routing *routing,
@@ -92,8 +97,9 @@ epf_status epf_cuda_identity_gradients(const epf_step *step, const epf_gradients
 
 extern const epf_kernel_list epf_fast_dispatch_send_kernels, epf_fast_dispatch_receive_kernels,
     epf_fast_combine_send_kernels, epf_fast_combine_receive_kernels, epf_map_kernels,
-    epf_bulk_open_kernels, epf_bulk_prepare_kernels, epf_bulk_dispatch_kernels,
-    epf_bulk_combine_kernels, epf_sends_kernels, epf_gradient_kernels, epf_network_kernels;
+    epf_bulk_number_kernels, epf_bulk_open_kernels, epf_bulk_prepare_kernels,
+    epf_bulk_dispatch_kernels, epf_bulk_combine_kernels, epf_sends_kernels, epf_gradient_kernels,
+    epf_network_kernels;
 
 EPF_END_C
 #endif

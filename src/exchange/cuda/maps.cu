@@ -60,7 +60,7 @@ EPF_KERNEL count_choices(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_routing ro
         tally_choice(world, at, width, id, tallies);
     }
     __syncthreads();
-    FOR_THREADS (cell, world->experts + world->ranks)
+    FOR_THREADS (cell, tally_cells(world))
         atomicAdd((int32_t *)(world->segment + world->at.tallies) + cell, tallies[cell]);
 }
 

@@ -53,7 +53,7 @@ EPF_DEVICE void count_nodes(const epf_step *step, int tokens, int32_t *counts, i
         epf_choice choice =
             token < tokens ? step->route.choices[token * topk + at.column] : no_choice();
         int node = choice.leads ? node_of(world, epf_rank_of(world, choice.expert)) : -1;
-        if (leading_lane(at, topk, node) == lane_id() && node >= 0)
+        if (leads_token(at, topk, compare_ranks(node, world->nodes)))
             atomicAdd(&counts[node], 1);
     }
     __syncthreads();

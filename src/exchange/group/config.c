@@ -78,11 +78,16 @@ static int64_t take(int64_t *used, int64_t count, int64_t element_bytes) {
     return start;
 }
 
+static void take_pair(int64_t *used, int64_t places, int64_t place_bytes, int64_t starts[2]) {
+    starts[0] = take(used, places, place_bytes);
+    starts[1] = starts[0] + places / 2 * place_bytes;
+}
+
 static void lay_out(epf_world *world, int64_t arena_bytes) {
     epf_segment_layout *at = &world->at;
     int64_t ranks = world->ranks, used = 0;
-    int64_t dispatch_places = 2 * epf_dispatch_places(world);
-    int64_t combine_places = 2 * epf_combine_places(world);
+    int64_t dispatch_places = INT64_C(2) * epf_dispatch_places(world);
+    int64_t combine_places = INT64_C(2) * epf_combine_places(world);
     take(&used, 1, sizeof(epf_state));
     at->progress = take(&used, ranks, sizeof(epf_progress));
     at->summaries = take(&used, EPF_RING * ranks, sizeof(epf_summary));
@@ -98,9 +103,9 @@ static void lay_out(epf_world *world, int64_t arena_bytes) {
     at->zero_row = take(&used, 1, world->row_bytes);
     at->nodes = take(&used, ranks, sizeof(int32_t));
     at->peers = take(&used, ranks, sizeof(char *));
-    at->labels = take(&used, dispatch_places, epf_label_bytes(world->max_topk));
-    at->dispatch_rows = take(&used, dispatch_places, world->row_bytes);
-    at->combine_rows = take(&used, combine_places, world->row_bytes);
+    take_pair(&used, dispatch_places, epf_label_bytes(world->max_topk), at->labels);
+    take_pair(&used, dispatch_places, world->row_bytes, at->dispatch_rows);
+    take_pair(&used, combine_places, world->row_bytes, at->combine_rows);
     at->window = take(&used, world->window_bytes, 1);
     at->arena = take(&used, arena_bytes, 1);
     at->end = used;

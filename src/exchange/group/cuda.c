@@ -33,7 +33,8 @@ static epf_status open_device(epf_group *group) {
     EPF_TRY(epf_gate_cuda_preload());
     EPF_TRY(epf_convert_cuda_preload());
     EPF_TRY(epf_count_cuda_preload());
-    return epf_cuda_exchange_preload();
+    EPF_TRY(epf_cuda_exchange_preload());
+    return epf_cuda_can_launch_early(&group->launches_early);
 }
 
 static void close_device(epf_group *group) {

@@ -133,7 +133,7 @@ static int64_t sizes_bytes(const epf_network *network, const epf_world *world) {
 static layout lay_out(const epf_network *network, const epf_world *world) {
     int64_t heads = world->ranks * (int64_t)sizeof(epf_head);
     int64_t boxes = world->ranks * network->blank.post.box_bytes;
-    int64_t used = world->at.labels;
+    int64_t used = world->at.labels[0];
     layout at = {.rounds = used};
     at.out_heads = take(&used, heads);
     at.outboxes = take(&used, boxes);
