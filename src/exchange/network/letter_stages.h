@@ -186,7 +186,8 @@ EPF_STAGE void epf_unpack_row(const epf_scene *scene, int source, int64_t positi
     for (int64_t word = 0; scene->step->routes && word < label_bytes / 4; word++)
         ((int32_t *)label)[word] = ((const int32_t *)record)[word];
     uint64_t *flags = (uint64_t *)(world->segment + world->at.dispatch_flags);
-    flags[parity * epf_dispatch_places(world) + slot] = scene->clock.step;
+    int32_t first_place = parity * epf_dispatch_places(world);
+    flags[first_place + slot] = scene->clock.step;
     if (job->leaves_rows)
         return;
     char *rows = world->segment + epf_dispatch_rows_offset(world, parity);
@@ -224,8 +225,9 @@ EPF_STAGE void epf_unpack_sum(const epf_scene *scene, int source, int64_t number
     char *record = epf_record(job, epf_inbox(scene, source), number);
     epf_tag tag = *(const epf_tag *)record;
     uint64_t *flags = (uint64_t *)(world->segment + world->at.combine_flags);
-    flags[parity * epf_combine_places(world) + (int64_t)tag.token * world->rows_per_token +
-          tag.ordinal] = scene->clock.step;
+    int32_t first_place = parity * epf_combine_places(world);
+    flags[first_place + (int64_t)tag.token * world->rows_per_token + tag.ordinal] =
+        scene->clock.step;
     epf_total_copy(total, record + job->tag_bytes);
     total->to = world->segment + epf_combine_rows_offset(world, parity) +
                 ((int64_t)tag.token * job->sum.places + tag.place) * job->sum.wire_bytes;
