@@ -98,12 +98,16 @@ static void one_deadline_for_all_layers(void) {
     shape.capacity = ample_capacity(&team, &shape);
     test_trial *trial = trial_new(&team, &shape);
     recording graph = record(trial, GRAPH_LAYERS);
+    // Each of NCCL's captured kernels spins for a while before it sees the abort. For a layer in
+    // high throughput that adds up to a short deadline, from which it could not be told.
+    bool spins = me.way->transport == EPF_TRANSPORT_NCCL && me.regime == EPF_HIGH_THROUGHPUT;
+    double deadline = spins ? 5 * SHORT_DEADLINE : SHORT_DEADLINE;
     if (!is_odd_rank()) {
-        EXPECT_OK(epf_group_set_timeout(team.group, SHORT_DEADLINE));
+        EXPECT_OK(epf_group_set_timeout(team.group, deadline));
         double start_us = clock_us();
         replay(&graph);
         device_sync(me.way->backend, me.stream);
-        expect_took(start_us, 0.9 * SHORT_DEADLINE, SHORT_DEADLINE * GRAPH_LAYERS / 2);
+        expect_took(start_us, 0.9 * deadline, deadline * GRAPH_LAYERS / 2);
         expect_timed_out(trial, false);
     }
     // NCCL's communicator is built anew, which its graphs do not survive.
