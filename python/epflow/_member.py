@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from . import _native
 from ._checks import require_size
 from ._core import Core
-from .bootstrap import Peers, resolve_device, to_bootstrap
+from .bootstrap import Peers, expert_group, resolve_device, to_bootstrap
 from .errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -47,12 +48,13 @@ class Member:
 
         Args:
             process_group: Used only here and by `reset`. None is the default process group, or a
-                single rank if torch.distributed is not initialised.
+                single rank if torch.distributed is not initialised. Of a DeviceMesh, the ranks
+                along the dimension "ep" form the group, and `MoE`'s experts are then DTensors.
             experts: E. Ranks hold contiguous runs, the first `E % ranks` one expert more.
             topk: The most choices that a token makes.
             hidden: With `dtype`, the widest row; any row of no more bytes may be sent.
             dtype: torch.float32, float16, bfloat16 or float8_e4m3fn.
-            device: The CPU or a CUDA device. None is torch's default device.
+            device: The CPU or a CUDA device. None is the mesh's, or torch's default device.
             max_tokens: The most tokens that a rank passes to a low-latency call. 0: no such calls.
             window_bytes: The window through which high-throughput rows pass. 0: no such calls.
             arena_bytes: Memory that peers write and read in place, which saves high throughput a
@@ -68,9 +70,14 @@ class Member:
         """
         self._options = {name: value for name, value in locals().items() if name != "self"}
         self._variants: dict[tuple[int, int], Self] = {}
+        self.mesh = process_group if isinstance(process_group, DeviceMesh) else None
+        if device is None and self.mesh is not None:
+            device = self.mesh.device_type
         self.device = resolve_device(device)
         self._bootstrap = bootstrap = to_bootstrap(process_group, self.device)
-        self.process_group = process_group
+        self.process_group = expert_group(process_group)
+        # Counts resets, masks and rejoins, after which layers drop what a broken step left behind.
+        self._resets = 0
         self.rank, self.ranks = bootstrap.rank, bootstrap.ranks
         (
             self._native, self.node, self.nodes, first, local, self.total_window_bytes,
@@ -176,6 +183,7 @@ class Member:
         """Clears every error and brings the ranks back in step. Collective; handles go stale."""
         _native.reset(self._native, self.rank, self.ranks, self._bootstrap.allgather)
         self._open.clear()
+        self._resets += 1
 
     def mask(self, dead_ranks: Iterable[int] | None = None) -> list[int]:
         """Resets the group without its dead ranks, and gives all that are masked.
@@ -201,6 +209,7 @@ class Member:
         for member in members:
             _native.mask(member._native, flags)
             member._open.clear()
+            member._resets += 1
             flags = _native.masked_ranks(member._native)
         return self.masked_ranks()
 
@@ -217,8 +226,11 @@ class Member:
         bootstrap = to_bootstrap(process_group, self.device)
         _native.rejoin(self._native, bootstrap.rank, bootstrap.ranks, bootstrap.allgather)
         self._bootstrap = bootstrap
-        self.process_group = self._options["process_group"] = process_group
+        self._options["process_group"] = process_group
+        self.mesh = process_group if isinstance(process_group, DeviceMesh) else None
+        self.process_group = expert_group(process_group)
         self._open.clear()
+        self._resets += 1
         self._variants.clear()
 
     def waiting_times(self) -> list[float]:

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from .errors import ArgumentError
 
@@ -22,11 +23,26 @@ class Bootstrap:
     allgather: Callable[[bytes], bytes]
 
 
-Peers: TypeAlias = "dist.ProcessGroup | Bootstrap | None"
+Peers: TypeAlias = "dist.ProcessGroup | DeviceMesh | Bootstrap | None"
+
+
+def expert_group(peers: Peers) -> "dist.ProcessGroup | Bootstrap | None":
+    """Gives the process group of a mesh's dimension "ep", and other peers as they are."""
+    if not isinstance(peers, DeviceMesh):
+        return peers
+    if "ep" not in (peers.mesh_dim_names or ()):
+        raise ArgumentError(
+            f"mesh has the dimensions {peers.mesh_dim_names}; one must be named 'ep', as in "
+            "init_device_mesh(device_type, (ranks,), mesh_dim_names=('ep',))"
+        )
+    if peers.get_coordinate() is None:
+        raise ArgumentError(f"mesh does not hold this rank, {dist.get_rank()}")
+    return peers.get_group("ep")
 
 
 def to_bootstrap(peers: Peers, device: torch.device) -> Bootstrap:
     """None stands for the default process group, or for one rank if there is none."""
+    peers = expert_group(peers)
     if isinstance(peers, Bootstrap):
         return peers
     if peers is None and not (dist.is_available() and dist.is_initialized()):
@@ -34,7 +50,7 @@ def to_bootstrap(peers: Peers, device: torch.device) -> Bootstrap:
     if peers is not None and not isinstance(peers, dist.ProcessGroup):
         raise TypeError(
             f"process_group is {peers!r}; it must be a process group that holds this rank, "
-            "an epflow.Bootstrap or None"
+            "a DeviceMesh, an epflow.Bootstrap or None"
         )
     ranks = dist.get_world_size(peers)
     backends = dist.get_backend_config(peers)
