@@ -31,8 +31,8 @@ typedef enum epf_layout {
 
 /// A shape, and the caller's memory in which prepare or dispatch stores a routing of that shape.
 /// The struct holds no state, so it may be copied or built again; the routing lasts as long as the
-/// memory is left alone, and needs no freeing. All ranks use the same `regime` and `topk`, and in
-/// high throughput the same `layout` and `sms`.
+/// memory is left alone, and needs no freeing. All ranks use the same `regime`, `topk` and `tag`,
+/// and in high throughput the same `layout` and `sms`.
 typedef struct epf_handle {
     size_t size;
     epf_regime regime;
@@ -48,6 +48,9 @@ typedef struct epf_handle {
     int32_t sms;
     void *memory; ///< Aligned to 16 bytes.
     size_t memory_bytes;
+    /// Any number that tells this step from others of its shape, such as its layer's. Ranks whose
+    /// tags differ in a call get EPF_ERROR_MISMATCH. It is not stored with the routing.
+    uint64_t tag;
 } epf_handle;
 
 /// Gives the `memory_bytes` that a handle of this shape needs. Local.

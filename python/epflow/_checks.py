@@ -6,6 +6,8 @@ from torch import Tensor
 
 from .errors import ArgumentError
 
+TAG_LIMIT = 2**63
+
 
 def require_tensors(**named: object) -> None:
     for name, value in named.items():
@@ -38,3 +40,13 @@ def require_size(name: str, value: object, least: int) -> int:
     if not least <= value < 2**31:
         raise ArgumentError(f"{name} is {value}; it must be from {least} to {2**31 - 1}")
     return value  # type: ignore[return-value]
+
+
+def require_tag(tag: object) -> int:
+    if isinstance(tag, bool) or not isinstance(tag, int | np.integer | torch.SymInt):
+        raise TypeError(f"tag is {tag!r}; it must be an int")
+    # A subclass of int, such as DynamicInt, may be slow to compare.
+    value: int = tag if isinstance(tag, torch.SymInt) else int(tag)  # type: ignore[assignment]
+    if not 0 <= value < TAG_LIMIT:
+        raise ArgumentError(f"tag is {value}; it must be from 0 to {TAG_LIMIT - 1}")
+    return value

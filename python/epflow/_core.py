@@ -130,7 +130,9 @@ class Core:
         kind = (shape.regime, shape.layout, int(shape.topk))
         if kind not in self._memory_terms:
             base, token, row = (
-                _native.handle_bytes(self.native, (*kind[:2], tokens, kind[2], 1, rows, 0), None)
+                _native.handle_bytes(
+                    self.native, Shape(*kind[:2], tokens, kind[2], 1, rows, 0), None
+                )
                 for tokens, rows in ((0, 0), (1, 0), (0, 1))
             )
             self._memory_terms[kind] = (base, token - base, row - base)

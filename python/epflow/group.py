@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from . import _native, _ops  # noqa: F401 (importing _ops defines the operators)
-from ._checks import require_device, require_dimensions, require_size
+from ._checks import TAG_LIMIT, require_device, require_dimensions, require_size, require_tag
 from ._core import Storage
 from ._member import Member
 from .errors import ArgumentError
@@ -59,7 +59,7 @@ class Group(Member):
     """One rank's share of an expert-parallel exchange.
 
     The calls of a step are collective: all ranks make the same calls in the same order, with the
-    same regime, layout, K, dtype and hidden size. Each rank has its own number of tokens, zero
+    same regime, layout, K, dtype, hidden size and tag. Each rank has its own number of tokens, zero
     included. If one rank's arguments are refused, the others raise `errors.PeerError`. On CUDA the
     calls run on the current stream, and what their kernels meet is raised by `check` or at the end
     of a later combine. One thread at a time uses a group.
@@ -73,7 +73,7 @@ class Group(Member):
 
     def _shape(
         self, ids: Tensor | None, low_latency: bool, layout: str, capacity: int | None,
-        alignment: int, sms: int,
+        alignment: int, sms: int, tag: int,
     ) -> Shape:  # fmt: skip
         tokens, topk = require_dimensions("ids", ids, 2, "[tokens, k]").shape
         if layout not in LAYOUTS:
@@ -87,6 +87,8 @@ class Group(Member):
             )
         if alignment != 1:
             alignment = require_size("alignment", alignment, 1)
+        if type(tag) is not int or not 0 <= tag < TAG_LIMIT:
+            tag = require_tag(tag)
         code = LAYOUTS[layout]
         if capacity is not None:
             capacity = require_size("capacity", capacity, 0)
@@ -98,7 +100,7 @@ class Group(Member):
         else:
             capacity = self.ranks * self.max_tokens
         regime = LOW_LATENCY if low_latency else HIGH_THROUGHPUT
-        return Shape(regime, code, tokens, topk, alignment, capacity, sms)
+        return Shape(regime, code, tokens, topk, alignment, capacity, sms, tag)
 
     def _regime_of(self, handle: object) -> int:
         """The regime of a call that is being refused, as well as it can be told."""
@@ -135,6 +137,7 @@ class Group(Member):
         record: bool = False,
         out: Tensor | None = None,
         wait: bool = True,
+        tag: int = 0,
     ) -> tuple[Tensor, Handle]:
         """Sends each token's row to its experts, and returns `(rows, handle)`.
 
@@ -145,7 +148,7 @@ class Group(Member):
             x: [T, H], of float32, float16, bfloat16 or any one-byte type.
             ids: [T, K], of int32 or int64. -1 chooses nothing.
             weights: [T, K], which combine applies. None: all 1.
-            handle: In place of `ids`, an earlier routing to follow, with its regime and layout.
+            handle: In place of `ids`, a routing to follow again, with its regime, layout and tag.
             low_latency: Rows leave at once, without an exchange of counts. For decoding.
             layout: "packed" is [capacity, H], expert after expert; "padded" is [L, capacity, H];
                 "by_token" is [capacity, H], one row for each token that chose a local expert.
@@ -163,6 +166,11 @@ class Group(Member):
                 backward pass is collective, so pass it when ranks may differ in that.
             out: Where to put the rows. Its size sets the capacity.
             wait: False, in low latency, only sends; `receive(handle)` then completes the results.
+            tag: From 0 to 2**63 - 1: tells this step from others of its shape, such as other
+                layers'. The handle carries it to combine and the backward pass, and ranks whose
+                tags differ in a call raise `errors.MismatchError`. torch.compile takes a module's
+                int for a constant, and would compile each layer anew. So let a module hold its tag
+                as `torch.fx.experimental.sym_node.DynamicInt(tag)`, an int that stays symbolic.
         """
         measures = handle is None and capacity is None and out is None and not low_latency
         try:
@@ -179,7 +187,7 @@ class Group(Member):
                 if out is not None and capacity is None:
                     dims = 3 if layout == "padded" else 2
                     capacity = require_dimensions("out", out, dims, f"{dims}-dimensional").shape[-2]
-                shape = self._shape(ids, low_latency, layout, capacity, alignment, sms)
+                shape = self._shape(ids, low_latency, layout, capacity, alignment, sms, tag)
                 weights = _widen(weights)
                 memory, link, exact = None, None, measures and shape.layout != PADDED
             else:
@@ -188,6 +196,8 @@ class Group(Member):
                     raise ArgumentError(
                         "with handle, leave out ids, weights, receipt, statistics and totals"
                     )
+                if require_tag(tag) not in (0, shape.tag):
+                    raise ArgumentError(f"tag is {tag}, but the handle's is {shape.tag}")
                 memory, link, exact = handle._memory, handle._link, handle._exact
             if record:
                 link = self._anchor if link is None else link
@@ -325,10 +335,11 @@ class Group(Member):
         layout: Layout = "packed",
         alignment: int = 1,
         sms: int = 0,
+        tag: int = 0,
     ) -> Sizes:
         """Waits on the host for the capacity that a routing needs here, and the experts' counts."""
         try:
-            shape = self._shape(ids, low_latency, layout, 0, alignment, sms)
+            shape = self._shape(ids, low_latency, layout, 0, alignment, sms, tag)
         except Exception:
             self._core.refuse_measure(LOW_LATENCY if low_latency else HIGH_THROUGHPUT)
             raise
@@ -348,13 +359,14 @@ class Group(Member):
         statistics: Tensor | None = None,
         totals: Tensor | None = None,
         sms: int = 0,
+        tag: int = 0,
     ) -> Handle:
         """Exchanges a routing without its rows. The arguments are `dispatch`'s."""
         measures = capacity is None and not low_latency
         if measures:
-            capacity = self.measure(ids, layout=layout, alignment=alignment, sms=sms).capacity
+            capacity = self.measure(ids, layout=layout, alignment=alignment, sms=sms, tag=tag)[0]
         try:
-            shape = self._shape(ids, low_latency, layout, capacity, alignment, sms)
+            shape = self._shape(ids, low_latency, layout, capacity, alignment, sms, tag)
             weights = _widen(weights)
             fields = _field_names(receipt)
             if "row_weights" in fields and _needs_grad(weights):

@@ -27,11 +27,11 @@ class Shape(NamedTuple):
     alignment: int
     capacity: int
     sms: int
+    tag: int = 0
 
     def with_capacity(self, capacity: int) -> "Shape":
-        return Shape(
-            self.regime, self.layout, self.tokens, self.topk, self.alignment, capacity, self.sms
-        )
+        regime, layout, tokens, topk, alignment, _, sms, tag = self
+        return Shape(regime, layout, tokens, topk, alignment, capacity, sms, tag)
 
 
 class Sizes(NamedTuple):
@@ -91,3 +91,8 @@ class Handle:
     @property
     def capacity(self) -> int:
         return self._shape.capacity
+
+    @property
+    def tag(self) -> int:
+        """What the ranks compare in every call with this handle."""
+        return self._shape.tag

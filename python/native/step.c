@@ -3,12 +3,13 @@
 // `shape` is an epflow.handle.Shape, or a list like it.
 static void read_shape(epy_call *call, PyObject *shape, epf_handle *handle) {
     static const char *const names[] = {"regime",    "layout",   "tokens", "topk",
-                                        "alignment", "capacity", "sms"};
+                                        "alignment", "capacity", "sms",    "tag"};
+    const size_t tag_at = 7;
     int64_t values[sizeof names / sizeof *names] = {0};
     for (size_t at = 0; at < sizeof names / sizeof *names && !call->failed; at++) {
         PyObject *item = PySequence_GetItem(shape, (Py_ssize_t)at);
         call->failed = !item;
-        values[at] = epy_integer(call, item, names[at], 0, INT32_MAX);
+        values[at] = epy_integer(call, item, names[at], 0, at == tag_at ? INT64_MAX : INT32_MAX);
         Py_XDECREF(item);
     }
     *handle = (epf_handle){
@@ -20,6 +21,7 @@ static void read_shape(epy_call *call, PyObject *shape, epf_handle *handle) {
         .alignment = (int32_t)values[4],
         .capacity = values[5],
         .sms = (int32_t)values[6],
+        .tag = (uint64_t)values[tag_at],
     };
 }
 

@@ -108,7 +108,7 @@ epf_step epf_call_next_step(epf_call *call, epf_step_kind kind, epf_dtype dtype,
     step.finished_lag = open ? 2 : 1;
     calls->steps++;
 
-    terms = epf_hash(terms, (uint64_t)step.route.topk);
+    terms = epf_hash(epf_hash(terms, (uint64_t)step.route.topk), call->tag);
     if (kind >= EPF_STEP_BULK_PREPARE)
         terms = epf_hash(epf_hash(terms, step.route.layout), (uint64_t)step.blocks);
     step.signature = (terms << EPF_SIGNATURE_HASH_SHIFT & EPF_UNTAGGED) |

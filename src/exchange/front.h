@@ -14,6 +14,7 @@ typedef struct epf_call {
     epf_stream stream;
     bool fast;
     int previous_device;
+    uint64_t tag;  // the handle's
     epf_step step; // what all of its steps share
 } epf_call;
 
@@ -52,7 +53,7 @@ static inline uint64_t epf_hash(uint64_t hash, uint64_t value) {
 
 // ---- handle.c ----
 
-// Fills the call's route and SM budget from the handle's shape, and in the second, its memory.
+// Fills the call's route, SM budget and tag from the handle, and in the second, its memory.
 epf_status epf_read_handle_shape(epf_call *call, const epf_handle *handle);
 epf_status epf_read_handle(epf_call *call, const epf_handle *handle);
 

@@ -117,6 +117,7 @@ static int32_t block_budget(const epf_group *group, const epf_handle *handle) {
 static epf_status read_into_call(epf_call *call, const epf_handle *theirs, epf_handle *handle) {
     EPF_TRY(read_shape(call->group, theirs, handle, &call->step.route));
     call->step.blocks = block_budget(call->group, handle);
+    call->tag = handle->tag;
     return EPF_OK;
 }
 

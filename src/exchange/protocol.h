@@ -125,7 +125,7 @@ EPF_INLINE int32_t epf_arrival_tokens(uint64_t word) {
 }
 
 // A signature is all that ranks must agree on in a step: the window's parity in bit 0, the kind
-// above it, the dtype above that, and a hash of sizes and modes in the rest.
+// above it, the dtype above that, and a hash of sizes, modes and the handle's tag in the rest.
 #define EPF_SIGNATURE_KIND_SHIFT 1
 #define EPF_SIGNATURE_DTYPE_SHIFT 4
 #define EPF_SIGNATURE_HASH_SHIFT 8

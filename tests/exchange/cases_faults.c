@@ -193,6 +193,8 @@ static void one_rank_refuses(void) {
         const char *words = dispatched                     ? "output"
                             : me.regime == EPF_LOW_LATENCY ? "max_tokens"
                                                            : "input";
+        // Where both of its calls are refused, its tag does not matter.
+        trial->handle.tag = is_odd_rank() && !dispatched && me.regime == EPF_LOW_LATENCY;
         if (is_odd_rank() && dispatched)
             trial->combine.output = NULL;
         else if (is_odd_rank() && me.regime == EPF_LOW_LATENCY)
@@ -214,8 +216,10 @@ static void one_rank_refuses(void) {
 typedef enum difference {
     DIFFERS_IN_DTYPE,
     DIFFERS_IN_HIDDEN,
+    DIFFERS_IN_TAG,
     DIFFERS_IN_OPERATION,
     DIFFERS_IN_WEIGHTING,
+    DIFFERS_IN_COMBINE_TAG,
     DIFFERS_IN_HANDLE,
     DIFFERENCES
 } difference;
@@ -226,10 +230,14 @@ static void call_differently(test_trial *trial, test_trial *earlier, difference 
         trial->dispatch.dtype = EPF_FLOAT16;
     if (how == DIFFERS_IN_HIDDEN)
         trial->dispatch.hidden /= 2;
+    if (how == DIFFERS_IN_TAG)
+        trial->handle.tag ^= UINT64_C(1) << 63;
     if (how == DIFFERS_IN_WEIGHTING)
         trial->combine.unweighted ^= true;
     if (how != DIFFERS_IN_OPERATION)
         trial_dispatch(trial);
+    if (how == DIFFERS_IN_COMBINE_TAG)
+        trial->handle.tag++;
     if (how == DIFFERS_IN_OPERATION || how == DIFFERS_IN_HANDLE)
         trial->handle = earlier->handle;
     trial_combine(trial);
@@ -250,7 +258,9 @@ static void ranks_disagree(void) {
             trial_calls(trial);
         if (is_odd_rank() && how == DIFFERS_IN_OPERATION)
             trial->expert_counts = trial->source_counts = NULL; // it made no dispatch
-        expect_failed(trial, how >= DIFFERS_IN_WEIGHTING, EPF_ERROR_MISMATCH, NULL);
+        bool in_tag = how == DIFFERS_IN_TAG || how == DIFFERS_IN_COMBINE_TAG;
+        expect_failed(trial, how >= DIFFERS_IN_WEIGHTING, EPF_ERROR_MISMATCH,
+                      in_tag ? "tag" : NULL);
         EXPECT_RETURNS(epf_group_check(team.group), EPF_ERROR_MISMATCH, NULL);
         recover(trial);
         trial_free(earlier);

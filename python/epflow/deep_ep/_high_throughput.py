@@ -142,7 +142,7 @@ def route(
     counts = []
     if exact:
         capacity, packed = _native.measure(
-            native, (HIGH_THROUGHPUT, BY_TOKEN, tokens, topk, 1, 0, 0), None, ids
+            native, Shape(HIGH_THROUGHPUT, BY_TOKEN, tokens, topk, 1, 0, 0), None, ids
         )
         counts = memoryview(packed).cast("i").tolist()
     shape = Shape(HIGH_THROUGHPUT, BY_TOKEN, tokens, topk, 1, capacity, 0)

@@ -86,7 +86,7 @@ class LowLatency:
         runtime = self._runtime
         group = runtime.group_for(device, experts, topk, row_bytes, max_tokens)
         capacity = runtime.ranks * max_tokens
-        largest = (LOW_LATENCY, PADDED, max_tokens, topk, 1, capacity, 0)
+        largest = (LOW_LATENCY, PADDED, max_tokens, topk, 1, capacity, 0, 0)
         memory_bytes = _native.handle_bytes(group._native, largest, None)
         return Plan(group, runtime.streams(device), group.local_experts, capacity, memory_bytes)
 
@@ -142,7 +142,7 @@ class LowLatency:
             group._core.refuse_dispatch(LOW_LATENCY, routes=True)
             raise
 
-        shape = (LOW_LATENCY, PADDED, tokens, topk, 1, capacity, 0)
+        shape = (LOW_LATENCY, PADDED, tokens, topk, 1, capacity, 0, 0)
         handle = Handle((sources, ranges, max_tokens, hidden, experts))
         handle.plan, handle.shape, handle.memory, handle.dtype = plan, shape, memory, x.dtype
         # A (count, first row) pair of int32 is DeepEP's first row << 32 | count.

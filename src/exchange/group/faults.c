@@ -44,9 +44,10 @@ static epf_status report_other_call(const epf_fault *fault) {
                         call_name(ours), dtype_name(theirs), rank, dtype_name(ours));
     if (signature_field(theirs ^ ours, EPF_SIGNATURE_HASH_SHIFT, EPF_TAG_SHIFT))
         return EPF_FAIL(EPF_ERROR_MISMATCH,
-                        "in %s, rank %d differs from this rank in hidden, topk, quantization, "
-                        "scales, statistics_count, reduction or weighting, or in high throughput "
-                        "in layout, sms or graph capture" UNTIL_RESET,
+                        "in %s, rank %d differs from this rank in the tag (the ranks are at "
+                        "different layers), or in hidden, topk, quantization, scales, "
+                        "statistics_count, reduction or weighting, or in high throughput in "
+                        "layout, sms or graph capture" UNTIL_RESET,
                         call_name(ours), rank);
     return EPF_FAIL(EPF_ERROR_MISMATCH,
                     "in %s, rank %d is out of step with this rank, because an earlier call was of "
