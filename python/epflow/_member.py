@@ -1,7 +1,6 @@
 """A rank's membership of a group: creation, the arena, errors and recovery."""
 
 import array
-import time
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -12,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from . import _native
 from ._checks import require_size
 from ._core import Core
+from ._deadline import Deadline, poll
 from .bootstrap import Peers, expert_group, resolve_device, to_bootstrap
 from .errors import ArgumentError
 
@@ -70,6 +70,7 @@ class Member:
         """
         self._options = {name: value for name, value in locals().items() if name != "self"}
         self._variants: dict[tuple[int, int], Self] = {}
+        self._deadline, self._closed = Deadline(timeout), False
         self.mesh = process_group if isinstance(process_group, DeviceMesh) else None
         if device is None and self.mesh is not None:
             device = self.mesh.device_type
@@ -128,6 +129,7 @@ class Member:
         Graphs that hold the group's calls must not be replayed afterwards.
         """
         _native.close(self._native)
+        self._closed = True
         self._open.clear()
         for variant in self._variants.values():
             variant.close()
@@ -140,6 +142,10 @@ class Member:
             self._variants[slots, statistics] = type(self)(**{**self._options, **changes})
         return self._variants[slots, statistics]
 
+    def _members(self) -> "list[Member]":
+        """The groups that a call on this one reaches: rebalanced layers step on its variants."""
+        return [*(each for each in list(self._variants.values()) if not each._closed), self]
+
     def empty(self, sizes: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
         """Gives an uninitialised tensor in the arena, of the group's dtype by default.
 
@@ -151,38 +157,49 @@ class Member:
 
     def check(self) -> None:
         """Raises an error that the group's work has met. It does not synchronise."""
-        _native.check(self._native)
+        for member in self._members():
+            _native.check(member._native)
 
     def synchronize(self) -> None:
         """Waits for the current stream, then checks. Unlike torch's waits, Ctrl-C ends it."""
+        self._wait_for_stream()
+        self.check()
+
+    def _wait_for_stream(self) -> None:
         if self.device.type == "cuda":
-            stream = torch.cuda.current_stream(self.device)
-            start = time.monotonic()
             try:
-                while not stream.query():
-                    # Naps add little to a wait, since they grow with it.
-                    time.sleep(min((time.monotonic() - start) / 16, 0.01))
+                poll(torch.cuda.current_stream(self.device).query)
             except KeyboardInterrupt:
                 self.abort()
                 raise
-        self.check()
 
     def silent_ranks(self) -> list[int]:
         """After a time-out, the ranks that caused it, without those that only waited for them."""
-        return [rank for rank, silent in enumerate(_native.silent_ranks(self._native)) if silent]
+        flags = [_native.silent_ranks(member._native) for member in self._members()]
+        return [rank for rank in range(self.ranks) if any(each[rank] for each in flags)]
 
     def set_timeout(self, seconds: float) -> None:
         """Changes the deadline, also of waits under way and of graphs. Safe from any thread."""
-        _native.set_timeout(self._native, seconds)
+        for member in self._members():
+            _native.set_timeout(member._native, seconds)
+            member._deadline.set(seconds)
+            member._options["timeout"] = seconds
 
     def abort(self) -> None:
         """Ends this rank's waits, now and until a reset. Safe from any thread."""
-        _native.abort(self._native)
+        for member in self._members():
+            _native.abort(member._native)
+            member._deadline.aborted = True
 
     def reset(self) -> None:
         """Clears every error and brings the ranks back in step. Collective; handles go stale."""
-        _native.reset(self._native, self.rank, self.ranks, self._bootstrap.allgather)
+        for member in self._members():
+            _native.reset(member._native, self.rank, self.ranks, self._bootstrap.allgather)
+            member._begin_anew()
+
+    def _begin_anew(self) -> None:
         self._open.clear()
+        self._deadline.aborted = False
         self._resets += 1
 
     def mask(self, dead_ranks: Iterable[int] | None = None) -> list[int]:
@@ -204,12 +221,10 @@ class Member:
                     f"dead_ranks names rank {max(dead)}; there are {self.ranks} ranks"
                 )
             flags = bytes(rank in dead for rank in range(self.ranks))
-        # Rebalanced layers step on a variant, so that is where a time-out has named ranks.
-        members: list[Member] = [*self._variants.values(), self]
-        for member in members:
+        # Variants come first, since that is where a rebalanced layer's time-out has named ranks.
+        for member in self._members():
             _native.mask(member._native, flags)
-            member._open.clear()
-            member._resets += 1
+            member._begin_anew()
             flags = _native.masked_ranks(member._native)
         return self.masked_ranks()
 
@@ -229,10 +244,11 @@ class Member:
         self._options["process_group"] = process_group
         self.mesh = process_group if isinstance(process_group, DeviceMesh) else None
         self.process_group = expert_group(process_group)
-        self._open.clear()
-        self._resets += 1
+        for member in self._members():
+            member._begin_anew()
         self._variants.clear()
 
     def waiting_times(self) -> list[float]:
         """The seconds that this rank has waited for each rank, since the latest reset or mask."""
-        return array.array("d", _native.waiting_times(self._native)).tolist()
+        times = [array.array("d", _native.waiting_times(each._native)) for each in self._members()]
+        return [sum(for_rank) for for_rank in zip(*times, strict=True)]

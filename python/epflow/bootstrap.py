@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from ._deadline import wait as wait
 from .errors import ArgumentError
 
 

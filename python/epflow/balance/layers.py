@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
+from .._checks import require_device
 from .._ops import _define
 from ..bootstrap import Peers
 from ..errors import ArgumentError, Error
@@ -120,31 +121,49 @@ class LiveLayers:
         self._background = False
         self.stop()
 
-    def route(self, ids: Tensor, layer: int) -> tuple[Tensor, dict[str, Any]]:
-        """Gives the slots, and more keywords for their dispatch."""
+    def route(
+        self, ids: Tensor, layer: int, counted: Tensor | None = None
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """Gives the slots, and more keywords for their dispatch.
+
+        `counted`, bool [T], marks the tokens that count as load. The others get slots too.
+        """
+        require_device(ids.device, counted=counted)
+        if counted is not None and (counted.dtype != torch.bool or counted.shape != ids.shape[:1]):
+            raise ArgumentError(
+                f"counted is {counted.dtype} {list(counted.shape)}; it must be torch.bool "
+                f"[{ids.shape[0]}], one for each token"
+            )
         learns = self.modules[layer].training or torch.is_grad_enabled()
         if is_compiling():
-            slots: Tensor = torch.ops.epflow.choose_slots(ids, self._key, layer, learns)
+            slots: Tensor = torch.ops.epflow.choose_slots(ids, counted, self._key, layer, learns)
         else:
-            slots = self._choose_slots(ids, layer, learns)
+            slots = self._choose_slots(ids, counted, layer, learns)
         if learns or layer < len(self.modules) - 1:
             return slots, {}
         return slots, {"statistics": self.rebalancer.report, "receipt": ["statistics"]}
 
-    def _choose_slots(self, ids: Tensor, layer: int, learns: bool) -> Tensor:
+    def _choose_slots(
+        self, ids: Tensor, counted: Tensor | None, layer: int, learns: bool
+    ) -> Tensor:
         rebalancer = self.rebalancer
+        load = ids if counted is None else ids.where(counted[:, None], -1)
         if learns:
             self._end_background()
             self._hook_gradients(layer)
             if not _is_recomputing():
-                rebalancer.count(ids, layer)
+                rebalancer.count(load, layer)
             # Turns do not carry over, so a recomputed pass chooses alike whenever it comes.
             return rebalancer.route(ids, layer, pin=self._first_turns, repeat=True)
         if self._addresses is not None and self._addresses[layer] != self._addresses_of(layer):
             self.stop()
         if self._background and self._addresses is None:
             self.start()
-        return rebalancer.route(ids, layer)
+        slots = rebalancer.route(load, layer)
+        if counted is None:
+            return slots
+        # Only counted tokens move the turns on, so that replicas share the real load evenly.
+        return slots.where(counted[:, None], rebalancer.route(ids, layer, repeat=True))
 
     def end_layer(self, layer: int, handle: Handle, results: Tensor) -> None:
         """Follows the layer's combine of `results`."""
@@ -205,8 +224,10 @@ def _with_state(parameter: nn.Parameter, optimizers: tuple[Optimizer, ...]) -> I
             yield value
 
 
-def _choose_slots(ids: Tensor, key: str, layer: int, learns: bool) -> Tensor:
-    return LiveLayers.by_key[key]._choose_slots(ids, layer, learns)
+def _choose_slots(
+    ids: Tensor, counted: Tensor | None, key: str, layer: int, learns: bool
+) -> Tensor:
+    return LiveLayers.by_key[key]._choose_slots(ids, counted, layer, learns)
 
 
 def _end_step(results: Tensor, reports: Tensor | None, key: str) -> Tensor:
@@ -216,7 +237,7 @@ def _end_step(results: Tensor, reports: Tensor | None, key: str) -> Tensor:
 
 
 _define(
-    "choose_slots(Tensor ids, str key, int layer, bool learns) -> Tensor",
+    "choose_slots(Tensor ids, Tensor? counted, str key, int layer, bool learns) -> Tensor",
     _choose_slots,
     lambda ids, *rest: ids.new_empty(ids.shape),
 )

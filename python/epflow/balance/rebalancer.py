@@ -14,6 +14,7 @@ from .._checks import require_size, require_tensors
 from ..bootstrap import Peers, resolve_device, to_bootstrap
 from ..errors import ArgumentError
 from .balancer import Preference, Router
+from .first_plan import read_first_plan
 from .planner import Array, Plan, _as_mask, _as_plan, _slots_in_share
 
 Source = Literal["peers", "host", "caller"]
@@ -111,7 +112,8 @@ class Rebalancer(Router):
             spare_slots: Slots for replicas, over all ranks. None: what `plan` has, or else one a
                 rank if there are several.
             staging_slots: More slots on each rank, into which arriving experts are copied.
-            plan: The first plan, [layers, experts + spare_slots].
+            plan: The first plan, [layers, experts + spare_slots], or the path of a file that
+                `epflow plan` wrote.
             resumed_plan: In its place, what `plan()` gave for the same sizes.
             source: Weights come from "peers", from the "host" copy, or from the "caller".
             interval: Counted steps from one sweep over the layers to the next. None: the window.
@@ -124,10 +126,16 @@ class Rebalancer(Router):
         self._peers = peers = to_bootstrap(process_group, device)
         self.rank, self.ranks = peers.rank, peers.ranks
         experts = require_size("experts", experts, 1)
+        plan = read_first_plan(plan, experts, layers, peers.ranks)
         first = None if plan is None else _as_plan(plan, "plan", experts)
         resumed = None if resumed_plan is None else _as_plan(resumed_plan, "resumed_plan", experts)
         if spare_slots is not None:
             slots = experts + require_size("spare_slots", spare_slots, 0)
+            if first is not None and first.shape[1] != slots:
+                raise ArgumentError(
+                    f"plan has {first.shape[1]} slots a layer, but {experts} experts and "
+                    f"{spare_slots} spare_slots make {slots}; leave spare_slots out"
+                )
         elif first is not None:
             slots = first.shape[1]
         else:

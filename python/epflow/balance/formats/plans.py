@@ -95,16 +95,42 @@ def read_plan(path: Path, shape: tuple[int, int, int], moe_layers: Ids, ranks: i
             raise ArgumentError(f"the plan has layer {max(numbers)}, which the loads lack")
         if rows.shape[1] != slots:
             raise ArgumentError(f"the plan has {rows.shape[1]} slots a layer, not {slots}")
-        for layer, row in zip(numbers, rows, strict=True):
-            if row.max() >= experts:
-                raise ArgumentError(
-                    f"layer {layer} holds expert {row.max()}, but the loads have {experts} experts"
-                )
-            if (counts := np.bincount(row, minlength=experts)).min() == 0:
-                raise ArgumentError(f"layer {layer} has no slot for expert {counts.argmin()}")
+        _require_all_experts(numbers, rows, experts, "the loads have")
     plan = plan_in_order(layers, slots, experts)
     plan[numbers] = rows
     return plan
+
+
+def read_model_plan(path: Path, experts: int, layers: int, ranks: int) -> Ids:
+    """Reads any engine's plan that has a row for each of a model's `layers` MoE layers."""
+    with blame(path):
+        numbers, rows = _find_rows(_read_document(path), ranks)
+        numbers = list(range(len(rows))) if numbers is None else numbers
+        if len(rows) != layers:
+            raise ArgumentError(
+                f"the plan has {len(rows)} layers; it must have one for each of the {layers} MoE "
+                "layers that it is given to"
+            )
+        if rows.shape[1] < experts or rows.shape[1] % ranks:
+            raise ArgumentError(
+                f"the plan has {rows.shape[1]} slots a layer; for this model they must be at "
+                f"least its {experts} experts, and a multiple of its {ranks} ranks"
+            )
+        _require_all_experts(numbers, rows, experts, "the model has")
+    return rows[np.argsort(numbers)]
+
+
+def _require_all_experts(numbers: list[int], rows: Ids, experts: int, owner_has: str) -> None:
+    for layer, row in zip(numbers, rows, strict=True):
+        if row.max() >= experts:
+            raise ArgumentError(
+                f"layer {layer} holds expert {row.max()}, but {owner_has} {experts} experts"
+            )
+        if (counts := np.bincount(row, minlength=experts)).min() == 0:
+            raise ArgumentError(
+                f"layer {layer} has no slot for expert {counts.argmin()}, but {owner_has} "
+                f"{experts} experts"
+            )
 
 
 def _read_document(path: Path) -> object:
