@@ -1,26 +1,20 @@
 """Allocating outputs, which is most of a small call's host time."""
 
-from collections.abc import Callable
-
-import torch
 from torch import Tensor
 
-# From sizes, strides and a dtype to an uninitialised tensor.
-Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
-
-# What Inductor's generated code allocates with. They skip the argument parser and the dispatcher,
-# and give ordinary tensors; those from DLPack's allocator would ignore `record_stream`.
-_guards = torch._C._dynamo.guards
-_on_cpu: Allocator | None = getattr(_guards, "_empty_strided_cpu", None)
-_on_current_gpu: Allocator | None = getattr(_guards, "_empty_strided_cuda", None)
+from ._torch_private import Allocator, current_gpu, empty_on_cpu, empty_on_current_gpu
 
 
 def allocator_for(like: Tensor) -> Allocator:
-    """Gives an allocator for the tensor's device. It also serves fake tensors."""
+    """Gives an allocator for the tensor's device. It also serves fake tensors.
+
+    Inductor's allocators skip the argument parser and the dispatcher, and give ordinary tensors;
+    those from DLPack's allocator would ignore `record_stream`.
+    """
     if type(like) is Tensor:
         if like.is_cuda:
-            if _on_current_gpu and like.get_device() == torch._C._cuda_getDevice():
-                return _on_current_gpu
-        elif _on_cpu and like.is_cpu:
-            return _on_cpu
+            if empty_on_current_gpu and like.get_device() == current_gpu():
+                return empty_on_current_gpu
+        elif empty_on_cpu and like.is_cpu:
+            return empty_on_cpu
     return lambda sizes, strides, dtype: like.new_empty_strided(sizes, strides, dtype=dtype)

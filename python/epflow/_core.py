@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from . import _native
 from ._allocator import allocator_for
@@ -28,6 +29,16 @@ RECEIPT_FIELDS = (
     *("send_counts", "send_offsets", "send_tokens", "send_choices"),
     *("token_ranks", "token_rows", "node_counts", "token_nodes", "lost_choices"),
 )
+
+# For each kind of call, the extension's function and its arguments after the handle. "follow" is a
+# dispatch along an earlier routing.
+_REFUSALS: dict[str, tuple[Any, ...]] = {
+    "measure": (_native.measure, None),
+    "prepare": (_native.prepare, None, None, None, {}, None),
+    "dispatch": (_native.dispatch, *[None] * 3, {}, *[None] * 5, 0, True),
+    "follow": (_native.dispatch, *[None] * 9, 0, True),
+    "combine": (_native.return_weights, None, None),
+}
 
 
 class Storage(NamedTuple):
@@ -66,21 +77,27 @@ class Core:
     # the peers' present one. The library does that for a handle with no choices.
 
     def refuse_measure(self, regime: int) -> None:
-        self._refuse(_native.measure, regime, None)
+        self._refuse("measure", regime)
 
     def refuse_prepare(self, regime: int) -> None:
-        self._refuse(_native.prepare, regime, None, None, None, {}, None)
+        self._refuse("prepare", regime)
 
     def refuse_dispatch(self, regime: int, routes: bool) -> None:
-        receipt: dict[str, Tensor] | None = {} if routes else None
-        self._refuse(_native.dispatch, regime, *[None] * 3, receipt, *[None] * 5, 0, True)
+        self._refuse("dispatch" if routes else "follow", regime)
 
     def refuse_combine(self, regime: int) -> None:
-        self._refuse(_native.return_weights, regime, None, None)
+        self._refuse("combine", regime)
 
-    def _refuse(self, call: Any, regime: int, *arguments: object) -> None:
+    def _refuse(self, call: str, regime: int) -> None:
+        if is_compiling():
+            torch.ops.epflow.refuse(torch.empty(0, device=self.device), self.key, call, regime)
+        else:
+            self.refuse_now(call, regime)
+
+    def refuse_now(self, call: str, regime: int) -> None:
+        function, *arguments = _REFUSALS[call]
         with contextlib.suppress(Error, TypeError):
-            call(self.native, Shape(regime, PADDED, 0, 0, 0, 0, 0), None, *arguments)
+            function(self.native, Shape(regime, PADDED, 0, 0, 0, 0, 0), None, *arguments)
 
     def arena_tensor(
         self, sizes: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()

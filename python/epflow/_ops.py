@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.effects import EffectType
 
-from . import _inductor, _native
+from . import _native, _torch_private
 from ._core import Core, Storage
 from .handle import BY_TOKEN, EXACT, Shape
 
@@ -23,11 +22,31 @@ def _define(schema: str, run: Callable[..., Any], shapes: Callable[..., Any]) ->
     _library.impl(name, run, "CompositeExplicitAutograd")
 
     def fake(*arguments: Any) -> Any:
-        _inductor.keep_in_order(getattr(torch.ops.epflow, name).default)
+        _torch_private.keep_in_order(getattr(torch.ops.epflow, name).default)
         return shapes(*arguments)
 
     torch.library.register_fake(f"epflow::{name}", fake, lib=_library)
-    _library._register_effectful_op(f"epflow::{name}", EffectType.ORDERED)
+    _torch_private.declare_ordered(_library, f"epflow::{name}")
+
+
+# ---- refusals ----
+# Under fullgraph=True a bad argument ends the trace, and none of the graph runs. The peers then
+# wait in the graph's first call, whichever call was at fault, so that is the one to refuse.
+
+
+def _refuse_if_trace_fails(key: str, call: str, regime: int) -> None:
+    _torch_private.on_failed_trace(lambda: Core.by_key[key].refuse_now(call, regime))
+
+
+# It takes and gives an empty tensor, since torch 2.11 drops an operator that has no result.
+def _refuse_shapes(empty: Tensor, key: str, call: str, regime: int) -> Tensor:
+    _refuse_if_trace_fails(key, call, regime)
+    return empty.new_empty(0)
+
+
+def _refuse(empty: Tensor, key: str, call: str, regime: int) -> Tensor:
+    Core.by_key[key].refuse_now(call, regime)
+    return empty.new_empty(0)
 
 
 # ---- dispatch ----
@@ -51,7 +70,10 @@ def _dispatch_shapes(
     sizes: list[int], fields: str, quantization: int, invariant: bool, flags: list[bool],
 ) -> list[Tensor]:  # fmt: skip
     core, shape, storage = Core.by_key[key], Shape(*sizes), Storage(*flags)
-    if isinstance(shape.capacity, int) and shape.capacity == EXACT:
+    measures = isinstance(shape.capacity, int) and shape.capacity == EXACT
+    call = "measure" if measures else "follow" if ids is None else "dispatch"
+    _refuse_if_trace_fails(key, call, shape.regime)
+    if measures:
         shape = shape.with_capacity(torch.library.get_ctx().new_dynamic_size())  # type: ignore[arg-type]
     receipt = None
     if ids is not None:
@@ -137,7 +159,9 @@ def _combine_shapes(
     first: Tensor | None, second: Tensor | None, memory: Tensor, key: str, sizes: list[int],
     weights_given: bool, weighted: bool, invariant: bool, flags: list[bool],
 ) -> Tensor:  # fmt: skip
-    return rows.new_empty(Shape(*sizes).tokens, rows.shape[-1])
+    shape = Shape(*sizes)
+    _refuse_if_trace_fails(key, "combine", shape.regime)
+    return rows.new_empty(shape.tokens, rows.shape[-1])
 
 
 def _combine(
@@ -195,6 +219,7 @@ def _combine_backward(
     return grad_rows, grad_weights, grad_identity
 
 
+_define("refuse(Tensor empty, str key, str call, int regime) -> Tensor", _refuse, _refuse_shapes)
 _define(
     "dispatch(Tensor x, Tensor? weights, Tensor? link, Tensor? ids, Tensor? memory, Tensor? scales,"
     " Tensor? statistics, str key, SymInt[] sizes, str fields, int quantization, bool invariant,"

@@ -1,11 +1,13 @@
 """torch.compile, streams and CUDA graphs."""
 
 import itertools
+import traceback
 
 import pytest
 import torch
 
 import epflow
+from epflow import errors
 from exchange_cases import (
     Batch,
     assert_close,
@@ -13,6 +15,7 @@ from exchange_cases import (
     expected_output,
     make_group,
     round_trip,
+    run_experts,
 )
 from test_layer import check_against_plain, make_layer
 
@@ -63,6 +66,96 @@ def inference(peers, device):
 
 def test_inductor_neither_drops_nor_reorders_calls(on_ranks, device):
     assert on_ranks(2, inference, device) == [["gate", "dispatch", "combine"]] * 2
+
+
+def one_rank_fails_to_compile(peers, device, fullgraph, options):
+    with make_group(peers, device) as group:
+        mine = batch_of(2 * group.rank, device)
+
+        def step(x, ids, weights, fault):
+            rows, handle = group.dispatch(
+                x[0] if fault == "x" else x[1:] if fault == "tokens" else x,
+                ids.repeat(1, 2) if fault == "ids" else ids,
+                weights,
+                receipt=["nothing"] if fault == "receipt" and fullgraph else [],
+                **options,
+            )
+            results = run_experts(group, rows, handle)
+            return group.combine(results[None] if fault == "rows" else results, handle)
+
+        faults = {
+            "x": "x has shape",
+            "tokens": "x has shape",
+            "ids": "ids has 6",
+            "rows": "rows has",
+        }
+        for fault, message in {**faults, **({"receipt": "nothing"} if fullgraph else {})}.items():
+            torch.compiler.reset()
+            compiled = torch.compile(step, fullgraph=fullgraph, backend="aot_eager")
+            if group.rank == 0:
+                with pytest.raises(RuntimeError) as caught:
+                    compiled(*mine, fault)
+                # Older releases of torch leave out the message of an error that ends a trace.
+                told = "".join(traceback.format_exception(caught.value))
+                assert message in told or (torch.__version__ < "2.14" and "ArgumentError" in told)
+            else:
+                with pytest.raises(errors.PeerError):
+                    # On CUDA, a dispatch's failure would otherwise show only after the combine.
+                    rows, handle = group.dispatch(*mine, **options)
+                    group.synchronize()
+                    group.combine(rows, handle)
+                    group.synchronize()
+            assert_close(compiled(*mine, None), expected_output(mine))
+            group.synchronize()
+
+
+@pytest.mark.parametrize("fullgraph", [True, False], ids=["fullgraph", "breaks"])
+@pytest.mark.parametrize(
+    "options", [{}, {"capacity": 200}, {"low_latency": True}], ids=["exact", "fixed", "latency"]
+)
+def test_peers_hear_of_a_bad_argument_in_compiled_code(on_ranks, device, fullgraph, options):
+    on_ranks(2, one_rank_fails_to_compile, device, fullgraph, options)
+
+
+def one_layer_gets_a_bad_shape(peers, device):
+    torch.compiler.reset()
+    with make_group(peers, device) as group:
+        layer = make_layer(group)
+        compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+        x = batch_of(0, device).x
+        for _ in range(2):
+            with pytest.raises(errors.PeerError if group.rank else RuntimeError):
+                compiled(x if group.rank else x[:, 1:])
+            assert_close(compiled(x), layer(x))
+
+
+def test_peers_hear_of_a_bad_shape_in_a_compiled_layer(on_ranks, device):
+    on_ranks(2, one_layer_gets_a_bad_shape, device)
+
+
+def refusal_is_caught(peers, device):
+    torch.compiler.reset()
+    with make_group(peers, device) as group:
+        mine = batch_of(0, device)
+
+        @torch.compile(fullgraph=True)
+        def try_bad_shape(x):
+            try:
+                return group.dispatch(x[0], mine.ids)[0]
+            except errors.ArgumentError:
+                return x + 1
+
+        for _ in range(2):
+            if group.rank == 0:
+                assert torch.equal(try_bad_shape(mine.x), mine.x + 1)
+            else:
+                with pytest.raises(errors.PeerError):
+                    group.dispatch(*mine)
+            assert_close(round_trip(group, mine), expected_output(mine))
+
+
+def test_a_graph_that_catches_the_error_refuses_at_every_run(on_ranks, device):
+    on_ranks(2, refusal_is_caught, device)
 
 
 def test_calls_run_on_the_current_stream(cuda):

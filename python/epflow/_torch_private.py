@@ -1,0 +1,143 @@
+"""Every name of torch's that epflow uses and torch does not promise to keep.
+
+Where a name is missing, its user falls back to a public one if that gives the same result, and
+otherwise raises `UnavailableError`. Importing this module never fails for want of one.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .errors import UnavailableError
+
+
+def _find(path: str) -> Any:
+    """Gives the object at a dotted path from `torch`, or None. It imports nothing."""
+    found: Any = torch
+    for name in path.split(".")[1:]:
+        found = getattr(found, name, None)
+    return found
+
+
+def _unavailable(name: str, purpose: str) -> UnavailableError:
+    return UnavailableError(
+        f"torch {torch.__version__} lacks {name}, which epflow needs {purpose}; use another "
+        "release of torch, or a later one of epflow"
+    )
+
+
+# ---- Allocation ----
+
+# From sizes, strides and a dtype to an uninitialised tensor.
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
+
+# What Inductor's generated code allocates with, or None.
+empty_on_cpu: Allocator | None = _find("torch._C._dynamo.guards._empty_strided_cpu")
+empty_on_current_gpu: Allocator | None = _find("torch._C._dynamo.guards._empty_strided_cuda")
+current_gpu: Callable[[], int] = _find("torch._C._cuda_getDevice") or torch.cuda.current_device
+
+
+# ---- Autograd and DistributedDataParallel ----
+
+_graph_task_id: Callable[[], int] | None = _find("torch._C._current_graph_task_id")
+
+
+def is_in_backward() -> bool:
+    """Whether autograd's engine runs this code, as it does when a checkpoint is recomputed."""
+    if _graph_task_id is None:
+        raise _unavailable("torch._C._current_graph_task_id", "to tell a recomputation")
+    return _graph_task_id() != -1
+
+
+def ignore_in_ddp(module: nn.Module, names: Iterable[str]) -> None:
+    """Makes a DistributedDataParallel around `module` leave these parameters and buffers alone.
+
+    The names replace those of an earlier call.
+    """
+    name = "torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model"
+    ignore = _find(name)
+    if ignore is None:
+        raise _unavailable(name, "to keep each rank's experts apart")
+    ignore(module, list(names))
+
+
+# ---- The order of collective calls under torch.compile ----
+
+_ORDERED = _find("torch._library.effects.EffectType.ORDERED")
+_has_effects = _ORDERED is not None and hasattr(torch.library.Library, "_register_effectful_op")
+_TO_KEEP_ORDER = "to keep a compiled graph's collective calls in order"
+
+
+def declare_ordered(library: torch.library.Library, name: str) -> None:
+    """Makes an operator an ordered effect. If torch cannot, `keep_in_order` raises."""
+    if _has_effects:
+        library._register_effectful_op(name, _ORDERED)
+
+
+def keep_in_order(operator: Any) -> None:
+    """Gives an ordered operator an Inductor lowering that notes the order. Call it while tracing.
+
+    Inductor notes the order of effectful operators under their buffers' names, but its scheduler
+    looks under their operations' names (torch 2.11 to 2.13). So it may swap two independent calls
+    to save memory, and ranks with different token counts may decide differently.
+    """
+    if not _has_effects:
+        raise _unavailable("torch.library.Library._register_effectful_op", _TO_KEEP_ORDER)
+    lowering = sys.modules.get("torch._inductor.lowering")  # importing it takes seconds
+    if lowering is None:
+        return
+    for name in ("lowerings", "fallback_handler", "V"):
+        if not hasattr(lowering, name):
+            raise _unavailable(f"torch._inductor.lowering.{name}", _TO_KEEP_ORDER)
+    if operator in lowering.lowerings:
+        return
+    call_as_it_is = lowering.fallback_handler(operator, add_to_fallback_set=False)
+
+    def lower(*arguments: Any) -> Any:
+        graph = lowering.V.graph
+        for name in ("operations", "effectful_ops"):
+            if not hasattr(graph, name):
+                raise _unavailable(f"torch._inductor.graph.GraphLowering.{name}", _TO_KEEP_ORDER)
+        first = len(graph.operations)
+        result = call_as_it_is(*arguments)
+        previous = graph.effectful_ops.get(_ORDERED)
+        if previous is not None and hasattr(graph, "additional_star_deps"):
+            name = graph.operations[first].get_operation_name()
+            graph.additional_star_deps[name].add(previous.get_name())
+        return result
+
+    lowering.lowerings[operator] = lower
+
+
+# ---- Failures while torch.compile traces ----
+
+_watched_traces: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def on_failed_trace(action: Callable[[], None]) -> None:
+    """Runs `action` if the `fullgraph=True` trace under way fails. Only a trace's first counts.
+
+    Other traces are left alone, since torch runs their code eagerly where it cannot trace it. If
+    torch lacks a name, nothing runs, which turns the peers' `PeerError` into a time-out.
+    """
+    if "torch._dynamo.symbolic_convert" not in sys.modules:
+        return
+    tracer = _find("torch._dynamo.symbolic_convert.tls.current_tx")
+    restart = _find("torch._dynamo.exc.RestartAnalysis")
+    add_hook = getattr(getattr(tracer, "output", None), "add_cleanup_hook", None)
+    whole = getattr(tracer, "one_graph", False) and not getattr(tracer, "export", False)
+    if not whole or restart is None or add_hook is None or tracer in _watched_traces:
+        return
+    _watched_traces.add(tracer)
+    handled = sys.exc_info()[1]  # the compiled function may be called from an `except` block
+
+    def end_trace() -> None:
+        error = sys.exc_info()[1]
+        if error is not None and error is not handled and not isinstance(error, restart):
+            action()
+
+    add_hook(end_trace)
