@@ -1,99 +1,83 @@
 """A whole expert-parallel layer."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
 
-from ._checks import require_tensors
-from .balance.layers import LiveLayers, Rebalance, is_wanted, own_part, plan_of
+from ._checks import require_device, require_tensors
+from ._tags import LayerTag
+from .balance.layers import LiveLayers, Rebalance, is_wanted
+from .bias import BiasedLayer, check_update_rate
 from .errors import ArgumentError
+from .experts import Experts, adopt_experts
 from .gating import gate
 from .group import Group
-from .grouped import grouped_linear
-from .training import mark_experts
+from .routing import DropPolicy, Routing, check_dropping, count_choices, drop_choices
 
 
-class Experts(nn.Module):
-    """This rank's gated feed-forward experts. Parameters are named and shaped as transformers'."""
-
-    def __init__(
-        self,
-        group: Group,
-        intermediate: int,
-        activation: Callable[[Tensor], Tensor],
-        dtype: torch.dtype,
-        live: LiveLayers | None = None,
-    ) -> None:
-        super().__init__()
-        self.group = group
-        self.activation = activation
-        local, hidden = group.local_experts, group.hidden
-        like = torch.empty(0, dtype=dtype, device=group.device)
-        self.gate_up_proj = nn.Parameter(like.new_empty(local, 2 * intermediate, hidden))
-        self.down_proj = nn.Parameter(like.new_empty(local, hidden, intermediate))
-        mark_experts(self, group)
-        if live is not None:
-            live.adopt(self)
-        self.reset_parameters()
-
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        """Under one seed, each expert gets the same values whatever the number of ranks."""
-        seed = int(torch.randint(2**62, (), device="cpu"))
-        generator = torch.Generator(self.down_proj.device)
-        plan = plan_of(self)
-        plan = torch.arange(self.group.experts, device="cpu") if plan is None else plan
-        for local, expert in enumerate(own_part(plan, self.group).tolist()):
-            generator.manual_seed(seed + max(expert, 0))
-            for weight in (self.gate_up_proj[local], self.down_proj[local]):
-                bound = weight.shape[1] ** -0.5
-                weight.uniform_(-bound, bound, generator=generator)
-
-    def forward(self, rows: Tensor, offsets: Tensor) -> Tensor:
-        gates, ups = grouped_linear(rows, self.gate_up_proj, offsets).chunk(2, dim=-1)
-        return grouped_linear(self.activation(gates) * ups, self.down_proj, offsets)
-
-
-class MoE(nn.Module):
+class MoE(BiasedLayer):
     """A router, dispatch, this rank's experts, and combine. Its forward pass is collective.
 
     Attributes:
         router: The linear layer that gives the logits. It is the same on all ranks.
         experts: This rank's experts.
-        bias: With `bias`, a float32 buffer [E] that steers the choice, at first zero.
+        bias: With `bias`, a buffer [E] that steers the choice, at first zero. It stays float32.
         low_latency: The regime. All ranks may change it between steps.
         capacity: The most rows that this rank takes; see `Group.dispatch`.
+        bias_update_rate, capacity_factor, drop_policy: As given. They may change between steps.
     """
 
-    bias: Tensor | None
+    experts: nn.Module
 
     def __init__(
         self,
         group: Group,
-        intermediate: int,
+        intermediate: int | None,
         *,
         activation: Callable[[Tensor], Tensor] = nn.functional.silu,
+        experts: nn.Module | None = None,
         shared: nn.Module | None = None,
         bias: bool = False,
+        bias_update_rate: float | None = None,
+        capacity_factor: float | None = None,
+        drop_policy: DropPolicy = "probs",
         low_latency: bool = False,
         capacity: int | None = None,
         rebalance: Rebalance = False,
+        tag: int | None = None,
         **gating: Any,
     ) -> None:
         """Takes the sizes, dtype and device from `group`, which layers may share.
 
         Args:
             group: The ranks that hold the experts.
-            intermediate: The width of an expert.
+            intermediate: The width of an expert; None with `experts`.
             activation: Applied to the gate half of an expert's first product.
+            experts: Your own module in place of the gated experts. `experts(rows, offsets)` maps
+                [N, H] to [N, H], where local expert e has `rows[offsets[e]:offsets[e + 1]]`. Each
+                of its parameters, also in submodules, stacks this rank's experts along dimension 0.
             shared: An expert that every token passes through, from [T, H] to [T, H].
+            bias: Adds the buffer `bias`.
+            bias_update_rate: The step of `epflow.update_biases`, for which the layer then counts
+                its choices in training mode.
+            capacity_factor: An expert takes at most ceil(capacity_factor * T * K / E) choices of
+                each rank, where T is that rank's tokens without padding. The rest add nothing.
+            drop_policy: Which choices an expert keeps: "probs", those of the highest weights; or
+                "position", those of the earliest tokens.
             rebalance: Replicates and moves experts as the load shifts: True, or a dict of options.
                 It makes this call collective, and `self.group` a group over slots.
+            tag: Tells this layer from the group's others, so that ranks which call different layers
+                raise `errors.MismatchError`. None numbers layers in the order of construction.
             **gating: Keywords of `epflow.gate`, such as `score` and `renormalize`.
         """
-        super().__init__()
+        _check_experts(experts, intermediate, activation, rebalance)
+        check_update_rate(bias_update_rate, bias)
+        check_dropping(capacity_factor, drop_policy)
+        super().__init__(group, bias, bias_update_rate)
+        # Kept, because a group over slots counts slots as its experts.
+        self._routed_experts = group.experts
         choices = group.experts + group.identity_experts
         self._live = None
         if is_wanted(rebalance):
@@ -105,26 +89,51 @@ class MoE(nn.Module):
             group = group._over_slots(rebalancer.slots, len(rebalancer.report))
         self.group, self.gating = group, gating
         self.low_latency, self.capacity = low_latency, capacity
+        self.capacity_factor, self.drop_policy = capacity_factor, drop_policy
         self.router = nn.Linear(group.hidden, choices, False, group.device, group.dtype)
-        self.experts = Experts(group, intermediate, activation, group.dtype, self._live)
+        if experts is None:
+            assert intermediate is not None
+            self.experts = Experts(group, intermediate, activation, group.dtype, self._live)
+        else:
+            self.experts = adopt_experts(experts, group)
         self.shared = shared
-        zeros = torch.zeros(choices, dtype=torch.float32, device=group.device)
-        self.register_buffer("bias", zeros if bias else None)
-        gate(zeros.expand(0, -1), group.topk, **gating)  # refuses a bad rule now
+        no_logits = torch.zeros(0, choices, dtype=torch.float32, device=group.device)
+        gate(no_logits, group.topk, **gating)  # refuses a bad rule now
+        # Last, so that a layer that is refused takes no number.
+        self._tag = LayerTag(group, tag)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Maps [..., H] to [..., H]. Each rank has its own tokens, and may have none."""
-        group, live = self.group, self._live
+    @overload
+    def forward(
+        self, x: Tensor, *, mask: Tensor | None = None, ids: Tensor | None = None,
+        return_routing: Literal[False] = False,
+    ) -> Tensor: ...  # fmt: skip
+
+    @overload
+    def forward(
+        self, x: Tensor, *, mask: Tensor | None = None, ids: Tensor | None = None,
+        return_routing: Literal[True],
+    ) -> tuple[Tensor, Routing]: ...  # fmt: skip
+
+    def forward(
+        self, x: Tensor, *, mask: Tensor | None = None, ids: Tensor | None = None,
+        return_routing: bool = False,
+    ) -> Tensor | tuple[Tensor, Routing]:  # fmt: skip
+        """Maps [..., H] to [..., H]. Each rank has its own tokens, and may have none.
+
+        Args:
+            x: [..., H].
+            mask: [...], of bool or an integer type, and zero for padding. Padding is left out of
+                the counts, the bias update, rebalancing's load and the experts' capacity.
+            ids: [..., K], of int32 or int64: the experts to use, whatever the router prefers. -1
+                chooses nothing. Their weights still come from the router's logits.
+            return_routing: Returns `(output, routing)`; see `epflow.Routing`.
+        """
+        group, live, tag = self.group, self._live, self._tag.for_call()
         try:
-            require_tensors(x=x)
-            if x.shape[-1:] != (group.hidden,):
-                raise ArgumentError(
-                    f"x has shape {list(x.shape)}; it must be [..., {group.hidden}]"
-                )
-            tokens = x.reshape(-1, group.hidden)
+            tokens, real, ids = _flatten_inputs(group, x, mask, ids)
             logits = self.router(tokens)
-            weights, ids = gate(logits, group.topk, bias=self.bias, **self.gating)
-            ids, carried = (ids, {}) if live is None else live.route(ids, 0)
+            weights, ids, routing = self._gate(logits, real, ids, x.shape[:-1], return_routing)
+            ids, carried = (ids, {}) if live is None else live.route(ids, 0, counted=real)
             # Under autocast the logits have its dtype, and the rows travel in it too.
             tokens = tokens.to(logits.dtype)
             addends = [] if self.shared is None else [self.shared(tokens).to(tokens.dtype)]
@@ -133,14 +142,103 @@ class MoE(nn.Module):
             raise
         rows, handle = group.dispatch(
             tokens, ids, weights, low_latency=self.low_latency, capacity=self.capacity,
-            record=self.training, **carried,
+            record=self.training, tag=tag, **carried,
         )  # fmt: skip
-        results = self.experts(rows, handle.offsets)
+        try:
+            results = self.experts(rows, handle.offsets)
+            _check_results(results, rows)
+        except Exception:
+            group._core.refuse_combine(group._regime_of(handle))
+            raise
         identity = tokens if group.identity_experts else None
-        output = group.combine(results, handle, identity=identity, addends=addends)
+        output = group.combine(results, handle, identity=identity, addends=addends).view(x.shape)
         if live is not None:
             live.end_layer(0, handle, results)
-        return output.view(x.shape)
+        return output if routing is None else (output, routing)
+
+    def _gate(
+        self, logits: Tensor, real: Tensor | None, given: Tensor | None, leading: torch.Size,
+        return_routing: bool,
+    ) -> tuple[Tensor, Tensor, Routing | None]:  # fmt: skip
+        """Gives the weights and ids to dispatch, and the `Routing` if it is asked for."""
+        topk, bias = self.group.topk, self._float32_bias()
+        weights, ids = gate(logits, topk, bias=bias, ids=given, **self.gating)
+        kept = ids
+        if self.capacity_factor is not None:
+            kept = drop_choices(
+                ids, weights, real, experts=self._routed_experts,
+                identity_experts=self.group.identity_experts, factor=self.capacity_factor,
+                policy=self.drop_policy,
+            )  # fmt: skip
+        updates_bias = self.training and self.bias_update_rate is not None
+        if not (updates_bias or return_routing):
+            return weights, kept, None
+        choices = logits.shape[1]
+        counts = count_choices(ids, real, choices)
+        if updates_bias:
+            self._add_counts(counts)
+        if not return_routing:
+            return weights, kept, None
+        ids, dropped = ids.reshape(*leading, topk), (kept != ids).reshape(*leading, topk)
+        return weights, kept, Routing(logits.reshape(*leading, choices), ids, counts, dropped)
 
     def extra_repr(self) -> str:
         return repr(self.group)
+
+
+def _check_experts(
+    experts: nn.Module | None, intermediate: int | None, activation: object, rebalance: Rebalance
+) -> None:
+    if experts is None:
+        if intermediate is None:
+            raise ArgumentError("intermediate is None; it must be an int, unless experts is given")
+    elif intermediate is not None:
+        raise ArgumentError(f"intermediate is {intermediate!r}; with experts it must be None")
+    elif activation is not nn.functional.silu:
+        raise ArgumentError(f"activation is {activation!r}; with experts, leave it out")
+    elif is_wanted(rebalance):
+        raise ArgumentError(
+            "rebalance moves only the layer's own experts, not a module given as experts; leave "
+            "one of the two out, or move your weights with epflow.balance.Rebalancer"
+        )
+
+
+def _flatten_inputs(
+    group: Group, x: Tensor, mask: Tensor | None, ids: Tensor | None
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Gives the tokens [T, H], which of them are real [T], and the ids [T, K]."""
+    require_tensors(x=x)
+    if x.shape[-1:] != (group.hidden,):
+        raise ArgumentError(f"x has shape {list(x.shape)}; it must be [..., {group.hidden}]")
+    if mask is not None:
+        require_device(group.device, mask=mask)
+        # An additive mask is zero for the real tokens, so it would be read the wrong way round.
+        if mask.is_floating_point() or mask.is_complex():
+            raise TypeError(f"mask has dtype {mask.dtype}; it must be bool or an integer type")
+        if mask.shape != x.shape[:-1]:
+            raise ArgumentError(
+                f"mask has shape {list(mask.shape)}; it must be {list(x.shape[:-1])}, one entry "
+                "for each token of x"
+            )
+        mask = mask.reshape(-1).bool()
+    if ids is not None:
+        require_device(group.device, ids=ids)
+        if ids.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"ids has dtype {ids.dtype}; it must be torch.int32 or torch.int64")
+        if ids.shape != (*x.shape[:-1], group.topk):
+            raise ArgumentError(
+                f"ids has shape {list(ids.shape)}; it must be {[*x.shape[:-1], group.topk]}, "
+                f"{group.topk} choices for each token of x"
+            )
+        ids = ids.reshape(-1, group.topk)
+    return x.reshape(-1, group.hidden), mask, ids
+
+
+def _check_results(results: object, rows: Tensor) -> None:
+    if not isinstance(results, Tensor):
+        raise TypeError(f"experts returned a {type(results).__name__}; it must return a tensor")
+    if results.shape != rows.shape:
+        raise ArgumentError(
+            f"experts returned shape {list(results.shape)}; it must be {list(rows.shape)}, like "
+            "the rows, also where those go on past the last offset"
+        )
