@@ -38,7 +38,8 @@ struct epf_group {
     epf_world world; // its `watch` is the address that the back end's work uses
     epf_watch *watch;
     const epf_exchange_backend *backend;
-    uint64_t id; // random, and the same on every rank
+    uint64_t id;     // random, and the same on every rank
+    int32_t process; // that made it
     int32_t node;
     int32_t device_sms; // the fewest SMs of any rank's GPU; 1 on the CPU
     epf_peer_memory *memory;

@@ -4,6 +4,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define PARTING_TIMEOUT_NS EPF_NS_PER_SECOND
 
@@ -201,6 +202,8 @@ epf_status epf_group_create(const epf_group_config *config, const epf_bootstrap 
         release(work.group);
     if (work.entered)
         epf_platform_of(work.group)->leave(work.group, work.previous_device);
+    if (status == EPF_OK)
+        work.group->process = getpid();
     if (group && status == EPF_OK)
         *group = work.group;
     else
@@ -209,7 +212,8 @@ epf_status epf_group_create(const epf_group_config *config, const epf_bootstrap 
 }
 
 void epf_group_destroy(epf_group *group) {
-    if (!group)
+    // A forked child has neither the parent's threads nor its CUDA context, and shares its sockets.
+    if (!group || group->process != getpid())
         return;
     // Cleaning up after a failure must not replace that failure's message.
     char message[EPF_MESSAGE_BYTES];
