@@ -53,6 +53,10 @@ typedef struct epf_plan_args {
     /// the groups, when a node has too few live slots for its groups, and when gathering the
     /// groups of `previous` would pass the limit on moves.
     bool *grouped;
+    /// Optional: asked between layers. True ends the call with EPF_ERROR_ABORTED, and leaves the
+    /// later layers' outputs unwritten.
+    bool (*interrupted)(void *context);
+    void *interrupted_context;
 } epf_plan_args;
 
 /// Plans each layer. A refused call writes nothing.

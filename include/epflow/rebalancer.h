@@ -33,7 +33,7 @@ typedef enum epf_weight_source {
 } epf_weight_source;
 
 /// Every rank passes the same values, except for the balancer's `rank` and `device`, the
-/// time-out and the communicator.
+/// time-out, the communicator and `interrupted`.
 typedef struct epf_rebalancer_config {
     size_t size;
     /// Of the balancer that the rebalancer makes. Its `slots` and `slot_to_expert` leave out the
@@ -66,6 +66,10 @@ typedef struct epf_rebalancer_config {
     /// Of the channel, as for a group but without NVSHMEM. A network carries all ranks' weights.
     epf_transport transport;
     void *communicator;
+    /// Optional: asked several times a second while a commit or a sum waits for a peer's weights on
+    /// the host, from the calling thread. True acts as epf_rebalancer_abort.
+    bool (*interrupted)(void *context);
+    void *interrupted_context;
 } epf_rebalancer_config;
 
 /// Allocates all that the rebalancer uses on the device. Collective, as epf_group_create is.
@@ -74,7 +78,8 @@ EPF_API epf_status epf_rebalancer_create(const epf_rebalancer_config *config,
                                          epf_rebalancer **rebalancer);
 
 /// Ends the thread at once, whatever it is doing, and frees the balancer too. Local. On CUDA it
-/// synchronises the device, and graphs that hold its calls must not be replayed. NULL is ignored.
+/// synchronises the device, and graphs that hold its calls must not be replayed. NULL is ignored,
+/// and so is a rebalancer that a forked child has inherited.
 EPF_API void epf_rebalancer_destroy(epf_rebalancer *rebalancer);
 
 /// None of it changes during the rebalancer's life.
@@ -131,7 +136,8 @@ EPF_API epf_status epf_rebalancer_end_step(epf_rebalancer *rebalancer, const int
                                            epf_stream stream);
 
 /// Waits for `stream`, ends the thread, and drops a round that is under way. All ranks call it
-/// between the same two steps, and may then change the weights, commit, or start again.
+/// between the same two steps, and may then change the weights, commit, or start again. After a
+/// step that failed, call epf_rebalancer_reset instead.
 EPF_API epf_status epf_rebalancer_stop(epf_rebalancer *rebalancer, epf_stream stream);
 
 /// It has no `size` and never grows, because callers index arrays of it.
@@ -169,7 +175,22 @@ EPF_API epf_status epf_rebalancer_sum_replicas(epf_rebalancer *rebalancer,
                                                const epf_expert_tensor *tensors, int32_t count,
                                                const epf_bootstrap *bootstrap, epf_stream stream);
 
+/// After a failed step or commit, which may have left some ranks a switch behind the others: stops
+/// the thread, clears an abort, and gives all ranks the latest plan. Collective, and waits for
+/// `stream`. It comes before the weights are changed, since a rank that was behind serves from its
+/// staging slots afterwards. Ranks for which the all-gather gives zeros are left out, as the
+/// `statistics` of masked ranks are.
+EPF_API epf_status epf_rebalancer_reset(epf_rebalancer *rebalancer, const epf_bootstrap *bootstrap,
+                                        epf_stream stream);
+
 // ---- From any thread ----
+
+/// Changes `timeout_seconds`, also for a wait under way.
+EPF_API epf_status epf_rebalancer_set_timeout(epf_rebalancer *rebalancer, double seconds);
+
+/// Ends the waits of commits and sums for peers' weights, now and until epf_rebalancer_reset. It
+/// cannot end the bootstrap's all-gather. NULL is ignored.
+EPF_API void epf_rebalancer_abort(epf_rebalancer *rebalancer);
 
 /// Asks for a plan of the caller's: a host array [layers, slots] as epf_plan gives it, without
 /// staging slots. Once all ranks have asked for the same, each rank gets those experts, in whatever

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 DEFAULT_SECONDS = 100.0
 # As long as torch.distributed waits by default.
 _START_SECONDS = 1800.0
-_LONGEST_NAP = 0.01
 
 
 class Deadline:
@@ -33,17 +32,20 @@ class Deadline:
         given = float(seconds) if isinstance(seconds, numbers.Real) else math.nan
         self.seconds = given if given > 0 else DEFAULT_SECONDS
 
+    def for_step(self) -> float:
+        return self.seconds
+
     def for_start(self) -> float:
         """Ranks that load a model come minutes apart, which only a shortened timeout forbids."""
         short = self.seconds < DEFAULT_SECONDS
         return self.seconds if short else max(self.seconds, _START_SECONDS)
 
 
-def poll(is_done: Callable[[], bool]) -> None:
+def poll(is_done: Callable[[], bool], longest_nap: float = 0.01) -> None:
     """Naps add little to a wait, since they grow with it. Ctrl-C ends them."""
     start = time.monotonic()
     while not is_done():
-        time.sleep(min((time.monotonic() - start) / 16, _LONGEST_NAP))
+        time.sleep(min((time.monotonic() - start) / 16, longest_nap))
 
 
 def wait(work: "Work", timeout: float | Deadline, what: str) -> None:

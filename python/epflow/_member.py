@@ -1,24 +1,32 @@
 """A rank's membership of a group: creation, the arena, errors and recovery."""
 
 import array
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import _native
+from . import _native, errors
 from ._checks import require_size
 from ._core import Core
 from ._deadline import Deadline, poll
-from .bootstrap import Peers, expert_group, resolve_device, to_bootstrap
+from ._followers import followers_of, reset_followers
+from ._store_gather import RESET, StoreAllGather
+from .bootstrap import Peers, allgather_for, expert_group, resolve_device, to_bootstrap
 from .errors import ArgumentError
+from .handle import HIGH_THROUGHPUT, LOW_LATENCY
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+    from .group import Group
+
+_CREATE = "create or rejoin the group"
 _DEFAULT_WINDOW_BYTES = 64 << 20
+# A reset waits this much longer than a step, and then this much for the peers that it has told.
+_RESET_GRACE_SECONDS, _RESET_LAST_SECONDS = 0.2, 0.55
 
 
 class Member:
@@ -64,13 +72,15 @@ class Member:
             sms: The most SMs that a call holds. 0: all in low latency, and 16 in high throughput.
             max_statistics: The longest `statistics` that a routing carries.
             node: Ranks with the same non-zero value form a node. 0: the ranks of a host do.
-            timeout: The deadline of each wait, in seconds.
+            timeout: The deadline of each wait, in seconds. Unless it is below the default, ranks
+                have at least 30 minutes to come to this call, to `reset` and to `rejoin`.
             transport: What carries rows between nodes: "peer_memory", "mpi", "nccl" or "nvshmem".
                 "auto" is peer memory on one host, and otherwise MPI on the CPU and NCCL on GPUs.
         """
         self._options = {name: value for name, value in locals().items() if name != "self"}
         self._variants: dict[tuple[int, int], Self] = {}
         self._deadline, self._closed = Deadline(timeout), False
+        self._is_variant = False
         self.mesh = process_group if isinstance(process_group, DeviceMesh) else None
         if device is None and self.mesh is not None:
             device = self.mesh.device_type
@@ -80,11 +90,12 @@ class Member:
         # Counts resets, masks and rejoins, after which layers drop what a broken step left behind.
         self._resets = 0
         self.rank, self.ranks = bootstrap.rank, bootstrap.ranks
+        allgather = allgather_for(bootstrap, _CREATE, self._deadline, Deadline.for_start)
         (
             self._native, self.node, self.nodes, first, local, self.total_window_bytes,
             self.arena_bytes, self.transport,
         ) = _native.create(
-            self.rank, self.ranks, bootstrap.allgather, self.device.type, self.device.index or 0,
+            self.rank, self.ranks, allgather, self.device.type, self.device.index or 0,
             experts, identity_experts, topk, str(dtype), hidden, max_tokens, window_bytes,
             arena_bytes, sms, max_statistics, node, invariant, timeout, transport,
         )  # fmt: skip
@@ -140,6 +151,7 @@ class Member:
             most = max(statistics, self._options["max_statistics"])
             changes = {"experts": slots, "max_statistics": most, "device": self.device}
             self._variants[slots, statistics] = type(self)(**{**self._options, **changes})
+            self._variants[slots, statistics]._is_variant = True
         return self._variants[slots, statistics]
 
     def _members(self) -> "list[Member]":
@@ -184,18 +196,66 @@ class Member:
             _native.set_timeout(member._native, seconds)
             member._deadline.set(seconds)
             member._options["timeout"] = seconds
+            for follower in followers_of(member):
+                follower.set_timeout(seconds)
 
     def abort(self) -> None:
         """Ends this rank's waits, now and until a reset. Safe from any thread."""
         for member in self._members():
             _native.abort(member._native)
             member._deadline.aborted = True
+            for follower in followers_of(member):
+                follower.abort()
 
     def reset(self) -> None:
-        """Clears every error and brings the ranks back in step. Collective; handles go stale."""
-        for member in self._members():
-            _native.reset(member._native, self.rank, self.ranks, self._bootstrap.allgather)
+        """Clears every error and brings the ranks back in step. Collective; handles go stale.
+
+        If it fails, call it again.
+        """
+        members, deadline = self._members(), self._deadline
+        for member in members:
+            if masked := member.masked_ranks():
+                raise ArgumentError(
+                    f"rank {masked[0]} is masked, and a reset needs all ranks; call mask again, or "
+                    "rejoin"
+                )
+        deadline.aborted = False
+        allgather = self._bootstrap.allgather
+        if isinstance(allgather, StoreAllGather):
+            self._wait_for_all(members)
+            allgather = allgather.for_call(RESET, deadline, Deadline.for_start, made=1)
+        for member in members:
+            _native.reset(member._native, self.rank, self.ranks, allgather)
             member._begin_anew()
+        self._reset_rebalancers()
+
+    def _wait_for_all(self, members: "list[Member]") -> None:
+        """Waits until all ranks have come to reset.
+
+        A peer that waits for this rank in a step comes only after its own deadline, which may have
+        begun later. So when time is up, this rank refuses that step, and waits a little longer.
+        """
+
+        def meet(limit: Callable[[Deadline], float]) -> None:
+            allgather_for(self._bootstrap, RESET, self._deadline, limit)(b"")
+
+        for member in members:
+            _native.abort(member._native)  # so that steps fail if the reset does
+        try:
+            meet(lambda deadline: deadline.for_start() + _RESET_GRACE_SECONDS)
+        except errors.TimeoutError:
+            for member in members:
+                member._core.refuse_prepare(LOW_LATENCY if member.max_tokens else HIGH_THROUGHPUT)
+        else:
+            return
+        meet(lambda _: _RESET_LAST_SECONDS)
+
+    def _reset_rebalancers(self) -> None:
+        """A failed step may have left their ranks with different plans."""
+        for member in self._members():
+            # A variant's layers may be gone on only some ranks, and all must take part.
+            if member._is_variant or followers_of(member):
+                reset_followers(cast("Group", member))
 
     def _begin_anew(self) -> None:
         self._open.clear()
@@ -226,6 +286,7 @@ class Member:
             _native.mask(member._native, flags)
             member._begin_anew()
             flags = _native.masked_ranks(member._native)
+        self._reset_rebalancers()
         return self.masked_ranks()
 
     def masked_ranks(self) -> list[int]:
@@ -239,7 +300,10 @@ class Member:
         again afterwards, as the replacements build theirs.
         """
         bootstrap = to_bootstrap(process_group, self.device)
-        _native.rejoin(self._native, bootstrap.rank, bootstrap.ranks, bootstrap.allgather)
+        self._deadline.aborted = False
+        # Replacements meet the survivors from `Group()`, so the purpose is the same.
+        allgather = allgather_for(bootstrap, _CREATE, self._deadline, Deadline.for_start)
+        _native.rejoin(self._native, bootstrap.rank, bootstrap.ranks, allgather)
         self._bootstrap = bootstrap
         self._options["process_group"] = process_group
         self.mesh = process_group if isinstance(process_group, DeviceMesh) else None

@@ -1,14 +1,18 @@
 """How the ranks of a group meet."""
 
+import functools
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from ._deadline import Deadline
 from ._deadline import wait as wait
+from ._store_gather import StoreAllGather
 from .errors import ArgumentError
 
 
@@ -17,6 +21,7 @@ class Bootstrap:
     """Any all-gather, for ranks that have no torch.distributed process group.
 
     `allgather` takes this rank's bytes, and returns those of all ranks, joined in rank order.
+    epflow cannot end a wait in it, so it should keep a deadline of its own.
     """
 
     rank: int
@@ -42,7 +47,10 @@ def expert_group(peers: Peers) -> "dist.ProcessGroup | Bootstrap | None":
 
 
 def to_bootstrap(peers: Peers, device: torch.device) -> Bootstrap:
-    """None stands for the default process group, or for one rank if there is none."""
+    """None stands for the default process group, or for one rank if there is none.
+
+    The ranks meet through the process group's store, whatever `device` their steps run on.
+    """
     peers = expert_group(peers)
     if isinstance(peers, Bootstrap):
         return peers
@@ -53,20 +61,33 @@ def to_bootstrap(peers: Peers, device: torch.device) -> Bootstrap:
             f"process_group is {peers!r}; it must be a process group that holds this rank, "
             "a DeviceMesh, an epflow.Bootstrap or None"
         )
-    ranks = dist.get_world_size(peers)
-    backends = dist.get_backend_config(peers)
-    if "cpu:" in backends:
-        device = torch.device("cpu")
-    elif device.type != "cuda":
-        device = resolve_device("cuda")
+    group = dist.group.WORLD if peers is None else peers
+    assert group is not None
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    if dist.get_backend(group) == "mpi":  # which has no store
+        return Bootstrap(rank, ranks, functools.partial(_gather_by_collective, group))
+    # Groups that are split from one may share a name, and so a prefix in the store.
+    members = hashlib.blake2b(repr(dist.get_process_group_ranks(group)).encode(), digest_size=8)
+    prefix = f"epflow/{members.hexdigest()}"
+    store: Any = dist.PrefixStore(prefix, group.get_group_store())  # type: ignore[attr-defined]
+    return Bootstrap(rank, ranks, StoreAllGather(store, rank, ranks, hosts=dist.get_rank() == 0))
 
-    def allgather(mine: bytes) -> bytes:
-        part = torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(device)
-        parts = [torch.empty_like(part) for _ in range(ranks)]
-        dist.all_gather(parts, part, group=peers)
-        return torch.cat(parts).cpu().numpy().tobytes()
 
-    return Bootstrap(dist.get_rank(peers), ranks, allgather)
+def _gather_by_collective(group: "dist.ProcessGroup", mine: bytes) -> bytes:
+    part = torch.frombuffer(bytearray(mine), dtype=torch.uint8)
+    parts = [torch.empty_like(part) for _ in range(group.size())]
+    work = dist.all_gather(parts, part, group=group, async_op=True)
+    wait(work, Deadline().for_start(), "meet the other ranks")
+    return torch.cat(parts).numpy().tobytes()
+
+
+def allgather_for(
+    bootstrap: Bootstrap, purpose: str, deadline: Deadline, limit: Callable[[Deadline], float]
+) -> Callable[[bytes], bytes]:
+    """The all-gather of one collective call. A caller's own has whatever deadline it keeps."""
+    if isinstance(bootstrap.allgather, StoreAllGather):
+        return bootstrap.allgather.for_call(purpose, deadline, limit)
+    return bootstrap.allgather
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device:

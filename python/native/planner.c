@@ -1,6 +1,23 @@
 // The load-balancing planner. The library checks the sizes, so that its messages are the ones seen.
 #include "native.h"
 
+#include "transport/system.h"
+
+// Taking the GIL can cost more than planning a small layer does.
+#define INTERRUPTION_NS (50 * EPF_NS_PER_MS)
+
+// `context` is the time of the latest look. KeyboardInterrupt stays set until the call returns.
+static bool interrupted(void *context) {
+    int64_t *looked = context;
+    if (epf_now_ns() - *looked < INTERRUPTION_NS)
+        return false;
+    PyGILState_STATE state = PyGILState_Ensure();
+    bool raised = PyErr_CheckSignals() < 0;
+    PyGILState_Release(state);
+    *looked = epf_now_ns();
+    return raised;
+}
+
 static epy_array read_loads(epy_call *call, PyObject *loads) {
     call->device = (DLDevice){kDLCPU, 0};
     call->device_owner = "the planner";
@@ -50,6 +67,8 @@ static PyObject *plan(PyObject *module, PyObject *const *objects, Py_ssize_t cou
         .bound = EPY_ARRAY(&call, in.bound, "bound", EPY_FLOAT64 | output, layers).data,
         .moved = EPY_ARRAY(&call, in.moved, "moved", EPY_INT32 | output, layers).data,
         .grouped = EPY_ARRAY(&call, in.grouped, "grouped", EPY_BYTE | output, layers).data,
+        .interrupted = interrupted,
+        .interrupted_context = &(int64_t){epf_now_ns()},
     };
     if (call.failed)
         return epy_end(&call, EPF_OK);

@@ -33,6 +33,15 @@ static PyObject *describe(epf_rebalancer *made, const epf_balancer_config *shape
                    : NULL;
 }
 
+// An exception set here, such as KeyboardInterrupt, stays with the thread until the call returns.
+static bool interrupted(void *context) {
+    (void)context;
+    PyGILState_STATE state = PyGILState_Ensure();
+    bool raised = !PyErr_Occurred() && PyErr_CheckSignals() < 0;
+    PyGILState_Release(state);
+    return raised;
+}
+
 static PyObject *rebalancer_create(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
     static const char *const sources[] = {"peers", "host", "caller", NULL};
     struct {
@@ -73,6 +82,7 @@ static PyObject *rebalancer_create(PyObject *module, PyObject *const *objects, P
         .channel_bytes =
             (size_t)epy_integer(&call, in.channel_bytes, "channel_bytes", 1, INT64_MAX),
         .timeout_seconds = epy_number(&call, in.timeout, "timeout"),
+        .interrupted = interrupted,
     };
     // The library would read 0 as its default.
     config.min_gain = config.min_gain == 0 ? DBL_MIN : config.min_gain;
@@ -204,6 +214,46 @@ static PyObject *rebalancer_meet(PyObject *module, PyObject *const *objects, Py_
                                self->rebalancer, tensors, length, &bootstrap, stream));
 }
 
+static PyObject *rebalancer_reset(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+    struct {
+        PyObject *rebalancer, *rank, *ranks, *allgather;
+    } in;
+    epy_call call;
+    epf_bootstrap bootstrap;
+    (void)module;
+    epy_balancer *self = begin(&call, &in, sizeof in, objects, count, true);
+    if (!self)
+        return NULL;
+    epy_read_bootstrap(&call, in.rank, in.ranks, in.allgather, &bootstrap);
+    epf_stream stream = epy_stream(&call);
+    EPY_RETURN_WITHOUT_GIL(&call, self, true,
+                           epf_rebalancer_reset(self->rebalancer, &bootstrap, stream));
+}
+
+static PyObject *rebalancer_set_timeout(PyObject *module, PyObject *const *objects,
+                                        Py_ssize_t count) {
+    struct {
+        PyObject *rebalancer, *seconds;
+    } in;
+    epy_call call;
+    (void)module;
+    epy_balancer *self = begin(&call, &in, sizeof in, objects, count, false);
+    if (!self)
+        return NULL;
+    double seconds = epy_number(&call, in.seconds, "seconds");
+    return epy_end(&call,
+                   call.failed ? EPF_OK : epf_rebalancer_set_timeout(self->rebalancer, seconds));
+}
+
+static PyObject *rebalancer_abort(PyObject *module, PyObject *capsule) {
+    (void)module;
+    epy_balancer *self = begin_bare(capsule);
+    if (!self)
+        return NULL;
+    epf_rebalancer_abort(self->rebalancer);
+    Py_RETURN_NONE;
+}
+
 static PyObject *rebalancer_plan(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
     struct {
         PyObject *rebalancer, *plan;
@@ -309,11 +359,14 @@ PyMethodDef epy_rebalancer_functions[] = {
     EPY_FUNCTION(rebalancer_create),
     EPY_FUNCTION(rebalancer_start),
     EPY_FUNCTION(rebalancer_meet),
+    EPY_FUNCTION(rebalancer_reset),
+    EPY_FUNCTION(rebalancer_set_timeout),
     EPY_FUNCTION(rebalancer_plan),
     EPY_FUNCTION(rebalancer_install),
     EPY_FUNCTION(rebalancer_drop_ranks),
     EPY_FUNCTION(rebalancer_finish_moves),
     {"rebalancer_report", rebalancer_report, METH_O, NULL},
+    {"rebalancer_abort", rebalancer_abort, METH_O, NULL},
     {"rebalancer_stop", rebalancer_stop, METH_O, NULL},
     {"rebalancer_moves", rebalancer_moves, METH_O, NULL},
     {"rebalancer_state", rebalancer_state, METH_O, NULL},

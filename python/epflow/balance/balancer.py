@@ -10,7 +10,9 @@ from torch import Tensor
 
 from .. import _native
 from .._checks import require_dimensions, require_size
-from ..bootstrap import Bootstrap, Peers, resolve_device, to_bootstrap
+from .._deadline import Deadline
+from ..bootstrap import Bootstrap, Peers, allgather_for, resolve_device, to_bootstrap
+from ..errors import ArgumentError
 from ..gating import gate
 from .planner import Array, Floats, Plan, _as_plan
 
@@ -61,7 +63,7 @@ class Router:
     def __init__(
         self, native: object, device: torch.device, layers: int, experts: int, slots: int
     ) -> None:
-        self._native = native
+        self._native, self._deadline, self._closed = native, Deadline(), False
         self.device, self.layers, self.experts, self.slots = device, layers, experts, slots
         # What must live until the library's thread has ended.
         self._held: list[object] = []
@@ -81,6 +83,7 @@ class Router:
     def close(self) -> None:
         """Frees it. Local; on CUDA it synchronises, and its graphs must not be replayed."""
         _close(self._native, self._held)
+        self._closed = True
 
     def route(
         self,
@@ -149,14 +152,23 @@ class Router:
         """Steps that end while it is off leave the loads as they are, in graphs too."""
         _native.balancer_set_counting(self._native, counting)
 
-    def loads(self, process_group: Peers = None, *, summed: bool = False) -> Loads:
+    def loads(
+        self, process_group: Peers = None, *, summed: bool = False, timeout: float | None = None
+    ) -> Loads:
         """Reads this rank's loads, from any thread and without waiting for a step.
 
-        With `summed` it is collective, and sums over the ranks of `process_group`.
+        With `summed` it is collective, and sums over the ranks of `process_group`. It waits
+        `timeout` seconds for them; None waits as long as a rebalancer's or a group's creation does.
         """
         peers = to_bootstrap(process_group, self.device) if summed else Bootstrap(0, 1, bytes)
         loads = Loads(*np.empty((2, self.layers, self.experts)))
-        _native.balancer_read(self._native, *loads, peers.rank, peers.ranks, peers.allgather)
+        deadline, limit = self._deadline, Deadline.for_start
+        if timeout is not None:
+            if not timeout > 0:
+                raise ArgumentError(f"timeout is {timeout}; it must be positive")
+            deadline, limit = Deadline(timeout), Deadline.for_step
+        allgather = allgather_for(peers, "sum the loads", deadline, limit)
+        _native.balancer_read(self._native, *loads, peers.rank, peers.ranks, allgather)
         return loads
 
     def _view(self, capsule: object) -> Tensor:

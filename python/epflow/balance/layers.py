@@ -6,9 +6,10 @@ their weights. From the first pass that may learn, weights move only in `commit_
 
 import functools
 import itertools
+import secrets
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, TypeAlias
 
 import torch
@@ -16,21 +17,30 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
+from .. import _followers, _step_gather
 from .._checks import require_device
+from .._deadline import DEFAULT_SECONDS
 from .._ops import _define
 from ..bootstrap import Peers
-from ..errors import ArgumentError, Error
+from ..errors import ArgumentError, Error, MismatchError
 from ..group import Group
 from ..handle import Handle
-from .rebalancer import Rebalancer
+from .rebalancer import ByLayer, Rebalancer
 
 # True, or keywords of `Rebalancer` and "background".
 Rebalance: TypeAlias = bool | Mapping[str, Any]
 
 _MARK = "_epflow_live"
+# Where `training.mark_experts` keeps the group that a layer steps on.
+_GROUP_MARK = "_epflow_group"
 # A state dict's entry for the experts in this rank's slots.
 SLOTS_KEY = "slot_experts"
 _SET_BY_THE_MODEL = ("process_group", "experts", "layers", "identity_experts", "device")
+_ENDED = (
+    "a pass in eval() with gradients enabled has ended background rebalancing, since a backward "
+    "pass may follow; experts now move only in epflow.commit_rebalancing. Serve under "
+    "torch.no_grad(), or pass rebalance={'background': False} if this is meant"
+)
 
 
 def is_wanted(rebalance: Rebalance) -> bool:
@@ -50,8 +60,14 @@ class LiveLayers:
     by_key: ClassVar[weakref.WeakValueDictionary[str, "LiveLayers"]] = weakref.WeakValueDictionary()
     _serials = itertools.count()
 
-    def __init__(self, peers: Peers, rebalance: Rebalance, loaded: bool, **sizes: Any) -> None:
-        """`loaded` modules hold all their experts when they are adopted."""
+    def __init__(
+        self, peers: Peers, rebalance: Rebalance, loaded: bool, timeout: float = DEFAULT_SECONDS,
+        **sizes: Any,
+    ) -> None:  # fmt: skip
+        """`loaded` modules hold all their experts when they are adopted.
+
+        `timeout` is for this call. Later waits have that of the group which the layers step on.
+        """
         options = dict(rebalance) if isinstance(rebalance, Mapping) else {}
         if taken := [name for name in _SET_BY_THE_MODEL if name in options]:
             raise ArgumentError(f"rebalance sets {taken[0]}, which only the model may")
@@ -64,15 +80,74 @@ class LiveLayers:
         # For each layer, all its experts by the parameter's name.
         self._host: list[dict[str, Tensor]] = []
         self._background = bool(options.pop("background", True))
-        self.rebalancer = Rebalancer(peers, **sizes, **options)
+        self._has_timeout = "timeout" in options
+        self.rebalancer = Rebalancer(peers, **sizes, **{"timeout": timeout, **options})
+        self.identity = _draw_identity(self.rebalancer)
         self.modules: list[nn.Module] = []
         self._key = str(next(self._serials))
         self.by_key[self._key] = self
         # Where each layer's parameters lay when the thread was started.
         self._addresses: list[list[int]] | None = None
         self._hooked: dict[int, nn.Parameter] = {}
+        # The report has been handed to a dispatch, and that step has not ended.
+        self._reporting = False
+        # The thread was stopped after such a step, in which the peers may have switched plans.
+        self._may_be_behind = False
+        # The count of reported steps at the latest load, until a commit.
+        self._loaded_at: int | None = None
+        # The slots were loaded by a plan that may not be the peers'.
+        self._needs_load = False
         with torch.inference_mode(False):
             self._first_turns = self.rebalancer.report.new_zeros(self.rebalancer.experts)
+        _followers.register(self)
+
+    @property
+    def _group(self) -> Group:
+        group: Group = getattr(self.modules[0], _GROUP_MARK)
+        return group
+
+    def follows(self, group: object) -> bool:
+        own = getattr(self.modules[0], _GROUP_MARK, None) if self.modules else None
+        return own is group and not self.rebalancer._closed
+
+    def set_timeout(self, seconds: float) -> None:
+        self.rebalancer.set_timeout(seconds)
+        self._has_timeout = True
+
+    def abort(self) -> None:
+        self.rebalancer.abort()
+
+    def _adopt_timeout(self) -> None:
+        if not self._has_timeout:
+            self.set_timeout(self._group._deadline.seconds)
+
+    def _in_steps(self, purpose: str) -> Callable[[bytes], bytes]:
+        """An all-gather that has its place in the order of the layers' steps."""
+        self._adopt_timeout()
+        # The library would wait for the stream too, but deaf to Ctrl-C.
+        self._group._wait_for_stream()
+        return functools.partial(_step_gather.allgather, self._group, f"{purpose} {self.identity}")
+
+    def reset(self) -> None:
+        """Gives all ranks one plan. The group calls it at the end of its own reset or mask."""
+        rebalancer, over = self.rebalancer, self._in_steps("reset")
+        started, before = self._addresses is not None, rebalancer.plan()
+        self._addresses = None
+        try:
+            rebalancer._reset(over)
+        finally:
+            if not torch.equal(rebalancer.plan(), before):
+                # A load has overwritten the staging slots, which now serve.
+                self._needs_load = self._loaded_at == rebalancer.state().reported_steps
+                self._may_be_behind = False
+            if started:  # and a graph's replay would not start it again
+                self.start()
+        self._needs_load = self._needs_load and not self._may_be_behind
+        self._reporting = self._may_be_behind = False
+
+    def _note_load(self) -> None:
+        self._loaded_at = self.rebalancer.state().reported_steps
+        self._needs_load = self._may_be_behind
 
     def adopt(self, module: nn.Module) -> None:
         """Makes `module` the next layer."""
@@ -100,6 +175,7 @@ class LiveLayers:
 
     def start(self) -> None:
         layers = range(len(self.modules))
+        self._adopt_timeout()
         host = [list(whole.values()) for whole in self._host] or None
         self.rebalancer.start([self._parameters(layer) for layer in layers], host)
         self._addresses = [self._addresses_of(layer) for layer in layers]
@@ -108,6 +184,7 @@ class LiveLayers:
         """Tells whether the thread was started."""
         started = self._addresses is not None
         if started:
+            self._may_be_behind |= self._reporting and self.rebalancer.state().migrating
             self.rebalancer.stop()
             self._addresses = None
         return started
@@ -148,8 +225,16 @@ class LiveLayers:
     ) -> Tensor:
         rebalancer = self.rebalancer
         load = ids if counted is None else ids.where(counted[:, None], -1)
+        if self._needs_load:
+            raise MismatchError(
+                "weights were loaded after a failed step in which the plan may have changed; call "
+                "the group's reset() on all ranks, and then load them again"
+            )
         if learns:
+            evaluates = self._background and not self.modules[layer].training
             self._end_background()
+            if evaluates:
+                warnings.warn(_ENDED, RuntimeWarning, stacklevel=2)
             self._hook_gradients(layer)
             if not _is_recomputing():
                 rebalancer.count(load, layer)
@@ -159,6 +244,7 @@ class LiveLayers:
             self.stop()
         if self._background and self._addresses is None:
             self.start()
+        self._reporting |= layer == len(self.modules) - 1
         slots = rebalancer.route(load, layer)
         if counted is None:
             return slots
@@ -179,6 +265,7 @@ class LiveLayers:
         if _is_recomputing():
             return
         self.rebalancer.end_step(reports)
+        self._reporting = False
         try:
             self.rebalancer.check()
         except Error as error:
@@ -195,17 +282,31 @@ class LiveLayers:
         """Each backward pass's share is summed before it accumulates, so none counts twice."""
         gradient = gradient.clone(memory_format=torch.contiguous_format)
         layers = range(len(self.modules))
-        self.rebalancer.sum_replicas([[gradient] if at == layer else [] for at in layers])
+        self._meet(True, lambda: [[gradient] if at == layer else [] for at in layers])
         return gradient
+
+    def _meet(self, sums: bool, tensors: Callable[[], ByLayer]) -> None:
+        if masked := self._group.masked_ranks():
+            raise ArgumentError(f"rank {masked[0]} is masked, but rebalanced training needs all")
+        self.rebalancer._meet(sums, tensors, None, self._in_steps("sum" if sums else "commit"))
 
     def commit(self, optimizers: tuple[Optimizer, ...]) -> None:
         self._end_background()
-        self.rebalancer.commit(
-            [
+        self._loaded_at = None
+        self._meet(
+            False,
+            lambda: [
                 [each for own in self._parameters(layer) for each in _with_state(own, optimizers)]
                 for layer in range(len(self.modules))
-            ]
+            ],
         )
+
+
+def _draw_identity(rebalancer: Rebalancer) -> int:
+    drawn = secrets.token_bytes(7)
+    if rebalancer.ranks > 1:
+        drawn = rebalancer._allgather_for("name the rebalancer")(drawn)[:7]
+    return 1 + int.from_bytes(drawn, "little")
 
 
 def _with_state(parameter: nn.Parameter, optimizers: tuple[Optimizer, ...]) -> Iterator[Tensor]:
@@ -307,6 +408,7 @@ def _check_slots(module: nn.Module, state: dict[str, Tensor], prefix: str, *rest
             "rank's slots hold; pass the plan that it was saved under as rebalance's "
             "resumed_plan, or load all experts with epflow.load_full_state_dict"
         )
+    getattr(module, _MARK)[0]._note_load()
 
 
 def rebalancer_of(model: nn.Module) -> Rebalancer:

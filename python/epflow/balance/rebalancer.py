@@ -1,7 +1,7 @@
 """Plans that follow the load while steps run."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -11,7 +11,9 @@ from torch import Tensor
 
 from .. import _native
 from .._checks import require_size, require_tensors
-from ..bootstrap import Peers, resolve_device, to_bootstrap
+from .._deadline import Deadline
+from .._store_gather import RESET
+from ..bootstrap import Peers, allgather_for, resolve_device, to_bootstrap
 from ..errors import ArgumentError
 from .balancer import Preference, Router
 from .first_plan import read_first_plan
@@ -20,6 +22,7 @@ from .planner import Array, Plan, _as_mask, _as_plan, _slots_in_share
 Source = Literal["peers", "host", "caller"]
 # For each layer, the tensors that its experts consist of. Dimension 0 counts experts or slots.
 ByLayer: TypeAlias = Sequence[Sequence[Tensor]]
+_AllGather: TypeAlias = Callable[[bytes], bytes]
 
 
 class Move(NamedTuple):
@@ -121,6 +124,8 @@ class Rebalancer(Router):
                 least one slot a rank.
             min_gain: The least share of the heaviest rank's load that a new plan must take off.
             decay: Plans from the load that decays by this at each step, not from the window.
+            timeout: The deadline of each wait, in seconds. Unless it is below the default, ranks
+                have at least 30 minutes to come to a collective call.
         """
         device = resolve_device(device)
         self._peers = peers = to_bootstrap(process_group, device)
@@ -141,8 +146,10 @@ class Rebalancer(Router):
         else:
             slots = experts + (peers.ranks if peers.ranks > 1 else 0)
         limit = None if max_moved is None else max(_slots_in_share(max_moved, slots), 1)
+        deadline = Deadline(timeout)
+        allgather = allgather_for(peers, "create the rebalancer", deadline, Deadline.for_start)
         native, all_slots, self.first_slot, self.local_slots = _native.rebalancer_create(
-            peers.rank, peers.ranks, peers.allgather,
+            peers.rank, peers.ranks, allgather,
             device.type, device.index or 0, layers, experts, identity_experts, slots, nodes,
             ranks_alike, prefer, window, 0.95 if decay is None else decay, first,
             resumed, staging_slots, groups, source, window if interval is None else interval,
@@ -150,6 +157,7 @@ class Rebalancer(Router):
             channel_bytes, timeout,
         )  # fmt: skip
         super().__init__(native, device, layers, experts, all_slots)
+        self._deadline = deadline
         self.has_replicas = slots > experts
         self.report = self._view(_native.rebalancer_report(native))
 
@@ -207,23 +215,48 @@ class Rebalancer(Router):
         _native.rebalancer_stop(self._native)
         self._held.clear()
 
-    def _meet(self, sums: bool, tensors: ByLayer, host: ByLayer | None) -> None:
-        peers, listed = self._peers, None
+    def _allgather_for(self, purpose: str) -> _AllGather:
+        return allgather_for(self._peers, purpose, self._deadline, Deadline.for_start)
+
+    def _meet(
+        self, sums: bool, tensors: Callable[[], ByLayer], host: ByLayer | None, over: _AllGather
+    ) -> None:
+        listed = None
         try:
-            listed = self._list(tensors, host, as_bytes=not sums)
+            listed = self._list(tensors(), host, as_bytes=not sums)
         finally:
             # Without a list, this only tells the other ranks of the failure.
-            _native.rebalancer_meet(
-                self._native, peers.rank, peers.ranks, peers.allgather, sums, listed
-            )
+            _native.rebalancer_meet(self._native, self.rank, self.ranks, over, sums, listed)
 
     def commit(self, tensors: ByLayer, host: ByLayer | None = None) -> None:
         """Without the thread: makes the sweep or install that is due, and waits. Collective."""
-        self._meet(False, tensors, host)
+        self._meet(False, lambda: tensors, host, self._allgather_for("commit"))
 
     def sum_replicas(self, tensors: ByLayer) -> None:
         """Gives each slot of these float tensors the sum over its expert's slots. Collective."""
-        self._meet(True, tensors, None)
+        self._meet(True, lambda: tensors, None, self._allgather_for("sum replicas"))
+
+    def reset(self) -> None:
+        """After a failed step or commit: ends the thread, and gives all ranks one plan. Collective.
+
+        Call it before changing the weights. It also clears an abort.
+        """
+        self._reset(self._allgather_for(RESET))
+
+    def _reset(self, over: _AllGather) -> None:
+        self._deadline.aborted = False
+        _native.rebalancer_reset(self._native, self.rank, self.ranks, over)
+        self._held.clear()
+
+    def set_timeout(self, seconds: float) -> None:
+        """Changes the deadline, also of waits under way. Safe from any thread."""
+        _native.rebalancer_set_timeout(self._native, seconds)
+        self._deadline.set(seconds)
+
+    def abort(self) -> None:
+        """Ends the waits of collective calls, now and until a reset. Safe from any thread."""
+        _native.rebalancer_abort(self._native)
+        self._deadline.aborted = True
 
     def install(self, plan: Array | Plan) -> None:
         """Asks for a plan, [layers, experts + spare_slots]. All ranks ask for the same."""

@@ -1,6 +1,8 @@
 // The calls between steps, in which the caller's thread is the worker.
 #include "balance/live/rebalancer.h"
 
+#define INTERRUPTION_NS (50 * EPF_NS_PER_MS)
+
 typedef struct errand {
     const char *call, *purpose;
     bool sums;
@@ -37,19 +39,37 @@ static epf_status add_and_spread(epf_rebalancer *self) {
 }
 
 static epf_status sum_replicas(epf_rebalancer *self) {
-    uint64_t hash =
-        epf_hash(self->tensors.hash, self->placement,
-                 (size_t)self->layers * (size_t)self->floor.slots * sizeof *self->placement);
+    uint64_t hash = epf_hash(epf_hash_placement(self), &self->tensors.hash, sizeof(uint64_t));
     EPF_TRY(
         epf_concur(self, EPF_OK, hash, "their tensors' layers, bytes or dtypes, or their plans"));
     return epf_concur(self, add_and_spread(self), 0, "nothing");
 }
 
-static epf_status check_errand(epf_rebalancer *self, const errand *task,
-                               const epf_bootstrap *bootstrap) {
+bool epf_is_aborted(epf_rebalancer *self) {
+    const epf_rebalancer_config *config = &self->config;
+    if (!self->meeting)
+        return false;
+    if (config->interrupted && epf_now_ns() - self->asked >= INTERRUPTION_NS) {
+        self->asked = epf_now_ns();
+        if (config->interrupted(config->interrupted_context))
+            epf_rebalancer_abort(self);
+    }
+    return __atomic_load_n(&self->aborted, __ATOMIC_RELAXED);
+}
+
+epf_status epf_require_rebalancer_bootstrap(const epf_rebalancer *self,
+                                            const epf_bootstrap *bootstrap) {
     EPF_REQUIRE(bootstrap->rank == self->rank && bootstrap->ranks == self->floor.ranks,
                 "the bootstrap is rank %d of %d; it must be the rebalancer's rank %d of %d",
                 bootstrap->rank, bootstrap->ranks, self->rank, self->floor.ranks);
+    return EPF_OK;
+}
+
+static epf_status check_errand(epf_rebalancer *self, const errand *task,
+                               const epf_bootstrap *bootstrap) {
+    EPF_TRY(epf_require_rebalancer_bootstrap(self, bootstrap));
+    if (__atomic_load_n(&self->aborted, __ATOMIC_RELAXED))
+        return EPF_FAIL(EPF_ERROR_ABORTED, "the rebalancer was aborted; it needs a reset");
     EPF_REQUIRE(!self->started, "the thread is started; %s needs a stop first", task->call);
     EPF_REQUIRE(self->config.source != EPF_WEIGHTS_FROM_CALLER,
                 "the caller is the source of the weights, so %s cannot move any", task->call);
@@ -78,7 +98,7 @@ static epf_status run_on_device(epf_rebalancer *self, const errand *task, epf_me
     }
     device->platform->leave(device, &visit);
     return status == EPF_ERROR_ABORTED
-               ? EPF_FAIL(status, "a rank was dropped during %s", task->call)
+               ? EPF_FAIL(status, "a rank was aborted or dropped during %s", task->call)
                : status;
 }
 

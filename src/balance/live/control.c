@@ -166,3 +166,16 @@ epf_status epf_rebalancer_check(epf_rebalancer *rebalancer) {
     pthread_mutex_unlock(&rebalancer->lock);
     return status;
 }
+
+epf_status epf_rebalancer_set_timeout(epf_rebalancer *rebalancer, double seconds) {
+    int64_t ns = 0;
+    EPF_REQUIRE(rebalancer, "rebalancer is NULL");
+    EPF_TRY(epf_read_timeout("seconds", seconds, &ns));
+    __atomic_store_n(&rebalancer->timeout_ns, (uint64_t)ns, __ATOMIC_RELAXED);
+    return EPF_OK;
+}
+
+void epf_rebalancer_abort(epf_rebalancer *rebalancer) {
+    if (rebalancer)
+        __atomic_store_n(&rebalancer->aborted, 1, __ATOMIC_RELAXED);
+}

@@ -46,7 +46,7 @@ struct epf_courier {
 // Both are collective, in failure too; `*courier` is then to be destroyed unless it is NULL.
 epf_status epf_shared_courier_create(epf_meeting *meeting, const epf_rebalancer *owner,
                                      epf_courier **courier);
-epf_status epf_network_courier_create(epf_meeting *meeting, const epf_rebalancer *owner,
+epf_status epf_network_courier_create(epf_meeting *meeting, epf_rebalancer *owner,
                                       epf_transport transport, epf_courier **courier);
 
 #endif

@@ -65,7 +65,10 @@ static epf_status read_policy(epf_rebalancer *self) {
                 "channel_bytes is %zu; it may be at most %zu", config->channel_bytes,
                 MOST_CHANNEL_BYTES);
     config->channel_bytes = config->channel_bytes ? config->channel_bytes : DEFAULT_CHANNEL_BYTES;
-    return epf_read_timeout("timeout_seconds", config->timeout_seconds, &self->timeout_ns);
+    int64_t timeout_ns = 0;
+    EPF_TRY(epf_read_timeout("timeout_seconds", config->timeout_seconds, &timeout_ns));
+    self->timeout_ns = (uint64_t)timeout_ns;
+    return EPF_OK;
 }
 
 static epf_status allocate_tables(epf_rebalancer *self) {
@@ -191,7 +194,6 @@ typedef struct setting {
 static epf_status require_same_config(const epf_rebalancer *self, epf_meeting *meeting) {
     const epf_rebalancer_config *config = &self->config;
     const epf_balancer_config *shape = config->balancer;
-    size_t plan_bytes = (size_t)self->layers * (size_t)shape->slots * sizeof *self->placement;
     const setting settings[] = {
         {"backend", shape->backend},
         {"layers", shape->layers},
@@ -213,7 +215,7 @@ static epf_status require_same_config(const epf_rebalancer *self, epf_meeting *m
         {"handle_steps", config->handle_steps},
         {"transport", config->transport},
         {"channel_bytes", (double)config->channel_bytes},
-        {"the hash of slot_to_expert", (double)(epf_hash(0, self->placement, plan_bytes) >> 16)},
+        {"the hash of slot_to_expert", (double)(epf_hash_placement(self) >> 16)},
     };
     double mine[EPF_COUNT_OF(settings)];
     for (size_t at = 0; at < EPF_COUNT_OF(settings); at++)
@@ -316,7 +318,7 @@ epf_status epf_rebalancer_create(const epf_rebalancer_config *config,
 }
 
 void epf_rebalancer_destroy(epf_rebalancer *rebalancer) {
-    if (!rebalancer)
+    if (!rebalancer || (rebalancer->balancer && epf_balancer_is_inherited(rebalancer->balancer)))
         return;
     // Cleaning up after a failure must not replace that failure's message.
     char message[EPF_MESSAGE_BYTES];

@@ -20,13 +20,12 @@
 typedef struct network_courier {
     epf_courier courier;
     epf_site site;
-    const epf_live_device *device;
+    epf_rebalancer *owner;
     epf_meeting *meeting; // while the transport opens
     const epf_transport_ops *ops;
     void *state;
     epf_segment *trays;
-    // Two-sided transports use these three on the host only.
-    uint64_t timeout_ns, aborted;
+    // Two-sided transports use this, and the owner's deadline and abort, on the host only.
     epf_alarm alarm;
     int32_t nodes[EPF_MAX_RANKS];
 } network_courier;
@@ -47,7 +46,10 @@ static epf_alarm_cause pause_between_looks(const epf_site *site, int64_t *began)
     const network_courier *self = courier_of(site);
     int64_t now = epf_now_ns();
     *began = *began ? *began : now;
-    if (now - *began >= epf_max((int64_t)self->timeout_ns, self->meeting ? LEAST_MEETING_NS : 0))
+    if (epf_is_aborted(self->owner))
+        return EPF_ALARM_ABORTED;
+    if (now - *began >=
+        epf_max(epf_rebalancer_timeout_ns(self->owner), self->meeting ? LEAST_MEETING_NS : 0))
         return EPF_ALARM_SILENCE;
     if (now - *began < YIELDING_NS)
         sched_yield();
@@ -95,8 +97,13 @@ static epf_status load_wave(const network_courier *self, const epf_consignment *
 }
 
 static epf_status check_alarm(const network_courier *self) {
-    if (__atomic_load_n(&self->alarm.cause, __ATOMIC_ACQUIRE) == EPF_ALARM_NONE)
+    epf_alarm_cause cause = __atomic_load_n(&self->alarm.cause, __ATOMIC_ACQUIRE);
+    if (cause == EPF_ALARM_NONE)
         return EPF_OK;
+    if (cause == EPF_ALARM_ABORTED)
+        return EPF_FAIL(EPF_ERROR_SYSTEM,
+                        "a transfer of weights over the network was aborted or "
+                        "failed, which closes the channel; make a new rebalancer");
     bool silent[EPF_MAX_RANKS];
     for (int rank = 0; rank < self->site.ranks; rank++)
         silent[rank] = self->alarm.silent[rank];
@@ -106,7 +113,7 @@ static epf_status check_alarm(const network_courier *self) {
 }
 
 static epf_status ship(const network_courier *self, wave *work) {
-    const epf_live_device *device = self->device;
+    const epf_live_device *device = &self->owner->device;
     if (work->shipment.send_count + work->shipment.receive_count == 0)
         return EPF_OK;
     work->shipment.sends = work->sends;
@@ -146,13 +153,11 @@ static void destroy(epf_courier *courier) {
 }
 
 // Each rank counts as a node, so that the transport connects all pairs.
-static epf_status begin(network_courier *self, const epf_rebalancer *owner,
-                        epf_transport transport) {
+static epf_status begin(network_courier *self, epf_rebalancer *owner, epf_transport transport) {
     size_t bytes =
         (size_t)epf_round_up((int64_t)owner->config.channel_bytes, INT64_C(256) * 2 * TRAYS);
     self->courier = (epf_courier){bytes / 2 / TRAYS, false, carry, destroy};
-    self->device = &owner->device;
-    self->timeout_ns = (uint64_t)owner->timeout_ns;
+    self->owner = owner;
     for (int rank = 0; rank < owner->floor.ranks; rank++)
         self->nodes[rank] = rank;
     self->site = (epf_site){.rank = owner->rank,
@@ -161,8 +166,8 @@ static epf_status begin(network_courier *self, const epf_rebalancer *owner,
                             .nodes = self->nodes,
                             .communicator = owner->config.communicator,
                             .memory_bytes = (int64_t)bytes,
-                            .timeout_ns = &self->timeout_ns,
-                            .aborted = &self->aborted,
+                            .timeout_ns = &owner->timeout_ns,
+                            .aborted = &owner->aborted,
                             .alarm = &self->alarm,
                             .set_message = epf_set_message,
                             .gather = gather,
@@ -172,7 +177,7 @@ static epf_status begin(network_courier *self, const epf_rebalancer *owner,
     return epf_segment_reach(self->trays);
 }
 
-epf_status epf_network_courier_create(epf_meeting *meeting, const epf_rebalancer *owner,
+epf_status epf_network_courier_create(epf_meeting *meeting, epf_rebalancer *owner,
                                       epf_transport transport, epf_courier **courier) {
     network_courier *self = calloc(1, sizeof *self);
     *courier = (epf_courier *)self;

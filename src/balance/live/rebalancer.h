@@ -53,7 +53,9 @@ struct epf_rebalancer {
     epf_rebalancer_config config; // with its defaults; `balancer` is the balancer's own
     epf_balancer *balancer;
     int32_t rank, layers;
-    int64_t timeout_ns;
+    // Any thread writes these two, and the worker and its transport read them while they wait,
+    // relaxed: they guard no data.
+    uint64_t timeout_ns, aborted;
     epf_floor floor; // its `dead` is the worker's
     epf_live_device device;
     epf_courier *courier; // NULL unless weights come from peers
@@ -63,6 +65,7 @@ struct epf_rebalancer {
     // The worker's alone.
     epf_meeting *meeting; // during a commit, in place of the mail
     epf_stream stream;    // of that commit
+    int64_t asked;        // when the config's `interrupted` last was
     epf_tensor_list tensors;
     bool dead[EPF_MAX_RANKS]; // as the sweep found the orders
     int32_t deaths;
@@ -96,6 +99,23 @@ static inline uint64_t epf_hash(uint64_t hash, const void *data, size_t bytes) {
     return hash;
 }
 
+// For the worker, or while there is none.
+static inline uint64_t epf_hash_placement(const epf_rebalancer *self) {
+    return epf_hash(0, self->placement,
+                    (size_t)self->layers * (size_t)self->floor.slots * sizeof *self->placement);
+}
+
+static inline int64_t epf_rebalancer_timeout_ns(const epf_rebalancer *self) {
+    return (int64_t)__atomic_load_n(&self->timeout_ns, __ATOMIC_RELAXED);
+}
+
+// ---- commit.c ----
+
+epf_status epf_require_rebalancer_bootstrap(const epf_rebalancer *self,
+                                            const epf_bootstrap *bootstrap);
+// Whether the worker is the caller's thread, and has been aborted or interrupted.
+bool epf_is_aborted(epf_rebalancer *self);
+
 // ---- tensors.c ----
 
 // `list` is to be freed either way. With `floats`, dtypes count and layers may be left out.
@@ -115,7 +135,7 @@ typedef bool epf_condition(const epf_rebalancer *self, int64_t value);
 
 // The worker sleeps until `condition`, which is tested under the lock, or else a stop.
 epf_status epf_sleep_until(epf_rebalancer *self, epf_condition *condition, int64_t value);
-// Whether a stop or a death has come since the sweep began.
+// Whether a stop, a death or an abort has come since the sweep began.
 bool epf_is_outdated(epf_rebalancer *self);
 // Under the lock.
 bool epf_sweep_is_due(const epf_rebalancer *self);

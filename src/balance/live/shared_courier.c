@@ -117,11 +117,11 @@ static epf_status trade_pieces(shared_courier *self) {
         // The peer reports why it quit, if that was an error.
         if (has_quit(self, sender) || has_quit(self, receiver))
             break;
-        int64_t waited = epf_now_ns() - latest;
-        if (waited > owner->timeout_ns && (sender >= 0 || receiver >= 0))
+        int64_t waited = epf_now_ns() - latest, timeout_ns = epf_rebalancer_timeout_ns(owner);
+        if (waited > timeout_ns && (sender >= 0 || receiver >= 0))
             return EPF_FAIL(EPF_ERROR_TIMEOUT, "rank %d %s no weights for %g seconds",
                             sender >= 0 ? sender : receiver, sender >= 0 ? "sent" : "took",
-                            (double)owner->timeout_ns / EPF_NS_PER_SECOND);
+                            (double)timeout_ns / EPF_NS_PER_SECOND);
         epf_sleep_ns(epf_min(SHORTEST_NAP_NS + waited / 8, LONGEST_NAP_NS));
     }
     return EPF_ERROR_ABORTED;
@@ -157,8 +157,9 @@ epf_status epf_shared_courier_create(epf_meeting *meeting, const epf_rebalancer 
     self->courier = (epf_courier){bytes / TRAYS, true, carry, destroy};
     self->rank = owner->rank;
     EPF_TRY(epf_agree(meeting, EPF_OK));
-    EPF_TRY(epf_peer_memory_create(meeting, &epf_host_memory, sizeof(labels), owner->timeout_ns,
+    int64_t timeout_ns = epf_rebalancer_timeout_ns(owner);
+    EPF_TRY(epf_peer_memory_create(meeting, &epf_host_memory, sizeof(labels), timeout_ns,
                                    &self->labels));
-    return epf_peer_memory_create(meeting, owner->device.platform->memory, bytes, owner->timeout_ns,
+    return epf_peer_memory_create(meeting, owner->device.platform->memory, bytes, timeout_ns,
                                   &self->trays);
 }

@@ -36,9 +36,7 @@ static intent read_orders(epf_rebalancer *self) {
                    .installs_ended = orders->installs_ended};
     pthread_mutex_unlock(&self->lock);
     mine.dead_hash = epf_hash(0, self->dead, (size_t)self->floor.ranks * sizeof *self->dead);
-    mine.placement_hash =
-        epf_hash(0, self->placement,
-                 (size_t)self->layers * (size_t)self->floor.slots * sizeof *self->placement);
+    mine.placement_hash = epf_hash_placement(self);
     mine.tensors_hash = self->tensors.hash;
     return mine;
 }
@@ -61,7 +59,7 @@ static epf_status agree_on_agenda(epf_rebalancer *self, agenda *work, bool *hope
         if (*hopeless)
             return EPF_FAIL(EPF_ERROR_MISMATCH,
                             "ranks %d and %d have different plans in force, so no weight can move "
-                            "safely; make a new rebalancer",
+                            "safely; reset the rebalancer",
                             self->rank, rank);
         due = due && all[rank].due;
         asked = asked && all[rank].installs_asked == mine.installs_asked;

@@ -34,7 +34,7 @@ bool epf_is_outdated(epf_rebalancer *self) {
     pthread_mutex_lock(&self->lock);
     bool outdated = self->orders.stopping || self->orders.deaths != self->deaths;
     pthread_mutex_unlock(&self->lock);
-    return outdated;
+    return outdated || epf_is_aborted(self);
 }
 
 bool epf_sweep_is_due(const epf_rebalancer *self) {
@@ -127,7 +127,7 @@ static void set_stopping(epf_rebalancer *self, bool stopping) {
 }
 
 void epf_end_thread(epf_rebalancer *self) {
-    if (!self->started)
+    if (!self->started || epf_balancer_is_inherited(self->balancer))
         return;
     set_stopping(self, true);
     pthread_join(self->thread, NULL);

@@ -37,6 +37,7 @@ static size_t carve_arrays(epf_board *board, size_t nodes) {
     CARVE(scratch.counts, experts);
     CARVE(scratch.new_loads, experts);
     CARVE(scratch.new_reliefs, experts);
+    CARVE(scratch.spare_reliefs, experts);
     CARVE(scratch.placement, slots);
     CARVE(scratch.spare_slots, slots);
     CARVE(scratch.by_expert, experts);

@@ -56,6 +56,7 @@ typedef struct epf_board {
         int32_t *counts;         // [experts]
         double *new_loads;       // [experts]
         double *new_reliefs;     // [experts]
+        double *spare_reliefs;   // [experts]
         epf_keyed *by_expert;    // [experts]
         epf_keyed *by_rank[2];   // [ranks]
         int32_t *filled;         // [ranks]

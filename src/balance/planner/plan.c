@@ -177,8 +177,14 @@ epf_status epf_plan(const epf_plan_args *caller_args) {
 
     epf_board board;
     EPF_TRY(epf_board_create(&board, &shape, args.groups, args.nodes));
-    for (int32_t layer = 0; layer < args.layers; layer++)
-        plan_layer(&args, &shape, &board, layer);
+    int32_t layer = 0;
+    do
+        plan_layer(&args, &shape, &board, layer++);
+    while (layer < args.layers &&
+           !(args.interrupted && args.interrupted(args.interrupted_context)));
     epf_board_destroy(&board);
+    if (layer < args.layers)
+        return EPF_FAIL(EPF_ERROR_ABORTED, "planning was interrupted after %d of %d layers", layer,
+                        args.layers);
     return EPF_OK;
 }

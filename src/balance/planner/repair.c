@@ -50,6 +50,15 @@ typedef struct side {
     double load, relief;
 } side;
 
+// All replicas of an expert give the same relief elsewhere, so `vacate` works it out once for each
+// expert. This must come between a change of the board and the next `vacate`.
+static void forget_reliefs(const repair *state, int32_t first_slot, int32_t end_slot) {
+    const epf_board *board = state->board;
+    for (int32_t slot = first_slot; slot < end_slot; slot++)
+        if (board->slot_expert[slot] != EPF_NO_EXPERT)
+            board->scratch.spare_reliefs[board->slot_expert[slot]] = NAN;
+}
+
 // `load` is what the rank is left with. An expert in the slot must have another replica.
 static side vacate(const repair *state, int32_t slot) {
     const epf_board *board = state->board;
@@ -58,8 +67,10 @@ static side vacate(const repair *state, int32_t slot) {
     if (expert == EPF_NO_EXPERT)
         return (side){load, strain(state, load)};
     double rise = board->slot_load[slot] / (board->replicas[expert] - 1);
-    return (side){load - board->slot_load[slot],
-                  relief_of_shift(state, expert, rise) + strain(state, load + rise)};
+    double *elsewhere = &board->scratch.spare_reliefs[expert];
+    if (isnan(*elsewhere))
+        *elsewhere = relief_of_shift(state, expert, rise);
+    return (side){load - board->slot_load[slot], *elsewhere + strain(state, load + rise)};
 }
 
 // `load` is what the expert's new replica brings.
@@ -156,6 +167,7 @@ static void offer_handovers(const repair *state, int32_t first_slot, int32_t end
         reliefs[at] = replica.relief;
         most_relief = replica.relief > most_relief ? replica.relief : most_relief;
     }
+    forget_reliefs(state, first_slot, end_slot);
     for (const int32_t *slot = spares; slot < spares + spare_count; slot++) {
         side vacated = vacate(state, *slot);
         if (vacated.relief + most_relief <= best->worth * FREE_COST)
@@ -204,6 +216,7 @@ static bool split_heaviest_replica(const repair *state) {
     int32_t expert = board->slot_expert[heaviest], best = EPF_NO_SLOT;
     side replica = replicate(state, expert);
     double most_relief = -INFINITY;
+    forget_reliefs(state, zone->first_slot, zone->end_slot);
     for (int32_t slot = zone->first_slot; slot < zone->end_slot; slot++) {
         int32_t tenant = board->slot_expert[slot];
         if (board->load[tenant] >= board->slot_load[heaviest] * (board->replicas[tenant] - 1) ||
@@ -226,6 +239,7 @@ static void refill(const repair *state, int32_t slot) {
     epf_board *board = state->board;
     int32_t rank = board->slot_rank[slot], best = EPF_NO_EXPERT, fewest = INT32_MAX;
     const epf_zone *zone = &board->zones[board->rank_zone[rank]];
+    forget_reliefs(state, slot, slot + 1);
     side vacated = vacate(state, slot);
     double most_relief = 0;
     for (int32_t at = 0; at < zone->expert_count; at++) {
@@ -279,6 +293,7 @@ static void restore_expert(const repair *state, int32_t expert) {
     side replica = replicate(state, expert);
     int32_t best = EPF_NO_SLOT, best_kind = 0;
     double most_relief = 0;
+    forget_reliefs(state, zone->first_slot, zone->end_slot);
     for (int32_t slot = zone->first_slot; slot < zone->end_slot; slot++) {
         int32_t tenant = board->slot_expert[slot];
         if (tenant != EPF_NO_EXPERT && board->replicas[tenant] == 1)

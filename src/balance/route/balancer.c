@@ -109,6 +109,7 @@ epf_status epf_balancer_create(const epf_balancer_config *config, epf_balancer *
     if (!made)
         return EPF_FAIL(EPF_ERROR_MEMORY, "no memory for a balancer");
     made->config = ours;
+    made->process = getpid();
     made->config.slot_to_expert = NULL;
     made->backend = &epf_balancer_cpu;
 #if EPF_WITH_CUDA
@@ -125,7 +126,7 @@ epf_status epf_balancer_create(const epf_balancer_config *config, epf_balancer *
 }
 
 void epf_balancer_destroy(epf_balancer *balancer) {
-    if (!balancer)
+    if (!balancer || epf_balancer_is_inherited(balancer))
         return;
     balancer->backend->close(balancer);
     pthread_mutex_destroy(&balancer->lock);

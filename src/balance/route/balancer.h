@@ -8,6 +8,7 @@
 #include <epflow/balancer.h>
 
 #include <pthread.h>
+#include <unistd.h>
 
 EPF_BEGIN_C
 
@@ -39,13 +40,20 @@ struct epf_balancer {
     epf_balancer_config config; // with its defaults, and without the plan
     const epf_balancer_backend *backend;
     epf_balancer_memory memory;
-    void *block; // holds all of `memory`
+    void *block;   // holds all of `memory`
+    pid_t process; // that made it
     // Serialises host threads' copies. The step's calls do not take it.
     pthread_mutex_t lock;
     // CUDA only: the stream and the pinned memory of those copies.
     epf_stream copy_stream;
     void *copy_buffer;
 };
+
+// A forked child has neither the parent's threads nor its CUDA context, and locks may have been
+// held at the fork. So it frees nothing.
+static inline bool epf_balancer_is_inherited(const epf_balancer *balancer) {
+    return balancer->process != getpid();
+}
 
 extern const epf_balancer_backend epf_balancer_cpu;
 extern const epf_balancer_backend epf_balancer_cuda;

@@ -1,0 +1,60 @@
+"""Meetings of a group's ranks that are steps of the group.
+
+They have a step's deadline, abort and Ctrl-C, and a failure breaks the group until a reset. A rank
+that comes with another call, such as its next batch, raises a mismatch at once.
+"""
+
+import hashlib
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .errors import PeerError
+
+if TYPE_CHECKING:
+    from .group import Group
+
+
+def _step(group: "Group", purpose: str, statistics: Tensor | None) -> Tensor | None:
+    digest = hashlib.blake2b(purpose.encode(), digest_size=7).digest()
+    handle = group.prepare(
+        torch.empty(0, 1, dtype=torch.int32, device=group.device),
+        low_latency=group.max_tokens > 0,
+        capacity=0,
+        receipt=[] if statistics is None else ["statistics"],
+        statistics=statistics,
+        tag=int.from_bytes(digest, "little"),
+    )
+    group._wait_for_stream()
+    return handle.receipt.get("statistics")
+
+
+def barrier(group: "Group", purpose: str) -> None:
+    """Returns once all ranks have come with the same `purpose`. On CUDA it waits on the host.
+
+    Before a collective of torch.distributed, it keeps any rank from starting one that a failed peer
+    will never join.
+    """
+    _step(group, purpose, None)
+    group.check()
+
+
+def allgather(group: "Group", purpose: str, mine: bytes) -> bytes:
+    """A `Bootstrap`'s all-gather, for a group that carries statistics. Masked ranks give zeros."""
+    most = 4 * (group._options["max_statistics"] - 1)
+    parts = []
+    for first in range(0, len(mine), most):
+        part = mine[first : first + most]
+        # The first word is not 0, since a routing that failed gives zeros.
+        words = bytearray(len(mine).to_bytes(4, "little") + part + bytes(-len(part) % 4))
+        statistics = torch.frombuffer(words, dtype=torch.int32).to(group.device)
+        gathered = _step(group, f"{purpose} {len(mine)} {first}", statistics)
+        assert gathered is not None
+        rows = gathered.cpu().numpy()
+        if not rows[:, 0].all() and np.count_nonzero(rows[:, 0] == 0) > len(group.masked_ranks()):
+            group.check()
+            raise PeerError(f"could not {purpose}: the step failed on another rank")
+        parts.append(rows.view(np.uint8)[:, 4 : 4 + len(part)])
+    return np.concatenate(parts, axis=1).tobytes()
