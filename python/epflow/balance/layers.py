@@ -21,6 +21,7 @@ from .. import _followers, _step_gather
 from .._checks import require_device
 from .._deadline import DEFAULT_SECONDS
 from .._ops import _define
+from .._torch_private import is_in_backward
 from ..bootstrap import Peers
 from ..errors import ArgumentError, Error, MismatchError
 from ..group import Group
@@ -47,10 +48,6 @@ def is_wanted(rebalance: Rebalance) -> bool:
     if not isinstance(rebalance, bool | Mapping):
         raise TypeError(f"rebalance is {rebalance!r}; it must be a bool or a dict of options")
     return rebalance is not False
-
-
-def _is_recomputing() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 class LiveLayers:
@@ -236,7 +233,7 @@ class LiveLayers:
             if evaluates:
                 warnings.warn(_ENDED, RuntimeWarning, stacklevel=2)
             self._hook_gradients(layer)
-            if not _is_recomputing():
+            if not is_in_backward():
                 rebalancer.count(load, layer)
             # Turns do not carry over, so a recomputed pass chooses alike whenever it comes.
             return rebalancer.route(ids, layer, pin=self._first_turns, repeat=True)
@@ -262,7 +259,7 @@ class LiveLayers:
             self._end_step(reports)
 
     def _end_step(self, reports: Tensor | None) -> None:
-        if _is_recomputing():
+        if is_in_backward():
             return
         self.rebalancer.end_step(reports)
         self._reporting = False
