@@ -7,3 +7,12 @@ target_link_libraries(moe_layer PRIVATE epflow::epflow Threads::Threads m
 
 add_test(NAME example.moe_layer COMMAND moe_layer)
 set_tests_properties(example.moe_layer PROPERTIES TIMEOUT 300)
+
+add_executable(round_trip round_trip.c)
+target_compile_definitions(round_trip PRIVATE _DEFAULT_SOURCE)
+target_compile_options(round_trip PRIVATE -Wall -Wextra $<$<BOOL:${EPFLOW_WERROR}>:-Werror>)
+target_link_libraries(round_trip PRIVATE epflow::epflow)
+
+add_test(NAME example.round_trip COMMAND round_trip)
+set_tests_properties(example.round_trip PROPERTIES TIMEOUT 300
+    PASS_REGULAR_EXPRESSION "^rank [01]: 2\\.5 4\\.5 12\nrank [01]: 2\\.5 4\\.5 12\n$")

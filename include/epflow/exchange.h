@@ -7,7 +7,9 @@
 ///
 /// A call that one rank refuses still takes its turn, and ends in EPF_ERROR_PEER on the others. A
 /// call that fails after it began writes zero counts and a zero combined output. Arrays stay the
-/// caller's; outputs must not overlap inputs; an array with no elements may be NULL.
+/// caller's, and one with no elements may be NULL. An output that overlaps another, or an input
+/// that the call has yet to read, is refused; combine's may be the very rows of `identity` or an
+/// addend.
 #ifndef EPFLOW_EXCHANGE_H
 #define EPFLOW_EXCHANGE_H
 

@@ -110,8 +110,8 @@ EPF_API epf_status epf_group_get_info(const epf_group *group, epf_group_info *in
 
 /// Takes memory from the arena, aligned to 256 bytes. In high throughput, peers write and read
 /// such buffers in place; after a sticky error, a late peer may still write to one that the failed
-/// call was given, until the group is reset or masked. Local, safe from any thread, and makes no
-/// device call. 0 bytes give NULL.
+/// call was given, so that memory is not handed out again until the group is reset or masked.
+/// Local, safe from any thread, and makes no device call. 0 bytes give NULL.
 EPF_API epf_status epf_group_alloc(epf_group *group, size_t bytes, void **memory);
 
 /// Returns memory to the arena at once, so work that is queued on it must precede its next use in

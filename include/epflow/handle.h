@@ -57,6 +57,16 @@ typedef struct epf_handle {
 EPF_API epf_status epf_handle_bytes(const epf_group *group, const epf_handle *handle,
                                     size_t *bytes);
 
+/// Completes a handle in which the caller has set `size` and `tokens`, and any other fields that it
+/// cares about. Afterwards only `memory` is missing. Local. Of the fields that are zero:
+///
+/// - `regime` becomes high throughput if the group has no `max_tokens`;
+/// - `topk` becomes the group's `max_topk`;
+/// - `capacity` gets room for any routing without repeated ids, as long as no rank has more tokens
+///   than the larger of `tokens` and the group's `max_tokens`;
+/// - `memory_bytes` becomes what epf_handle_bytes gives.
+EPF_API epf_status epf_handle_init(const epf_group *group, epf_handle *handle);
+
 /// The experts that each token chose: `ids`, or a `map`.
 ///
 /// A repeated id counts each time. An id out of range is dropped, and epf_group_check reports

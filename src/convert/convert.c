@@ -2,6 +2,7 @@
 #include "convert/conversion.h"
 #include "core/arrays.h"
 #include "core/backend.h"
+#include "core/overlap.h"
 
 #include <inttypes.h>
 
@@ -68,6 +69,28 @@ static epf_status require_dense_form(epf_direction direction, const epf_conversi
     return EPF_OK;
 }
 
+static epf_status require_apart(epf_direction direction, const epf_conversion *call) {
+    bool spreads = direction == EPF_LISTS_TO_DENSE;
+    unsigned dense = spreads ? EPF_OUTPUT : EPF_INPUT;
+    unsigned ids = direction == EPF_DENSE_TO_LISTS ? EPF_OUTPUT : EPF_INPUT;
+    // A gathered weight may replace its own id.
+    unsigned gathered = direction == EPF_GATHER_FROM_DENSE ? EPF_ELEMENTWISE : 0;
+    int64_t tokens = call->tokens;
+    epf_regions regions;
+    regions.count = 0;
+    epf_add_matrix(&regions, "ids", ids | gathered, call->ids, tokens, call->topk,
+                   epf_dtype_bytes(call->ids_dtype), call->ids_stride);
+    epf_add_matrix(&regions, "weights", (spreads ? EPF_INPUT : EPF_OUTPUT) | gathered,
+                   call->weights, tokens, call->topk, sizeof(float), call->weights_stride);
+    epf_add_matrix(&regions, "map", dense, call->map, tokens, call->columns, 1, call->map_stride);
+    epf_add_matrix(&regions, "bitmap", dense, call->bitmap, tokens, epf_bitmap_bytes(call), 1,
+                   call->bitmap_stride);
+    epf_add_matrix(&regions, "probabilities", dense, call->probabilities, tokens, call->columns,
+                   sizeof(float), call->probabilities_stride);
+    epf_add_vector(&regions, "dropped", EPF_OUTPUT, call->dropped, 1, sizeof *call->dropped);
+    return epf_require_apart(&regions);
+}
+
 static epf_status convert(epf_direction direction, const epf_convert_args *args,
                           epf_stream stream) {
     epf_conversion call;
@@ -76,6 +99,7 @@ static epf_status convert(epf_direction direction, const epf_convert_args *args,
     EPF_TRY(read_shape(&call));
     EPF_TRY(read_arrays(direction, &call));
     EPF_TRY(require_dense_form(direction, &call));
+    EPF_TRY(require_apart(direction, &call));
     if (call.tokens == 0)
         return EPF_OK;
 #if EPF_WITH_CUDA

@@ -2,6 +2,7 @@
 #include "convert/counting.h"
 #include "core/arrays.h"
 #include "core/backend.h"
+#include "core/overlap.h"
 
 // So that no count overflows.
 #define MOST_TOKENS (INT32_MAX / EPF_MAX_TOPK)
@@ -35,12 +36,29 @@ static epf_status read_arrays(epf_counting *call) {
                           &call->rank_map_stride);
 }
 
+static epf_status require_apart(const epf_counting *call) {
+    const int64_t bytes = sizeof(int32_t);
+    epf_regions regions;
+    regions.count = 0;
+    epf_add_matrix(&regions, "ids", EPF_INPUT, call->ids, call->tokens, call->topk,
+                   epf_dtype_bytes(call->ids_dtype), call->ids_stride);
+    epf_add_vector(&regions, "expert_counts", EPF_OUTPUT, call->expert_counts, call->experts,
+                   bytes);
+    epf_add_vector(&regions, "rank_counts", EPF_OUTPUT, call->rank_counts, call->ranks, bytes);
+    epf_add_vector(&regions, "node_counts", EPF_OUTPUT, call->node_counts,
+                   epf_div_up(call->ranks, call->node_ranks), bytes);
+    epf_add_matrix(&regions, "rank_map", EPF_OUTPUT, call->rank_map, call->tokens, call->ranks, 1,
+                   call->rank_map_stride);
+    return epf_require_apart(&regions);
+}
+
 epf_status epf_count_destinations(const epf_count_args *args, epf_stream stream) {
     epf_counting call;
     EPF_TRY(epf_read_struct(&call, sizeof call, args, "args"));
     EPF_TRY(epf_require_backend(call.backend));
     EPF_TRY(read_shape(&call));
     EPF_TRY(read_arrays(&call));
+    EPF_TRY(require_apart(&call));
 #if EPF_WITH_CUDA
     if (call.backend == EPF_BACKEND_CUDA)
         return epf_count_cuda(&call, stream);

@@ -1,4 +1,4 @@
-epflow_sources(arguments.c backward.c calls.c combine.c dispatch.c handle.c prepare.c)
+epflow_sources(arguments.c backward.c calls.c combine.c dispatch.c handle.c overlaps.c prepare.c)
 
 file(GLOB parts CONFIGURE_DEPENDS */CMakeLists.txt)
 foreach(part ${parts})

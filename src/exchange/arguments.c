@@ -87,10 +87,13 @@ epf_status epf_read_receipt(const epf_call *call, const epf_receipt *theirs, epf
     return EPF_OK;
 }
 
-int64_t epf_arena_offset(const epf_world *world, const char *data, int64_t bytes) {
+int64_t epf_offer_bytes(const epf_call *call, const char *data, int64_t bytes) {
+    const epf_world *world = &call->step.world;
     uintptr_t offset = (uintptr_t)data - (uintptr_t)world->segment;
     bool inside = offset >= (uintptr_t)world->at.arena && offset <= (uintptr_t)world->at.end &&
                   bytes <= world->at.end - (int64_t)offset;
+    if (inside)
+        epf_arena_note_offer(call->group, (int64_t)offset - world->at.arena, bytes);
     return inside ? (int64_t)offset : 0;
 }
 
@@ -104,7 +107,7 @@ epf_offer epf_offer_rows(const epf_call *call, epf_rows rows, int64_t row_bytes)
     if (call->fast || (row_bytes % EPF_VECTOR_BYTES == 0 && !epf_rows_aligned(rows)))
         return (epf_offer){0};
     return (epf_offer){
-        .rows = epf_arena_offset(world, rows.data, (count - 1) * rows.stride + row_bytes),
+        .rows = epf_offer_bytes(call, rows.data, (count - 1) * rows.stride + row_bytes),
         .row_stride = rows.stride,
     };
 }

@@ -26,8 +26,10 @@ static epf_status read_dispatch_backward(epf_call *call, const epf_handle *handl
         .output_stride = args->grad_input_stride,
         .unweighted = true,
     };
-    return explain(epf_read_sum(call, &transposed, sum),
-                   "in dispatch's backward, input is grad_output and output is grad_input");
+    EPF_TRY(explain(epf_read_sum(call, &transposed, sum),
+                    "in dispatch's backward, input is grad_output and output is grad_input"));
+    return epf_require_dispatch_backward_apart(call, sum, args->grad_row_weights,
+                                               args->grad_weights);
 }
 
 epf_status epf_dispatch_backward(epf_group *group, const epf_handle *handle,
@@ -102,7 +104,8 @@ static epf_status read_combine_backward(epf_call *call, const epf_handle *handle
     work->sends_weights = work->weighted && forward.reduction == EPF_REDUCE_INVARIANT;
     EPF_TRY(epf_read_handle(call, handle));
     EPF_TRY(epf_call_check_order(call, true));
-    return read_gradients(call, &args, &forward, work);
+    EPF_TRY(read_gradients(call, &args, &forward, work));
+    return epf_require_combine_backward_apart(call, &work->gradients, args.grad_weights);
 }
 
 // Weights travel as the scales of empty rows, since scales may have any strides.

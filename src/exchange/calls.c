@@ -51,6 +51,9 @@ epf_status epf_call_leave_open(epf_call *call, epf_status status) {
 epf_status epf_call_leave(epf_call *call, epf_status status) {
     if (status == EPF_OK && !on_cuda(call))
         status = epf_group_take_failure(call->group);
+    // On CUDA the host does not learn when a step ends, and a graph may repeat it at any time.
+    if (status == EPF_OK && !on_cuda(call) && !call->fast)
+        epf_arena_forget_offers(call->group);
     return epf_call_leave_open(call, status);
 }
 

@@ -87,7 +87,8 @@ static epf_status read_combine(epf_call *call, const epf_handle *handle,
     EPF_TRY(epf_read_struct(&args, sizeof args, theirs, "args"));
     EPF_TRY(epf_read_handle(call, handle));
     EPF_TRY(epf_call_check_order(call, false));
-    return epf_read_sum(call, &args, sum);
+    EPF_TRY(epf_read_sum(call, &args, sum));
+    return epf_require_combine_apart(call, sum);
 }
 
 static epf_step next_step(epf_call *call, const epf_sum *sum, bool by_arrival) {
@@ -174,6 +175,8 @@ epf_status epf_return_weights(epf_group *group, const epf_handle *handle, const 
     epf_status status = epf_read_handle(&call, handle);
     if (status == EPF_OK)
         status = epf_call_check_order(&call, false);
+    if (status == EPF_OK)
+        status = epf_require_return_apart(&call, row_weights, weights);
     if (status != EPF_OK)
         epf_call_refuse(&call, EPF_STEP_FAST_COMBINE);
     else

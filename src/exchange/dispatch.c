@@ -121,7 +121,7 @@ static epf_offer offer_output(const epf_call *call, const epf_payload *payload) 
     const epf_scales *scales = &payload->output_scales;
     int64_t bytes = epf_scale_row(scales, rows - 1) - scales->data +
                     (payload->scale_count - 1) * scales->column_stride + payload->scale_bytes;
-    offer.scales = epf_arena_offset(&call->step.world, scales->data, bytes);
+    offer.scales = epf_offer_bytes(call, scales->data, bytes);
     offer.scale_row_stride = scales->row_stride;
     offer.scale_column_stride = scales->column_stride;
     offer.scale_expert_stride = scales->expert_stride;
@@ -162,7 +162,8 @@ static epf_status read_dispatch(epf_call *call, const epf_handle *handle,
         EPF_TRY(epf_read_routing(call, args.routing, &request->routing));
         EPF_TRY(epf_read_receipt(call, args.receipt, &request->receipt));
     }
-    return epf_read_payload(call, &args, &request->payload);
+    EPF_TRY(epf_read_payload(call, &args, &request->payload));
+    return epf_require_dispatch_apart(call, request);
 }
 
 uint64_t epf_request_terms(const epf_dispatch_request *request, bool routes) {

@@ -74,8 +74,9 @@ static inline bool epf_rows_aligned(epf_rows rows) {
     return ((uintptr_t)rows.data | (uintptr_t)rows.stride) % EPF_VECTOR_BYTES == 0;
 }
 
-// The offset in the segment of `bytes` at `data`, if they lie in the arena; otherwise 0.
-int64_t epf_arena_offset(const epf_world *world, const char *data, int64_t bytes);
+// The offset in the segment of `bytes` at `data`, if they lie in the arena; otherwise 0. The arena
+// then counts them as offered to the peers.
+int64_t epf_offer_bytes(const epf_call *call, const char *data, int64_t bytes);
 // An offer of the received array, or an empty one if peers cannot reach it.
 epf_offer epf_offer_rows(const epf_call *call, epf_rows rows, int64_t row_bytes);
 
@@ -95,6 +96,19 @@ epf_status epf_read_payload(const epf_call *call, const epf_dispatch_args *args,
 // What ranks must agree on in a step of this request, for epf_call_next_step.
 uint64_t epf_request_terms(const epf_dispatch_request *request, bool routes);
 epf_status epf_run_dispatch(epf_call *call, const epf_dispatch_request *request);
+
+// ---- overlaps.c ----
+
+// Each takes arguments that have passed all other checks. A prepare counts as a dispatch.
+epf_status epf_require_dispatch_apart(const epf_call *call, const epf_dispatch_request *request);
+epf_status epf_require_combine_apart(const epf_call *call, const epf_sum *sum);
+epf_status epf_require_return_apart(const epf_call *call, const float *row_weights,
+                                    const float *weights);
+epf_status epf_require_dispatch_backward_apart(const epf_call *call, const epf_sum *sum,
+                                               const float *grad_row_weights,
+                                               const float *grad_weights);
+epf_status epf_require_combine_backward_apart(const epf_call *call, const epf_gradients *gradients,
+                                              const float *grad_weights);
 
 // ---- prepare.c ----
 

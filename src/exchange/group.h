@@ -58,6 +58,16 @@ struct epf_group {
 // an id has still succeeded.
 epf_status epf_group_take_failure(epf_group *group);
 
+// Whether a sticky fault has been reported, and no reset or mask has cleared it. Safe from any
+// thread.
+bool epf_group_is_broken(const epf_group *group);
+
+// A late peer may reach offered bytes after this rank has given up on the step. So a broken group's
+// arena does not hand them out again. `start` counts from the start of the arena.
+void epf_arena_note_offer(epf_group *group, int64_t start, int64_t bytes);
+// For when all steps are known to have ended.
+void epf_arena_forget_offers(epf_group *group);
+
 // Waits for `stream` on the host, asking the config's `interrupted` meanwhile.
 epf_status epf_group_wait_for_stream(epf_group *group, epf_stream stream);
 

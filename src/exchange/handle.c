@@ -148,3 +148,30 @@ epf_status epf_handle_bytes(const epf_group *group, const epf_handle *handle, si
     *bytes = (size_t)lay_out(&group->world, NULL, &route);
     return EPF_OK;
 }
+
+static int64_t ample_capacity(const epf_world *world, const epf_route *route) {
+    int64_t tokens = epf_max(route->tokens, world->max_tokens) * world->ranks;
+    if (route->layout != EPF_LAYOUT_PACKED)
+        return tokens;
+    return tokens * epf_min(route->topk, world->local_experts) +
+           (int64_t)(route->alignment - 1) * world->local_experts;
+}
+
+epf_status epf_handle_init(const epf_group *group, epf_handle *handle) {
+    epf_handle filled, checked;
+    epf_route route;
+    size_t bytes = 0;
+    EPF_REQUIRE(group, "group is NULL");
+    EPF_TRY(epf_read_struct(&filled, sizeof filled, handle, "handle"));
+    if (filled.regime == EPF_LOW_LATENCY && group->world.max_tokens == 0)
+        filled.regime = EPF_HIGH_THROUGHPUT;
+    if (filled.topk == 0)
+        filled.topk = group->world.max_topk;
+    EPF_TRY(read_shape(group, &filled, &checked, &route));
+    if (filled.capacity == 0)
+        filled.capacity = ample_capacity(&group->world, &route);
+    EPF_TRY(epf_handle_bytes(group, &filled, &bytes));
+    if (filled.memory_bytes == 0)
+        filled.memory_bytes = bytes;
+    return epf_write_struct(handle, &filled, sizeof filled, "handle");
+}

@@ -30,7 +30,8 @@ static epf_status read_prepare(epf_call *call, const epf_handle *handle, const e
     EPF_TRY(epf_read_handle(call, handle));
     EPF_TRY(epf_call_check_order(call, false));
     EPF_TRY(epf_read_routing(call, routing, &request->routing));
-    return epf_read_receipt(call, receipt, &request->receipt);
+    EPF_TRY(epf_read_receipt(call, receipt, &request->receipt));
+    return epf_require_dispatch_apart(call, request);
 }
 
 epf_status epf_prepare(epf_group *group, const epf_handle *handle, const epf_routing *routing,

@@ -3,6 +3,7 @@
 #include "core/backend.h"
 #include "core/cpu_isa.h"
 #include "core/dtype.h"
+#include "core/overlap.h"
 #include "core/status.h"
 #include "gate/cpu/kernels.h"
 #include "gate/cuda/launch.h"
@@ -88,6 +89,24 @@ static epf_status check_arrays(epf_gate_args *args) {
     return epf_check_rows("ids", args->ids, args->tokens, args->topk, &args->ids_stride);
 }
 
+// A token's logits and given ids are read before its results are written.
+static epf_status check_overlaps(const epf_gate_args *args) {
+    const unsigned input = EPF_INPUT | EPF_ROWWISE, output = EPF_OUTPUT | EPF_ROWWISE;
+    epf_regions regions;
+    regions.count = 0;
+    epf_add_matrix(&regions, "weights", output, args->weights, args->tokens, args->topk,
+                   sizeof(float), args->weights_stride);
+    epf_add_matrix(&regions, "ids", args->ids_given ? input : output, args->ids, args->tokens,
+                   args->topk, epf_dtype_bytes(args->ids_dtype), args->ids_stride);
+    epf_add_matrix(&regions, "logits", input, args->logits, args->tokens, args->experts,
+                   epf_dtype_bytes(args->logits_dtype), args->logits_stride);
+    epf_add_vector(&regions, "bias", EPF_INPUT, args->bias, args->experts,
+                   epf_dtype_bytes(args->bias_dtype));
+    epf_add_vector(&regions, "expert_scale", EPF_INPUT, args->expert_scale, args->experts,
+                   epf_dtype_bytes(args->expert_scale_dtype));
+    return epf_require_apart(&regions);
+}
+
 // A row's best logit scores at least 1 / E. If it is among the chosen, an epsilon and a floor far
 // below that change nothing, and the chosen experts' own sum is the only divisor.
 static bool row_sum_cancels(const epf_gate_problem *problem) {
@@ -106,6 +125,7 @@ epf_status epf_gate_check(const epf_gate_args *args, epf_gate_problem *problem) 
     EPF_TRY(check_arrays(ours));
     if (ours->ids_given)
         ours->bias = NULL;
+    EPF_TRY(check_overlaps(ours));
     problem->group_size = ours->experts / ours->groups;
     problem->ranks_logits = !ours->bias && ours->group_score == EPF_GROUP_SCORE_MAX;
     problem->row_sum_cancels = ours->score == EPF_SCORE_SOFTMAX && row_sum_cancels(problem);

@@ -269,6 +269,8 @@ static void bad_arguments_are_refused(void) {
     CHECK_REFUSED(epf_dense_to_lists, bitmap, work.on_device.map, "both set");
     CHECK_REFUSED(epf_gather_from_dense, probabilities, NULL, "probabilities is NULL");
     CHECK_REFUSED(epf_gather_from_dense, weights, NULL, "weights is NULL");
+    CHECK_REFUSED(epf_lists_to_dense, map, work.on_device.ids, "overlaps ids");
+    CHECK_REFUSED(epf_dense_to_lists, weights, work.on_device.ids, "overlaps weights");
     epf_convert_args empty = shape_of(0, 1, 1);
     for (int kind = 0; kind < CONVERSION_KINDS; kind++)
         CHECK_OK(conversion_kinds[kind].run(&empty, work.stream));

@@ -158,6 +158,7 @@ static void bad_arguments_are_refused(void) {
     CHECK_REFUSED(ids_dtype, EPF_FLOAT32, "ids_dtype is float32");
     CHECK_REFUSED(rank_counts, (void *)((char *)cells + 1), "rank_counts is at");
     CHECK_REFUSED(rank_map_stride, 1, "rank_map_stride is 1");
+    CHECK_REFUSED(rank_map, (uint8_t *)cells + 7, "overlaps ids");
 }
 
 int main(int argc, char **argv) {

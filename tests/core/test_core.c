@@ -1,9 +1,11 @@
-// Number formats and size-led structs.
+// Number formats, size-led structs and overlaps.
 #include "check.h"
 #include "core/fp8.h"
+#include "core/overlap.h"
 #include "core/status.h"
 
 #include <math.h>
+#include <string.h>
 
 typedef struct format {
     float (*widen)(uint32_t code);
@@ -90,12 +92,73 @@ static void structs_of_other_versions(void) {
     CHECK_FAILS(epf_read_struct(ours, sizeof ours, NULL, "args"), EPF_ERROR_ARGUMENT, "NULL");
 }
 
+static int64_t below(uint64_t *seed, int limit) {
+    *seed = *seed * 6364136223846793005u + 1442695040888963407u;
+    return (int64_t)(*seed >> 33) % limit;
+}
+
+static void mark(char *bytes, const epf_region *region, char bit) {
+    for (int64_t at = 0; at < region->counts[0] * region->counts[1] * region->counts[2]; at++) {
+        int64_t offset = (int64_t)region->begin, rest = at;
+        for (int dim = 0; dim < EPF_REGION_DIMS; rest /= region->counts[dim++])
+            offset += rest % region->counts[dim] * region->strides[dim];
+        for (int64_t byte = 0; byte < region->bytes; byte++)
+            bytes[offset + byte] = (char)(bytes[offset + byte] | bit);
+    }
+}
+
+static void overlaps_are_found_exactly(void) {
+    uint64_t seed = 1;
+    int refused = 0, trials = 20000;
+    for (int trial = 0; trial < trials; trial++) {
+        char bytes[512] = {0};
+        epf_regions regions = {0};
+        for (int nth = 0; nth < 2; nth++) {
+            epf_region region = {.name = "array", .use = nth ? EPF_INPUT : EPF_OUTPUT};
+            region.begin = 1 + (uintptr_t)below(&seed, 60);
+            region.bytes = 1 + below(&seed, 4);
+            for (int dim = 0; dim < EPF_REGION_DIMS; dim++) {
+                region.counts[dim] = below(&seed, 8) ? 1 + below(&seed, 4) : 0;
+                region.strides[dim] = below(&seed, 40);
+            }
+            mark(bytes, &region, (char)(1 << nth));
+            epf_add_region(&regions, &region);
+        }
+        bool shared = memchr(bytes, 3, sizeof bytes);
+        CHECK_THAT((epf_require_apart(&regions) != EPF_OK) == shared, "trial %d", trial);
+        refused += shared;
+    }
+    CHECK(refused > trials / 10 && refused < trials - trials / 10);
+}
+
+// Of an output [4, 2] at column `shift` of an input [4, `columns`], both with a stride of 8.
+static bool passes(unsigned output, unsigned input, int shift, int columns) {
+    static float cells[64];
+    epf_regions regions = {0};
+    epf_add_matrix(&regions, "output", output, cells + 8 + shift, 4, 2, sizeof *cells, 8);
+    epf_add_matrix(&regions, "input", input, cells + 8, 4, columns, sizeof *cells, 8);
+    return epf_require_apart(&regions) == EPF_OK;
+}
+
+static void some_overlaps_are_harmless(void) {
+    CHECK(!passes(EPF_OUTPUT, EPF_STAGE_1, 0, 2) && passes(EPF_INPUT, EPF_INPUT, 0, 2));
+    CHECK(passes(EPF_STAGE_2 | EPF_WRITTEN, EPF_STAGE_1, 0, 2));
+    unsigned output = EPF_OUTPUT | EPF_ELEMENTWISE, input = EPF_INPUT | EPF_ELEMENTWISE;
+    CHECK(passes(output, input, 0, 2) && !passes(output, output, 0, 2));
+    CHECK(!passes(output, input, 1, 2) && !passes(output, input, 8, 2));
+    output = EPF_OUTPUT | EPF_ROWWISE, input = EPF_INPUT | EPF_ROWWISE;
+    CHECK(passes(output, input, 6, 8) && passes(output, input, -1, 7));
+    CHECK(!passes(output, input, 7, 8) && !passes(output, input, -1, 8));
+}
+
 int main(int argc, char **argv) {
     static const test_case cases[] = {
         CASE(every_code_rounds_to_nearest_even),
         CASE(known_codes),
         CASE(fp8_scales),
         CASE(structs_of_other_versions),
+        CASE(overlaps_are_found_exactly),
+        CASE(some_overlaps_are_harmless),
     };
     return run_cases(argc, argv, cases, EPF_COUNT_OF(cases));
 }

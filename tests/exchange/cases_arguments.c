@@ -162,6 +162,38 @@ static void refuse_combines(const test_trial *trial) {
     }
 }
 
+static void *mutable(const void *input) {
+    return (void *)input;
+}
+
+static void refuse_overlaps(const test_trial *trial) {
+    arguments it;
+    epf_dispatch_args *out = &it.dispatch;
+    epf_combine_args *back = &it.combine;
+    epf_combine_backward_args *grads = &it.combine_backward;
+    REFUSES(dispatch, out->output = mutable(out->input), "overlaps input");
+    REFUSES(dispatch, out->output_scales = out->output, "overlaps output_scales");
+    REFUSES(dispatch, out->input = it.handle.memory, "overlaps");
+    REFUSES(dispatch, it.receipt.expert_counts = mutable(out->input), "overlaps input");
+    REFUSES(prepare, it.receipt.row_ranks = it.receipt.row_tokens, "overlaps receipt.row_tokens");
+    REFUSES(prepare, it.routing.ids = it.handle.memory, "overlaps routing.ids");
+    REFUSES(combine, back->output = mutable(back->input), "overlaps input");
+    REFUSES(combine, back->identity = (char *)back->output + 16, "overlaps identity");
+    REFUSES(combine, back->addends[1] = (char *)back->output + 512, "the very same rows");
+    REFUSES(combine_backward, grads->grad_output = grads->grad_input, "overlaps grad_output");
+    REFUSES(combine_backward, back->input = grads->grad_input, "overlaps forward.input");
+    REFUSES(combine_backward, grads->grad_weights = mutable(back->identity),
+            "overlaps forward.identity");
+    REFUSES(dispatch_backward,
+            it.dispatch_backward.grad_input = mutable(it.dispatch_backward.grad_output),
+            "overlaps grad_output");
+    REFUSES(dispatch_backward,
+            it.dispatch_backward.grad_row_weights = it.dispatch_backward.grad_input,
+            "overlaps grad_row_weights");
+    EXPECT_RETURNS(epf_return_weights(it.group, &it.handle, NULL, it.handle.memory, me.stream),
+                   EPF_ERROR_ARGUMENT, "overlaps handle.memory");
+}
+
 static void bad_arguments(void) {
     test_team team;
     team_open(&team, usual_config());
@@ -175,6 +207,7 @@ static void bad_arguments(void) {
     refuse_routings(trial);
     refuse_dispatches(trial);
     refuse_combines(trial);
+    refuse_overlaps(trial);
     EXPECT_RETURNS(epf_dispatch(team.group, NULL, &trial->dispatch, me.stream), EPF_ERROR_ARGUMENT,
                    "handle");
     EXPECT_RETURNS(epf_combine(team.group, &trial->handle, NULL, me.stream), EPF_ERROR_ARGUMENT,
@@ -203,6 +236,36 @@ static void regime_left_out(void) {
         REFUSES(combine, it.combine.reduction = EPF_REDUCE_INVARIANT, "invariant");
     trial_run(trial);
     trial_free(trial);
+    team_close(&team);
+}
+
+static void handle_defaults(void) {
+    test_team team;
+    bool fast = me.regime == EPF_LOW_LATENCY;
+    epf_group_config config = usual_config();
+    config.max_tokens = fast ? config.max_tokens : 0;
+    team_open(&team, config);
+    for (epf_layout layout = 0; layout <= EPF_LAYOUT_BY_TOKEN; layout++) {
+        epf_handle handle = {.size = sizeof handle, .layout = layout, .tokens = 8, .tag = 5};
+        handle.alignment = 4;
+        size_t bytes = 0;
+        EXPECT_OK(epf_handle_init(team.group, &handle));
+        EXPECT_OK(epf_handle_bytes(team.group, &handle, &bytes));
+        EXPECT(handle.regime == me.regime && handle.topk == config.max_topk && handle.tag == 5);
+        EXPECT(handle.memory_bytes == bytes && handle.layout == layout && !handle.memory);
+        int64_t tokens = me.ranks * (fast ? config.max_tokens : 8);
+        int64_t local = config.experts / me.ranks + (me.rank < config.experts % me.ranks);
+        int64_t packed = tokens * epf_min(handle.topk, local) + 3 * local;
+        EXPECT(handle.capacity == (layout == EPF_LAYOUT_PACKED ? packed : tokens));
+    }
+    // A caller from before the tag: what it chose stays, and nothing is written past its struct.
+    epf_handle old = {.size = offsetof(epf_handle, tag), .topk = 1, .capacity = 3, .tag = 9};
+    EXPECT_OK(epf_handle_init(team.group, &old));
+    EXPECT(old.topk == 1 && old.capacity == 3 && old.memory_bytes > 0 && old.tag == 9);
+    old.tokens = -1;
+    EXPECT_RETURNS(epf_handle_init(team.group, &old), EPF_ERROR_ARGUMENT, "tokens is -1");
+    EXPECT_RETURNS(epf_handle_init(team.group, NULL), EPF_ERROR_ARGUMENT, "handle");
+    EXPECT_RETURNS(epf_handle_init(NULL, &old), EPF_ERROR_ARGUMENT, "group");
     team_close(&team);
 }
 
@@ -247,6 +310,7 @@ static void calls_out_of_order(void) {
 const exchange_case argument_cases[] = {
     EXCHANGE_CASE(bad_arguments, EACH_REGIME | WHOLE_CALLS, 2),
     EXCHANGE_CASE(regime_left_out, EACH_REGIME | WHOLE_CALLS, 2),
+    EXCHANGE_CASE(handle_defaults, EACH_REGIME, 2),
     EXCHANGE_CASE(calls_out_of_order, LOW_LATENCY | WHOLE_CALLS, 2),
     {0},
 };

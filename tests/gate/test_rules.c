@@ -197,6 +197,9 @@ static void bad_calls_are_refused_and_write_nothing(void) {
     REFUSES(args.ids_stride = 2, "ids_stride is 2");
     REFUSES(args.bias = (const char *)args.bias + 2, "aligned to its float32");
     REFUSES((args.ids = (char *)args.ids + 4, args.ids_dtype = EPF_INT64), "aligned to its int64");
+    REFUSES(args.ids = args.weights, "overlaps ids");
+    REFUSES((args.weights = (float *)args.logits, args.weights_stride = 3), "overlaps logits");
+    REFUSES(args.bias = args.weights, "overlaps bias");
     call.arrays[GATE_WEIGHTS].rows = call.arrays[GATE_IDS].rows = 0;
     fixture_download(&call);
     fixture_destroy(&call);

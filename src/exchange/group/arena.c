@@ -16,6 +16,7 @@ struct epf_arena {
     int64_t bytes;
     block *blocks; // those in use, by address
     size_t count, room;
+    block offered; // spans the offers of all steps that are not known to have ended
 };
 
 epf_status epf_arena_create(char *base, int64_t bytes, epf_arena **arena) {
@@ -53,31 +54,59 @@ static block gap_before(const epf_arena *arena, size_t at) {
                    at < arena->count ? arena->blocks[at].start : arena->bytes};
 }
 
-// The smallest gap that fits, which keeps the large ones for the large buffers of later steps.
-static epf_status find_gap(const epf_arena *arena, size_t bytes, size_t *place) {
+void epf_arena_note_offer(epf_group *group, int64_t start, int64_t bytes) {
+    // A broken group's steps post no offers.
+    if (epf_group_is_broken(group))
+        return;
+    epf_arena *arena = group->arena;
+    block offer = {start / EPF_ARENA_ALIGNMENT * EPF_ARENA_ALIGNMENT,
+                   epf_round_up(start + bytes, EPF_ARENA_ALIGNMENT)};
+    pthread_mutex_lock(&arena->lock);
+    block known = arena->offered.end ? arena->offered : offer;
+    arena->offered = (block){epf_min(known.start, offer.start), epf_max(known.end, offer.end)};
+    pthread_mutex_unlock(&arena->lock);
+}
+
+void epf_arena_forget_offers(epf_group *group) {
+    pthread_mutex_lock(&group->arena->lock);
+    group->arena->offered = (block){0};
+    pthread_mutex_unlock(&group->arena->lock);
+}
+
+// The smallest gap outside `held` that fits, which keeps the large ones for the large buffers of
+// later steps.
+static epf_status find_gap(const epf_arena *arena, block held, size_t bytes, size_t *place,
+                           int64_t *start) {
     int64_t best = INT64_MAX, largest = 0, unused = 0;
     for (size_t at = 0; at <= arena->count; at++) {
         block gap = gap_before(arena, at);
-        int64_t length = gap.end - gap.start;
-        unused += length;
-        largest = epf_max(largest, length);
-        if ((size_t)length >= bytes && length < best) {
-            best = length;
-            *place = at;
+        const block pieces[] = {{gap.start, epf_min(gap.end, held.start)},
+                                {epf_max(gap.start, held.end), gap.end}};
+        for (const block *piece = pieces; piece < pieces + EPF_COUNT_OF(pieces); piece++) {
+            int64_t length = epf_max(piece->end - piece->start, 0);
+            unused += length;
+            largest = epf_max(largest, length);
+            if ((size_t)length >= bytes && length < best) {
+                best = length;
+                *place = at;
+                *start = piece->start;
+            }
         }
     }
     if (best != INT64_MAX)
         return EPF_OK;
     return EPF_FAIL(EPF_ERROR_MEMORY,
                     "the arena has no room for %zu bytes: %" PRId64 " of its %" PRId64
-                    " are free, %" PRId64 " in one piece; free some, or raise arena_bytes",
-                    bytes, unused, arena->bytes, largest);
+                    " are free, %" PRId64 " in one piece; %s",
+                    bytes, unused, arena->bytes, largest,
+                    held.end ? "what a late peer may still reach is held until a reset or mask"
+                             : "free some, or raise arena_bytes");
 }
 
-static epf_status take(epf_arena *arena, size_t bytes, void **memory) {
+static epf_status take(epf_arena *arena, bool broken, size_t bytes, void **memory) {
     size_t at = 0;
-    EPF_TRY(find_gap(arena, bytes, &at));
-    int64_t start = gap_before(arena, at).start;
+    int64_t start = 0;
+    EPF_TRY(find_gap(arena, broken ? arena->offered : (block){0}, bytes, &at, &start));
     if (arena->count == arena->room) {
         size_t room = 2 * arena->room + 16;
         block *blocks = realloc(arena->blocks, room * sizeof *blocks);
@@ -111,7 +140,7 @@ epf_status epf_group_alloc(epf_group *group, size_t bytes, void **memory) {
     if (bytes == 0)
         return EPF_OK;
     pthread_mutex_lock(&group->arena->lock);
-    epf_status status = take(group->arena, bytes, memory);
+    epf_status status = take(group->arena, epf_group_is_broken(group), bytes, memory);
     pthread_mutex_unlock(&group->arena->lock);
     return status;
 }

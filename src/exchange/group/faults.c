@@ -59,6 +59,13 @@ bool epf_has_timed_out(const epf_group *group) {
     return __atomic_load_n(&group->watch->faults[EPF_FAULT_TIMEOUT].step, __ATOMIC_ACQUIRE) != 0;
 }
 
+bool epf_group_is_broken(const epf_group *group) {
+    for (epf_fault_kind kind = 0; epf_fault_is_sticky(kind); kind++)
+        if (__atomic_load_n(&group->watch->faults[kind].step, __ATOMIC_ACQUIRE))
+            return true;
+    return false;
+}
+
 epf_status epf_group_get_silent_ranks(const epf_group *group, bool *silent) {
     EPF_REQUIRE(group, "group is NULL");
     EPF_REQUIRE(silent, "silent is NULL");
