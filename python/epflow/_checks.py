@@ -7,6 +7,7 @@ from torch import Tensor
 from .errors import ArgumentError
 
 TAG_LIMIT = 2**63
+_INTEGERS = (int, np.integer, torch.SymInt)
 
 
 def require_tensors(**named: object) -> None:
@@ -43,7 +44,7 @@ def require_size(name: str, value: object, least: int) -> int:
 
 
 def require_tag(tag: object) -> int:
-    if isinstance(tag, bool) or not isinstance(tag, int | np.integer | torch.SymInt):
+    if isinstance(tag, bool) or not isinstance(tag, _INTEGERS):
         raise TypeError(f"tag is {tag!r}; it must be an int")
     # A subclass of int, such as DynamicInt, may be slow to compare.
     value: int = tag if isinstance(tag, torch.SymInt) else int(tag)  # type: ignore[assignment]

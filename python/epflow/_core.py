@@ -17,7 +17,7 @@ from torch.compiler import is_compiling
 
 from . import _native
 from ._allocator import allocator_for
-from .errors import ArgumentError, Error, OutOfMemoryError
+from .errors import ArgumentError, CapacityError, Error, OutOfMemoryError
 from .handle import BY_TOKEN, HIGH_THROUGHPUT, LOW_LATENCY, PADDED, QUANTIZATIONS, Shape
 
 _FP8_BLOCK = 128
@@ -98,6 +98,14 @@ class Core:
         function, *arguments = _REFUSALS[call]
         with contextlib.suppress(Error, TypeError):
             function(self.native, Shape(regime, PADDED, 0, 0, 0, 0, 0), None, *arguments)
+
+    def end_overflowed_step(self, next_call: str, regime: int) -> None:
+        """In low latency only the rank that lacks room fails, and its peers go on to `next_call`.
+
+        The exception takes this rank out of the step, so it refuses that call now.
+        """
+        if regime == LOW_LATENCY:
+            self.refuse_now(next_call, regime)
 
     def arena_tensor(
         self, sizes: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()
@@ -190,7 +198,7 @@ class Core:
             case "row_weights":
                 return (*rows, shape.topk) if shape.layout == BY_TOKEN else rows, torch.float32
             case "row_ids" if shape.layout == BY_TOKEN:
-                return (*rows, shape.topk), ids.dtype
+                return (*rows, shape.topk), torch.int64 if ids.dtype is torch.bool else ids.dtype
             case "send_tokens" | "send_choices":
                 return (shape.tokens * min(ranks, shape.topk),), torch.int32
             case "token_ranks":
@@ -251,10 +259,14 @@ class Core:
             self.refuse_dispatch(shape.regime, ids is not None)
             raise
         assert memory is not None
-        kept = _native.dispatch(
-            self.native, shape, memory, ids, weights, statistics, receipt, totals,
-            x, scales, out, out_scales, quantization, wait,
-        )  # fmt: skip
+        try:
+            kept = _native.dispatch(
+                self.native, shape, memory, ids, weights, statistics, receipt, totals,
+                x, scales, out, out_scales, quantization, wait,
+            )  # fmt: skip
+        except CapacityError:
+            self.end_overflowed_step("combine", shape.regime)
+            raise
         return out, out_scales, memory, receipt, kept
 
     def combine(

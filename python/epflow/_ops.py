@@ -12,6 +12,7 @@ from torch import Tensor
 
 from . import _native, _torch_private
 from ._core import Core, Storage
+from .errors import UnavailableError
 from .handle import BY_TOKEN, EXACT, Shape
 
 _library = torch.library.Library("epflow", "FRAGMENT")
@@ -49,8 +50,34 @@ def _refuse(empty: Tensor, key: str, call: str, regime: int) -> Tensor:
     return empty.new_empty(0)
 
 
+# ---- backward passes ----
+
+
+class _FirstDerivative(torch.autograd.Function):
+    """A backward operator whose results raise if they are differentiated again."""
+
+    @staticmethod
+    def forward(ctx: Any, operator: Any, weights: Tensor | None, *arguments: Any) -> Any:
+        return operator(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise UnavailableError(
+            "epflow's dispatch and combine have no second derivative; differentiate only once "
+            "through them"
+        )
+
+
+def _run_backward(operator: Any, weights: Tensor | None, *arguments: Any) -> Any:
+    """`weights` are the routing's, on which the results depend through the handle's memory."""
+    if torch.is_grad_enabled():  # under create_graph=True
+        return _FirstDerivative.apply(operator, weights, *arguments)  # type: ignore[no-untyped-call]
+    return operator(*arguments)
+
+
 # ---- dispatch ----
 # It returns the rows, the link, the scales if any, and when routing the memory and the receipt.
+# With a dense map for `ids` it reads `probabilities`, and `weights` only take their gradient.
 
 
 def _dispatch_results(
@@ -68,6 +95,7 @@ def _dispatch_shapes(
     x: Tensor, weights: Tensor | None, link: Tensor | None, ids: Tensor | None,
     memory: Tensor | None, scales: Tensor | None, statistics: Tensor | None, key: str,
     sizes: list[int], fields: str, quantization: int, invariant: bool, flags: list[bool],
+    probabilities: Tensor | None,
 ) -> list[Tensor]:  # fmt: skip
     core, shape, storage = Core.by_key[key], Shape(*sizes), Storage(*flags)
     measures = isinstance(shape.capacity, int) and shape.capacity == EXACT
@@ -87,8 +115,10 @@ def _dispatch(
     x: Tensor, weights: Tensor | None, link: Tensor | None, ids: Tensor | None,
     memory: Tensor | None, scales: Tensor | None, statistics: Tensor | None, key: str,
     sizes: list[int], fields: str, quantization: int, invariant: bool, flags: list[bool],
+    probabilities: Tensor | None,
 ) -> list[Tensor]:  # fmt: skip
     core, shape = Core.by_key[key], Shape(*sizes)
+    weights = weights if probabilities is None else probabilities
     if ids is not None and shape.capacity == EXACT:
         shape = shape.with_capacity(core.measure(ids, shape)[0])
     rows, scales, memory, receipt, _ = core.dispatch(
@@ -99,7 +129,7 @@ def _dispatch(
 
 
 def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    x, _, _, ids, memory, scales, _, key, sizes, fields, quantization, invariant, _ = inputs
+    x, _, _, ids, memory, scales, _, key, sizes, fields, quantization, invariant, *_ = inputs
     rows, names = output[0], fields.split()
     ctx.core = Core.by_key[key]  # keeps the group alive
     ctx.shape = Shape(*sizes).with_capacity(rows.shape[-2])
@@ -117,9 +147,10 @@ def _differentiate_dispatch(ctx: Any, grads: list[Tensor | None]) -> tuple[Tenso
     if grad_rows is None:
         grad_rows = memory.new_zeros(ctx.rows_shape, dtype=ctx.dtype)
     grad_row_weights = None if ctx.row_weights_at is None else grads[ctx.row_weights_at]
-    grad_x, grad_weights = torch.ops.epflow.dispatch_backward(
-        grad_rows, grad_row_weights, memory, ctx.core.key, list(ctx.shape), ctx.invariant
-    )
+    grad_x, grad_weights = _run_backward(
+        torch.ops.epflow.dispatch_backward, None,
+        grad_rows, grad_row_weights, memory, ctx.core.key, list(ctx.shape), ctx.invariant,
+    )  # fmt: skip
     wants_weights, wants_link = ctx.needs_input_grad[1:3]
     grad_link = grad_weights.new_zeros(0) if wants_link else None
     return grad_x, grad_weights if wants_weights else None, grad_link, *_no_grads(ctx, 3)
@@ -178,13 +209,14 @@ def _combine(
 def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     rows, weights, _, identity, _, _, memory, key, sizes, given, weighted, *modes = inputs
     ctx.core = Core.by_key[key]  # keeps the group alive
+    ctx.weights = weights  # never read, so that the caller may change a routing's in place
     ctx.arguments = (key, sizes, weighted, *modes)
     ctx.save_for_backward(rows if weighted else None, weights if given else None, identity, memory)
 
 
 def _differentiate_combine(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grad_rows, grad_weights, grad_identity = torch.ops.epflow.combine_backward(
-        grad, *ctx.saved_tensors, *ctx.arguments
+    grad_rows, grad_weights, grad_identity = _run_backward(
+        torch.ops.epflow.combine_backward, ctx.weights, grad, *ctx.saved_tensors, *ctx.arguments
     )
     grads = (grad_rows, grad_weights, grad_weights.new_zeros(0), grad_identity, grad, grad)
     wanted = (
@@ -223,7 +255,7 @@ _define("refuse(Tensor empty, str key, str call, int regime) -> Tensor", _refuse
 _define(
     "dispatch(Tensor x, Tensor? weights, Tensor? link, Tensor? ids, Tensor? memory, Tensor? scales,"
     " Tensor? statistics, str key, SymInt[] sizes, str fields, int quantization, bool invariant,"
-    " bool[] flags) -> Tensor[]",
+    " bool[] flags, Tensor? probabilities) -> Tensor[]",
     _dispatch,
     _dispatch_shapes,
 )

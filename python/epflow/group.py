@@ -10,7 +10,7 @@ from . import _native, _ops  # noqa: F401 (importing _ops defines the operators)
 from ._checks import TAG_LIMIT, require_device, require_dimensions, require_size, require_tag
 from ._core import Storage
 from ._member import Member
-from .errors import ArgumentError
+from .errors import ArgumentError, CapacityError
 from .handle import (
     EXACT,
     HIGH_THROUGHPUT,
@@ -40,6 +40,21 @@ def _needs_grad(*tensors: Tensor | None) -> bool:
 def _widen(weights: Tensor | None) -> Tensor | None:
     narrow = getattr(weights, "dtype", None) in (torch.bfloat16, torch.float16)
     return weights.float() if weights is not None and narrow else weights
+
+
+def _list_weights(ids: Tensor | None, weights: Tensor | None, topk: int) -> Tensor | None:
+    """Gives the weights as [T, K], the form in which their gradient comes."""
+    if ids is None or weights is None or ids.dtype is not torch.bool:
+        return weights
+    if require_dimensions("weights", weights, 2, "[tokens, experts]").shape != ids.shape:
+        raise ArgumentError(
+            f"weights has shape {list(weights.shape)}; it must be the map's, {list(ids.shape)}"
+        )
+    if not _needs_grad(weights):
+        return None
+    # What was not chosen, or is dropped as a choice too many, lands in a spare column.
+    columns = (ids.cumsum(1) - 1).where(ids, topk).clamp(max=topk)
+    return weights.new_zeros(ids.shape[0], topk + 1).scatter(1, columns, weights)[:, :topk]
 
 
 def _require_handle(handle: Handle) -> Shape:
@@ -75,7 +90,14 @@ class Group(Member):
         self, ids: Tensor | None, low_latency: bool, layout: str, capacity: int | None,
         alignment: int, sms: int, tag: int,
     ) -> Shape:  # fmt: skip
-        tokens, topk = require_dimensions("ids", ids, 2, "[tokens, k]").shape
+        ids = require_dimensions("ids", ids, 2, "[tokens, k]")
+        tokens, topk = ids.shape
+        if ids.dtype is torch.bool:
+            if topk != (columns := self.experts + self.identity_experts):
+                raise ArgumentError(
+                    f"ids is a map of {topk} columns; it must have {columns}, one for each expert"
+                )
+            topk = self.topk
         if layout not in LAYOUTS:
             raise ArgumentError(f"layout is {layout!r}; it must be one of {list(LAYOUTS)}")
         if not 1 <= topk <= self.topk:
@@ -146,14 +168,18 @@ class Group(Member):
 
         Args:
             x: [T, H], of float32, float16, bfloat16 or any one-byte type.
-            ids: [T, K], of int32 or int64. -1 chooses nothing.
-            weights: [T, K], which combine applies. None: all 1.
+            ids: [T, K], of int32 or int64. -1 chooses nothing. Or a dense map: [T, E] of bool,
+                with further columns for identity experts. K is then the group's `topk`, and a
+                token's choices stand in the order of their ids.
+            weights: In the shape of `ids`, which combine applies. None: all 1.
             handle: In place of `ids`, a routing to follow again, with its regime, layout and tag.
             low_latency: Rows leave at once, without an exchange of counts. For decoding.
             layout: "packed" is [capacity, H], expert after expert; "padded" is [L, capacity, H];
                 "by_token" is [capacity, H], one row for each token that chose a local expert.
             capacity: None, in high throughput, waits on the host for the exact size, and all ranks
                 must then pass None. In low latency it gives room for any routing without repeats.
+                If more rows come in low latency, this rank raises `errors.CapacityError`, and its
+                peers raise `errors.PeerError` in their combine.
             alignment: Packed experts begin at multiples of it, with zero rows between them.
             quantize: Sends float8_e4m3fn, with `handle.scales` for blocks of 128 channels.
             scales: [T, S], which travel with the rows of `x` and arrive as `handle.scales`.
@@ -189,6 +215,7 @@ class Group(Member):
                     capacity = require_dimensions("out", out, dims, f"{dims}-dimensional").shape[-2]
                 shape = self._shape(ids, low_latency, layout, capacity, alignment, sms, tag)
                 weights = _widen(weights)
+                listed = _list_weights(ids, weights, shape.topk)
                 memory, link, exact = None, None, measures and shape.layout != PADDED
             else:
                 shape = _require_handle(handle)
@@ -198,7 +225,7 @@ class Group(Member):
                     )
                 if require_tag(tag) not in (0, shape.tag):
                     raise ArgumentError(f"tag is {tag}, but the handle's is {shape.tag}")
-                memory, link, exact = handle._memory, handle._link, handle._exact
+                memory, link, exact, listed = handle._memory, handle._link, handle._exact, None
             if record:
                 link = self._anchor if link is None else link
             learns = _needs_grad(x, weights, link)
@@ -221,9 +248,10 @@ class Group(Member):
         found = None
         if as_operator:
             flags = [not compiles, learns and not exact, bool(column_major_scales)]
+            dense = None if weights is None or listed is weights else weights.detach()
             rows, link, *rest = torch.ops.epflow.dispatch(
-                x, weights, link, ids, memory, scales, statistics, self._core.key, list(shape),
-                " ".join(fields), quantization, self.invariant, flags,
+                x, listed, link, ids, memory, scales, statistics, self._core.key, list(shape),
+                " ".join(fields), quantization, self.invariant, flags, dense,
             )  # fmt: skip
             out_scales = None
             if quantization or scales is not None:
@@ -244,9 +272,9 @@ class Group(Member):
                 inputs = (x, scales, ids, weights, statistics, totals, kept)
                 self._open[memory.data_ptr()] = False, (inputs, rows, out_scales, memory, found)
         if handle is not None:
-            found, weights = handle.receipt, handle._weights
+            found, listed = handle.receipt, handle._weights
         assert memory is not None and found is not None
-        return rows, Handle(shape, memory, found, weights, exact, out_scales, link)
+        return rows, Handle(shape, memory, found, listed, exact, out_scales, link)
 
     def combine(
         self,
@@ -274,6 +302,9 @@ class Group(Member):
             out: Where to put the result.
             wait: False, in low latency, only sends; `receive(handle)` then completes the result.
         """
+        if getattr(handle, "_combine_refused", False):
+            handle._combine_refused = False
+            raise ArgumentError("the handle holds no routing, as its dispatch lacked capacity")
         try:
             shape = _require_handle(handle)
             if shape.layout == PADDED:
@@ -325,7 +356,14 @@ class Group(Member):
         if address not in self._open:
             raise ArgumentError("handle has no open call; receive follows one with wait=False")
         combines, _arrays = self._open.pop(address)
-        _native.receive(self._native, shape, handle._memory, combines)
+        try:
+            _native.receive(self._native, shape, handle._memory, combines)
+        except CapacityError:
+            # Beside another open call, the peers' next one need not be this handle's combine.
+            if not combines and not self._open:
+                self._core.end_overflowed_step("combine", shape.regime)
+                handle._combine_refused = True
+            raise
 
     def measure(
         self,
@@ -368,6 +406,7 @@ class Group(Member):
         try:
             shape = self._shape(ids, low_latency, layout, capacity, alignment, sms, tag)
             weights = _widen(weights)
+            listed = _list_weights(ids, weights, shape.topk)
             fields = _field_names(receipt)
             if "row_weights" in fields and _needs_grad(weights):
                 raise ArgumentError("row_weights are differentiable only if dispatch returns them")
@@ -375,8 +414,12 @@ class Group(Member):
         except Exception:
             self._core.refuse_prepare(LOW_LATENCY if low_latency else HIGH_THROUGHPUT)
             raise
-        _native.prepare(self._native, shape, memory, ids, weights, statistics, found, totals)
-        return Handle(shape, memory, found, weights, measures and shape.layout != PADDED)
+        try:
+            _native.prepare(self._native, shape, memory, ids, weights, statistics, found, totals)
+        except CapacityError:
+            self._core.end_overflowed_step("follow", shape.regime)
+            raise
+        return Handle(shape, memory, found, listed, measures and shape.layout != PADDED)
 
     def return_weights(self, row_weights: Tensor, handle: Handle) -> Tensor:
         """Carries a float32 for each choice home, from the shape of "row_weights" to [T, K]."""

@@ -78,6 +78,8 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
     rows, weight, ends = ctx.saved_tensors
     product, grad = torch.ops.epflow.grouped_mm, grad.contiguous()
+    if weight.ndim == 2:  # this product gave a weight's gradient, so this is a second derivative
+        return product(weight, grad.mT, ends).T, product(rows.T, grad, ends), None
     grad_rows = product(grad, weight.mT, ends) if ctx.needs_input_grad[0] else None
     if not ctx.needs_input_grad[1]:
         return grad_rows, None, None

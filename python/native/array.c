@@ -53,13 +53,14 @@ static const struct element {
     {EPY_FLOAT64, EPF_DTYPE_NONE, kDLFloat, 64, "float64"},
     {EPY_INT32, EPF_INT32, kDLInt, 32, "int32"},
     {EPY_INT64, EPF_INT64, kDLInt, 64, "int64"},
+    {EPY_BOOL, EPF_BYTE, kDLBool, 8, "bool"},
     {EPY_BYTE, EPF_BYTE, kDLUInt, 8, "a one-byte type"},
     {0},
 };
 
 static epf_dtype check_dtype(epy_call *call, PyObject *object, const char *name, unsigned rule,
                              DLDataType type) {
-    if (type.bits * type.lanes == 8)
+    if (rule & EPY_BYTE && type.bits * type.lanes == 8)
         type = (DLDataType){kDLUInt, 8, 1};
     for (const struct element *at = elements; at->bit; at++)
         if (rule & at->bit && type.code == at->code && type.bits == at->bits && type.lanes == 1)

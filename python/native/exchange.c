@@ -12,23 +12,37 @@ static unsigned same_dtype(const epy_array *array) {
     return 1U << array->dtype;
 }
 
+// Ids of bool are a dense map, and the weights then have its shape.
 static epf_routing read_routing(epy_step *step, PyObject *ids_object, PyObject *weights_object,
                                 PyObject *statistics_object) {
-    epy_array ids = epy_at_home(step, ids_object, "ids", EPY_IDS, step->handle.topk);
-    epy_array weights = epy_choice_weights(step, weights_object, "weights", 0);
+    epy_array ids = epy_at_home(step, ids_object, "ids", EPY_IDS | EPY_BOOL, EPY_ANY);
+    bool dense = ids.dtype == EPF_BYTE;
+    int64_t columns = dense ? step->group->map_columns : step->handle.topk;
+    if (ids.shape[1] != columns)
+        epy_at_home(step, ids_object, "ids", EPY_IDS | EPY_BOOL, columns); // raises
+    epy_array weights =
+        epy_at_home(step, weights_object, "weights", EPY_FLOAT32 | EPY_OPTIONAL, columns);
     epy_array statistics =
         EPY_ARRAY(&step->call, statistics_object, "statistics", EPY_INT32 | EPY_OPTIONAL, EPY_ANY);
-    return (epf_routing){
-        .size = sizeof(epf_routing),
-        .ids = ids.data,
-        .ids_stride = ids.row_stride,
-        .ids_dtype = ids.dtype,
-        .weights = weights.data,
-        .weights_stride = weights.row_stride,
+    epf_routing routing = {
+        .size = sizeof routing,
         .statistics = statistics.data,
         .statistics_count =
             (int32_t)(statistics.shape[0] < INT32_MAX ? statistics.shape[0] : INT32_MAX),
     };
+    if (dense) {
+        routing.map = ids.data;
+        routing.map_stride = ids.row_stride;
+        routing.probabilities = weights.data;
+        routing.probabilities_stride = weights.row_stride;
+    } else {
+        routing.ids = ids.data;
+        routing.ids_stride = ids.row_stride;
+        routing.ids_dtype = ids.dtype;
+        routing.weights = weights.data;
+        routing.weights_stride = weights.row_stride;
+    }
+    return routing;
 }
 
 #define FIELD(name, rule)                                                                          \

@@ -82,7 +82,7 @@ void epy_read_bootstrap(epy_call *call, PyObject *rank, PyObject *ranks, PyObjec
     call->failed = !bootstrap->context;
 }
 
-static PyObject *wrap(epf_group *created, DLDevice device) {
+static PyObject *wrap(epf_group *created, const epf_group_config *config) {
     epy_group *group = calloc(1, sizeof *group);
     PyObject *capsule =
         group ? PyCapsule_New(group, capsule_name, destroy_capsule) : PyErr_NoMemory();
@@ -92,7 +92,9 @@ static PyObject *wrap(epf_group *created, DLDevice device) {
         return NULL;
     }
     group->group = created;
-    group->device = device;
+    bool on_cuda = config->backend == EPF_BACKEND_CUDA;
+    group->device = on_cuda ? (DLDevice){kDLCUDA, config->device} : (DLDevice){kDLCPU, 0};
+    group->map_columns = config->experts + config->identity_experts;
     group->info.size = sizeof group->info;
     atomic_init(&group->users, 1);
     atomic_init(&group->owners, 2);
@@ -160,8 +162,7 @@ static PyObject *create(PyObject *module, PyObject *const *objects, Py_ssize_t c
         return NULL;
     }
     Py_DECREF(none);
-    bool on_cuda = config.backend == EPF_BACKEND_CUDA;
-    return wrap(created, on_cuda ? (DLDevice){kDLCUDA, config.device} : (DLDevice){kDLCPU, 0});
+    return wrap(created, &config);
 }
 
 static PyObject *close_group(PyObject *module, PyObject *capsule) {

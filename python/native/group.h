@@ -11,6 +11,7 @@ typedef struct epy_group {
     epf_group *group;
     epf_group_info info;
     DLDevice device;
+    int32_t map_columns; // experts and identity experts
     // Arena tensors may die on any thread, and may outlive `close` and the capsule. `users` counts
     // them, plus one until `close`; at 0 the library's group goes. `owners` counts that group and
     // the capsule; at 0 this struct goes. Both are decremented with acquire-release ordering.

@@ -78,6 +78,7 @@ enum {
     EPY_BYTE = 1 << EPF_BYTE, // any type of one byte
     EPY_INT32 = 1 << EPF_INT32,
     EPY_INT64 = 1 << EPF_INT64,
+    EPY_BOOL = 1 << 14,    // its epf_dtype is EPF_BYTE
     EPY_FLOAT64 = 1 << 15, // has no epf_dtype
     EPY_FLOATS = EPY_FLOAT32 | EPY_FLOAT16 | EPY_BFLOAT16,
     EPY_IDS = EPY_INT32 | EPY_INT64,
