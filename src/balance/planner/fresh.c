@@ -241,16 +241,21 @@ static int32_t overlap(const epf_board *board, int32_t rank, int32_t place) {
 }
 
 void epf_fresh_align(epf_board *board) {
+    int32_t *kept = board->scratch.filled;
+    for (int32_t rank = 0; rank < board->ranks; rank++)
+        kept[rank] = overlap(board, rank, rank);
     for (int32_t rank = 0; rank < board->ranks; rank++) {
         const epf_zone *zone = &board->zones[board->rank_zone[rank]];
         int32_t slots = epf_board_rank_slots(board, rank);
         for (int32_t other = zone->first_rank; other < zone->end_rank; other++) {
             if (epf_board_rank_slots(board, other) != slots ||
                 overlap(board, rank, other) + overlap(board, other, rank) <=
-                    overlap(board, rank, rank) + overlap(board, other, other))
+                    kept[rank] + kept[other])
                 continue;
             for (int32_t at = 0; at < slots; at++)
                 epf_board_swap(board, board->first_slot[rank] + at, board->first_slot[other] + at);
+            kept[rank] = overlap(board, rank, rank);
+            kept[other] = overlap(board, other, other);
         }
     }
 }

@@ -12,12 +12,26 @@
 #define MIN_RELIEF 0.01
 // A move that rewrites no further slot counts as this much of one.
 #define FREE_COST 0.5
+// A move's search costs as much as the slots that it looks at, and there can be as many moves as
+// slots. So it looks at no more than the work that is left over MOVES_AHEAD, or at LEAST_WINDOW
+// slots, and at the whole zone only if that finds nothing. It ends once it has done twice WORK.
+// Work is counted in slots, not in time, so that all ranks make the same plan. Layers of up to 800
+// slots are always searched whole.
+#define WORK 2500000
+#define MOVES_AHEAD 1000
+#define LEAST_WINDOW 256
+// Whatever its window, a move takes one more unit of work for this many slots of the zone.
+#define SLOTS_PER_UNIT 32
+// The relief on more replicas' ranks than this is estimated from this many.
+#define MOST_REPLICAS 64
 
 typedef struct repair {
     epf_board *board;
     double level;
     int32_t max_moved;
     bool swaps_only; // set by the first split, which a handover would only undo
+    int64_t work;    // what is left
+    int32_t window;  // counts the windows that were searched, which take turns
 } repair;
 
 // `slot` takes `expert`, and with an `other` slot, hands it its own expert in return.
@@ -36,12 +50,13 @@ static double strain(const repair *state, double load) {
 static double relief_of_shift(const repair *state, int32_t expert, double shift) {
     const epf_board *board = state->board;
     double relief = 0;
-    for (int32_t slot = board->first_replica[expert]; slot != EPF_NO_SLOT;
-         slot = board->next_replica[slot]) {
+    int32_t slot = board->first_replica[expert];
+    for (int32_t seen = 0; slot != EPF_NO_SLOT && seen < MOST_REPLICAS; seen++) {
         double load = board->rank_load[board->slot_rank[slot]];
         relief += strain(state, load) - strain(state, load + shift);
+        slot = board->next_replica[slot];
     }
-    return relief;
+    return slot == EPF_NO_SLOT ? relief : relief * board->replicas[expert] / MOST_REPLICAS;
 }
 
 // One side of handing a slot to another expert: a load on the slot's rank, and the relief
@@ -180,20 +195,41 @@ static void offer_handovers(const repair *state, int32_t first_slot, int32_t end
     }
 }
 
+// One of `parts` runs of the zone's ranks, with one of as many runs of its experts.
+static epf_zone window_of(const epf_board *board, const epf_zone *zone, int32_t part,
+                          int32_t parts) {
+    int32_t first = zone->first_rank + epf_run_start(epf_zone_ranks(zone), parts, part);
+    int32_t end = zone->first_rank + epf_run_start(epf_zone_ranks(zone), parts, part + 1);
+    int32_t skipped = epf_run_start(zone->expert_count, parts, part);
+    return (epf_zone){.first_rank = first,
+                      .end_rank = end,
+                      .first_slot = board->first_slot[first],
+                      .end_slot = board->first_slot[end],
+                      .experts = zone->experts + skipped,
+                      .expert_count = epf_run_start(zone->expert_count, parts, part + 1) - skipped};
+}
+
 // Makes the best move that involves the heaviest rank; false if none is worth making.
-static bool relieve_heaviest(const repair *state) {
+static bool relieve_heaviest(repair *state) {
     epf_board *board = state->board;
     int32_t heavy = epf_board_heaviest(board, &board->whole);
     int32_t first = board->first_slot[heavy], end = board->first_slot[heavy + 1];
     const epf_zone *zone = &board->zones[board->rank_zone[heavy]];
+    int64_t most_slots = epf_max(state->work / MOVES_AHEAD, LEAST_WINDOW);
+    int32_t parts =
+        (int32_t)epf_min(epf_div_up(epf_zone_slots(zone), most_slots), epf_zone_ranks(zone));
     move best = {.slot = EPF_NO_SLOT, .worth = MIN_RELIEF * strain(state, board->rank_load[heavy])};
-    if (!state->swaps_only) {
-        offer_handovers(state, first, end, zone->experts, zone->expert_count, &best);
-        offer_handovers(state, zone->first_slot, zone->end_slot, &board->slot_expert[first],
-                        epf_min(end - first, zone->expert_count), &best);
+    for (int32_t tried = 0; tried < parts && best.slot == EPF_NO_SLOT; tried++) {
+        epf_zone window = window_of(board, zone, state->window++ % parts, parts);
+        state->work -= epf_zone_slots(&window) + epf_zone_slots(zone) / SLOTS_PER_UNIT;
+        if (!state->swaps_only) {
+            offer_handovers(state, first, end, window.experts, window.expert_count, &best);
+            offer_handovers(state, window.first_slot, window.end_slot, &board->slot_expert[first],
+                            epf_min(end - first, zone->expert_count), &best);
+        }
+        for (int32_t rank = window.first_rank; rank < window.end_rank; rank++)
+            offer_swaps(state, heavy, rank, &best);
     }
-    for (int32_t rank = zone->first_rank; rank < zone->end_rank; rank++)
-        offer_swaps(state, heavy, rank, &best);
     if (best.slot == EPF_NO_SLOT)
         return false;
     if (best.other == EPF_NO_SLOT)
@@ -262,7 +298,7 @@ static bool is_duplicate(const epf_board *board, int32_t slot) {
 }
 
 void epf_repair_improve(epf_board *board, int32_t max_moved, double bound) {
-    repair state = {.board = board, .level = bound};
+    repair state = {.board = board, .level = bound, .work = WORK};
     for (int32_t slot = 0; slot < board->slots && board->moved < max_moved; slot++)
         if (is_duplicate(board, slot))
             refill(&state, slot);
@@ -271,7 +307,8 @@ void epf_repair_improve(epf_board *board, int32_t max_moved, double bound) {
     double goal = bound * (1 + TOLERANCE), best_peak = epf_board_peak(board, &board->whole);
     state.max_moved = epf_max(max_moved, board->moved);
     epf_board_save(board, &board->whole, best);
-    for (int32_t round = 0; round < 2 * board->slots && best_peak > goal; round++) {
+    for (int32_t round = 0; round < 2 * board->slots && best_peak > goal && state.work > -WORK;
+         round++) {
         if (!relieve_heaviest(&state)) {
             if (board->moved >= state.max_moved || !split_heaviest_replica(&state))
                 break;

@@ -1,7 +1,10 @@
 """epflow.balance on arrays and tensors. The planner's own quality is tested in C."""
 
+import signal
 import subprocess
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -135,3 +138,29 @@ def test_refusals(change, error, words):
 def test_rebalance_experts_needs_equal_ranks():
     with pytest.raises(ValueError, match="num_replicas is 36; it must be a multiple of num_gpus"):
         balance.rebalance_experts(LOADS, 36, 1, 1, 8)
+
+
+def zipf_loads(seed, layers=1):
+    generator = np.random.default_rng(seed)
+    return np.stack([generator.permutation(1e6 / np.arange(1, 4097)) for _ in range(layers)])
+
+
+@pytest.mark.parametrize(("max_moved", "most_balance"), [(0.1, 1.02), (None, 1.002)])
+def test_the_largest_layer_is_replanned_quickly(max_moved, most_balance):
+    previous = balance.plan(zipf_loads(0), 16384, 1024)
+    start = time.process_time()
+    made = balance.plan(zipf_loads(1), 16384, 1024, previous=previous, max_moved=max_moved)
+    assert time.process_time() - start < 3  # a tenth of that is usual
+    assert made.balance[0] < most_balance and made.moved[0] < 16384 // 5
+
+
+def test_ctrl_c_ends_a_long_call():
+    loads, previous = zipf_loads(0, 200), np.tile(np.arange(4096), (200, 4))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    timer, start = threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]), time.process_time()
+    timer.start()
+    with pytest.raises(KeyboardInterrupt):
+        balance.plan(loads, 16384, 1024, previous=previous)
+    timer.join()
+    signal.signal(signal.SIGINT, before)
+    assert time.process_time() - start < 5
