@@ -14,7 +14,14 @@ from ._core import Core
 from ._deadline import Deadline, poll
 from ._followers import followers_of, reset_followers
 from ._store_gather import RESET, StoreAllGather
-from .bootstrap import Peers, allgather_for, expert_group, resolve_device, to_bootstrap
+from .bootstrap import (
+    Peers,
+    allgather_for,
+    allgather_for_creation,
+    expert_group,
+    resolve_device,
+    to_bootstrap,
+)
 from .errors import ArgumentError
 from .handle import HIGH_THROUGHPUT, LOW_LATENCY
 
@@ -90,7 +97,7 @@ class Member:
         # Counts resets, masks and rejoins, after which layers drop what a broken step left behind.
         self._resets = 0
         self.rank, self.ranks = bootstrap.rank, bootstrap.ranks
-        allgather = allgather_for(bootstrap, _CREATE, self._deadline, Deadline.for_start)
+        allgather = allgather_for_creation(bootstrap, _CREATE, self._deadline)
         (
             self._native, self.node, self.nodes, first, local, self.total_window_bytes,
             self.arena_bytes, self.transport,
@@ -302,7 +309,7 @@ class Member:
         bootstrap = to_bootstrap(process_group, self.device)
         self._deadline.aborted = False
         # Replacements meet the survivors from `Group()`, so the purpose is the same.
-        allgather = allgather_for(bootstrap, _CREATE, self._deadline, Deadline.for_start)
+        allgather = allgather_for_creation(bootstrap, _CREATE, self._deadline)
         _native.rejoin(self._native, bootstrap.rank, bootstrap.ranks, allgather)
         self._bootstrap = bootstrap
         self._options["process_group"] = process_group

@@ -11,10 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .errors import PeerError
+from .errors import ArgumentError, PeerError
 
 if TYPE_CHECKING:
     from .group import Group
+
+
+def wait_for_stream(group: "Group") -> None:
+    """Unlike a copy to or from the device, it hears Ctrl-C."""
+    if group.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise ArgumentError("this call waits on the host, so it cannot be captured in a CUDA graph")
+    group._wait_for_stream()
 
 
 def _step(group: "Group", purpose: str, statistics: Tensor | None) -> Tensor | None:
@@ -27,7 +34,7 @@ def _step(group: "Group", purpose: str, statistics: Tensor | None) -> Tensor | N
         statistics=statistics,
         tag=int.from_bytes(digest, "little"),
     )
-    group._wait_for_stream()
+    wait_for_stream(group)
     return handle.receipt.get("statistics")
 
 

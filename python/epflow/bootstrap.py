@@ -15,6 +15,8 @@ from ._deadline import wait as wait
 from ._store_gather import StoreAllGather
 from .errors import ArgumentError
 
+_SETUP_SECONDS = 30.0
+
 
 @dataclass(frozen=True)
 class Bootstrap:
@@ -88,6 +90,24 @@ def allgather_for(
     if isinstance(bootstrap.allgather, StoreAllGather):
         return bootstrap.allgather.for_call(purpose, deadline, limit)
     return bootstrap.allgather
+
+
+def allgather_for_creation(
+    bootstrap: Bootstrap, purpose: str, deadline: Deadline
+) -> Callable[[bytes], bytes]:
+    """Once all ranks have come, they map memory and connect, which a short timeout must not end."""
+    met = False
+
+    def limit(deadline: Deadline) -> float:
+        return max(deadline.for_start(), _SETUP_SECONDS if met else 0)
+
+    def allgather(mine: bytes) -> bytes:
+        nonlocal met
+        gathered, met = gather(mine), True
+        return gathered
+
+    gather = allgather_for(bootstrap, purpose, deadline, limit)
+    return allgather
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device:

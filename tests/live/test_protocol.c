@@ -345,7 +345,7 @@ static void wait_in_vain(rank_context *self) {
     int32_t plan[LAYERS * SERVING];
     random_plan(8, plan);
     CHECK_OK(epf_rebalancer_install(rebalancer, plan));
-    rebalancer->timeout_ns = 30 * EPF_NS_PER_SECOND;
+    CHECK_OK(epf_rebalancer_set_timeout(rebalancer, 30));
     CHECK_OK(epf_rebalancer_commit(rebalancer, model->tensors, model->tensor_count,
                                    &self->bootstrap, model->stream));
     check_plan_is(model, plan);
@@ -355,6 +355,82 @@ static void wait_in_vain(rank_context *self) {
 
 static void a_silent_peer_is_named_and_the_channel_recovers(void) {
     run_ranks((rank_run){.function = wait_in_vain, .ranks = 2});
+}
+
+static bool on_third_asking(void *context) {
+    return ++*(int *)context >= 3;
+}
+
+// Rank 0 is in a commit's transfer, which rank 1 never joins.
+static void interrupt_a_transfer(rank_context *self) {
+    int asked = 0;
+    live_shape shape = small_shape();
+    shape.rebalancer.interrupted = on_third_asking;
+    shape.rebalancer.interrupted_context = &asked;
+    live_model *model = make_model(self, shape);
+    epf_rebalancer *rebalancer = model->rebalancer;
+    if (self->rank == 0) {
+        CHECK_OK(epf_read_tensors(rebalancer, model->tensors, model->tensor_count, false,
+                                  &rebalancer->tensors));
+        rebalancer->meeting = &(epf_meeting){0};
+        CHECK(epf_make_moves(rebalancer, &(epf_move){.from_rank = 1}, 1, false) ==
+              EPF_ERROR_ABORTED);
+        CHECK(asked == 3);
+        rebalancer->meeting = NULL;
+        epf_free_tensors(&rebalancer->tensors);
+    }
+    asked = INT32_MIN;
+    CHECK_FAILS(epf_rebalancer_commit(rebalancer, model->tensors, model->tensor_count,
+                                      &self->bootstrap, model->stream),
+                self->rank ? EPF_ERROR_PEER : EPF_ERROR_ABORTED, "it needs a reset");
+    CHECK_FAILS(epf_rebalancer_set_timeout(rebalancer, -1), EPF_ERROR_ARGUMENT, "seconds is -1");
+    CHECK_OK(epf_rebalancer_reset(rebalancer, &self->bootstrap, model->stream));
+    int32_t plan[LAYERS * SERVING];
+    random_plan(8, plan);
+    CHECK_OK(epf_rebalancer_install(rebalancer, plan));
+    CHECK_OK(epf_rebalancer_commit(rebalancer, model->tensors, model->tensor_count,
+                                   &self->bootstrap, model->stream));
+    check_plan_is(model, plan);
+    check_slots(model);
+    end_model(self, model);
+}
+
+static void an_abort_lasts_until_a_reset(void) {
+    run_ranks((rank_run){.function = interrupt_a_transfer, .ranks = 2});
+}
+
+static bool plans_agree(const player *me) {
+    const epf_bootstrap *bootstrap = &me->self->bootstrap;
+    int32_t plan[LAYERS * MOST_SLOTS] = {0};
+    CHECK_OK(epf_rebalancer_get_plan(me->model->rebalancer, plan));
+    uint64_t mine = epf_hash(0, plan, sizeof plan), all[RANKS];
+    CHECK(bootstrap->allgather(bootstrap->context, &mine, all, sizeof mine) == 0);
+    return on_all_ranks(me->self, mine == all[0]);
+}
+
+static void reset_behind_a_switch(rank_context *self) {
+    player me = make_player(self, installing_shape());
+    const live_model *model = me.model;
+    int32_t plan[LAYERS * SERVING];
+    random_plan(3, plan);
+    CHECK_OK(epf_rebalancer_install(model->rebalancer, plan));
+    me.miss_percent = self->rank == 0 ? 80 : 0;
+    start(model);
+    STEP_UNTIL(&me, !plans_agree(&me));
+    CHECK_OK(epf_rebalancer_reset(model->rebalancer, &self->bootstrap, model->stream));
+    CHECK(plans_agree(&me));
+    CHECK(!state_of(model).running && state_of(model).rounds > 0);
+    check_slots(model);
+
+    me.miss_percent = 0;
+    start(model);
+    STEP_UNTIL(&me, !state_of(model).install_pending);
+    check_plan_is(model, plan);
+    end_model(self, me.model);
+}
+
+static void a_reset_gives_all_ranks_the_latest_plan(void) {
+    run_ranks((rank_run){.function = reset_behind_a_switch, .ranks = 3});
 }
 
 static void expect_failure(player *me, const char *words) {
@@ -399,6 +475,8 @@ int main(int argc, char **argv) {
         CASE(the_caller_copies_and_may_fail),
         CASE(a_dropped_round_never_takes_effect),
         CASE(a_silent_peer_is_named_and_the_channel_recovers),
+        CASE(an_abort_lasts_until_a_reset),
+        CASE(a_reset_gives_all_ranks_the_latest_plan),
         CASE(ranks_that_disagree_move_nothing),
     };
     return run_live_cases(argc, argv, cases, EPF_COUNT_OF(cases));

@@ -186,6 +186,25 @@ static void refusals_name_the_place(void) {
     CHECK(!memcmp(plan, (const int32_t[8]){0}, sizeof plan));
 }
 
+static bool at_once(void *context) {
+    (void)context;
+    return true;
+}
+
+static void an_interruption_ends_the_call_after_a_layer(void) {
+    int32_t plan[] = {-2, -2, -2, -2};
+    epf_plan_args args = {.size = sizeof args,
+                          .layers = 2,
+                          .experts = 2,
+                          .slots = 2,
+                          .ranks = 2,
+                          .loads = (const double[]){1, 2, 3, 4},
+                          .slot_to_expert = plan,
+                          .interrupted = at_once};
+    CHECK_FAILS(epf_plan(&args), EPF_ERROR_ABORTED, "after 1 of 2 layers");
+    CHECK(plan[0] + plan[1] == 1 && plan[2] == -2 && plan[3] == -2);
+}
+
 int main(int argc, char **argv) {
     static const test_case cases[] = {CASE(two_heavy_and_two_light_experts),
                                       CASE(replica_counts_are_searched),
@@ -197,6 +216,7 @@ int main(int argc, char **argv) {
                                       CASE(a_good_plan_is_left_alone),
                                       CASE(measuring_a_given_plan),
                                       CASE(refusals_name_the_place),
+                                      CASE(an_interruption_ends_the_call_after_a_layer),
                                       CASE(the_largest_shapes)};
     return run_cases(argc, argv, cases, EPF_COUNT_OF(cases));
 }

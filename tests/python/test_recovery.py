@@ -1,6 +1,8 @@
 """Going on without a rank, and taking one in again."""
 
+import re
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,8 +20,10 @@ from exchange_cases import (
 )
 from reference_models import build
 from test_huggingface import CLOSE, parallel, tokens_of
+from test_layer import make_layer
 
 LOST = 1
+DOCS_SIZES = {"experts": 8, "topk": 2, "hidden": 64}
 
 
 def lose_and_replace(peers, device, low_latency):
@@ -98,3 +102,56 @@ def restore_lost_experts(peers, device):
 
 def test_a_model_gets_its_lost_experts_back(on_ranks, device):
     on_ranks(3, restore_lost_experts, device)
+
+
+def following_the_docs(peers, blocks):
+    names = {}
+    torch.manual_seed(0)
+    for block in blocks:
+        exec(block, names)
+    group, layer, x = names["group"], names["layer"], torch.randn(32, 64)
+    with torch.no_grad():
+        state = epflow.full_state_dict(layer)
+        state["experts.down_proj"][2 * LOST : 2 * LOST + 2] = 0
+        alone = epflow.MoE(epflow.Group(epflow.Bootstrap(0, 1, bytes), **DOCS_SIZES), 128)
+        epflow.load_full_state_dict(alone, state)
+    dist.barrier(peers)
+    if group.rank != LOST:
+        group.set_timeout(2)
+        torch.testing.assert_close(names["serve"](x), alone(x), **CLOSE)
+        assert group.masked_ranks() == [LOST]
+        with pytest.raises(ValueError, match=f"rank {LOST} is masked"):
+            group.reset()
+    dist.barrier(peers)
+    group.close()
+
+
+def test_the_examples_of_the_docs_survive_a_lost_rank(on_ranks):
+    text = (Path(__file__).parents[2] / "docs" / "faults.md").read_text()
+    on_ranks(4, following_the_docs, re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+
+
+def masking_a_rebalanced_layer(peers, device):
+    with make_group(peers, device) as group, torch.no_grad():
+        # Each rank holds every expert, so none is lost.
+        layer = make_layer(group, rebalance={"spare_slots": 20, "window": 3}).eval()
+        x = batch_of(0, device).x
+        wanted = layer(x)
+        dist.barrier(peers)
+        if group.rank != LOST:
+            group.set_timeout(2)
+            with pytest.raises(errors.TimeoutError):
+                layer(x)
+                group.synchronize()
+            epflow.rebalancer_of(layer).drop_ranks(group.mask())
+            group.set_timeout(60)
+            for _ in range(200):
+                found = layer(x)
+                time.sleep(0.005)
+            torch.testing.assert_close(found, wanted, **CLOSE)
+        dist.barrier(peers)
+        epflow.rebalancer_of(layer).close()
+
+
+def test_a_rebalanced_layer_goes_on_with_its_other_replicas(on_ranks, device):
+    on_ranks(3, masking_a_rebalanced_layer, device)

@@ -122,7 +122,7 @@ class LiveLayers:
         """An all-gather that has its place in the order of the layers' steps."""
         self._adopt_timeout()
         # The library would wait for the stream too, but deaf to Ctrl-C.
-        self._group._wait_for_stream()
+        _step_gather.wait_for_stream(self._group)
         return functools.partial(_step_gather.allgather, self._group, f"{purpose} {self.identity}")
 
     def reset(self) -> None:
@@ -297,6 +297,7 @@ class LiveLayers:
                 for layer in range(len(self.modules))
             ],
         )
+        self._may_be_behind = False  # a commit compares the ranks' plans
 
 
 def _draw_identity(rebalancer: Rebalancer) -> int:

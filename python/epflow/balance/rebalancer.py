@@ -13,7 +13,7 @@ from .. import _native
 from .._checks import require_size, require_tensors
 from .._deadline import Deadline
 from .._store_gather import RESET
-from ..bootstrap import Peers, allgather_for, resolve_device, to_bootstrap
+from ..bootstrap import Peers, allgather_for, allgather_for_creation, resolve_device, to_bootstrap
 from ..errors import ArgumentError
 from .balancer import Preference, Router
 from .first_plan import read_first_plan
@@ -147,7 +147,7 @@ class Rebalancer(Router):
             slots = experts + (peers.ranks if peers.ranks > 1 else 0)
         limit = None if max_moved is None else max(_slots_in_share(max_moved, slots), 1)
         deadline = Deadline(timeout)
-        allgather = allgather_for(peers, "create the rebalancer", deadline, Deadline.for_start)
+        allgather = allgather_for_creation(peers, "create the rebalancer", deadline)
         native, all_slots, self.first_slot, self.local_slots = _native.rebalancer_create(
             peers.rank, peers.ranks, allgather,
             device.type, device.index or 0, layers, experts, identity_experts, slots, nodes,
