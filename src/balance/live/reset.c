@@ -15,17 +15,16 @@ typedef struct standing {
     int64_t rounds, moved_slots;
     uint64_t placement_hash;
 } standing;
-_Static_assert(sizeof(standing) <= EPF_CARD_BYTES, "a standing must fit the room for cards");
 
-// Fills `cards`, and fails on all ranks if `status` does on any.
+// Fills the meeting's `gathered`, and fails on all ranks if `status` does on any.
 static epf_status compare(epf_rebalancer *self, epf_meeting *meeting, epf_status status) {
-    const standing *all = self->cards;
+    const standing *all = meeting->gathered;
     // No thread runs unless `status` is a failure, and peers then read nothing else.
     standing mine = {.present = 1, .status = status};
     if (status == EPF_OK)
         mine = (standing){1, status, self->state.rounds, self->state.moved_slots,
                           epf_hash_placement(self)};
-    EPF_TRY(epf_allgather(meeting, &mine, self->cards, sizeof mine));
+    EPF_TRY(epf_allgather(meeting, &mine, meeting->gathered, sizeof mine));
     EPF_TRY(status);
     for (int rank = 0; rank < self->floor.ranks; rank++)
         if (all[rank].status != EPF_OK)
@@ -35,8 +34,8 @@ static epf_status compare(epf_rebalancer *self, epf_meeting *meeting, epf_status
 }
 
 // The first rank with the latest plan. `*differs` tells whether any has another.
-static epf_status find_latest(const epf_rebalancer *self, int *latest, bool *differs) {
-    const standing *all = self->cards;
+static epf_status find_latest(const epf_rebalancer *self, const standing *all, int *latest,
+                              bool *differs) {
     *latest = 0;
     for (int rank = 0; rank < self->floor.ranks; rank++)
         if (!all[*latest].present || all[rank].rounds > all[*latest].rounds)
@@ -85,15 +84,16 @@ static epf_status reset(epf_rebalancer *self, epf_meeting *meeting, epf_stream s
     int32_t *room = malloc(rows * (size_t)self->floor.slots * sizeof *room);
     if (!room && status == EPF_OK)
         status = epf_system_failure("allocating room for the ranks' plans");
+    const standing *all = meeting->gathered;
     int latest = 0;
     bool differs = false;
     status = compare(self, meeting, status);
     if (status == EPF_OK)
-        status = find_latest(self, &latest, &differs);
+        status = find_latest(self, all, &latest, &differs);
     if (status == EPF_OK && differs && room) {
         status = fetch_plan(self, meeting, latest, room);
         if (status == EPF_OK)
-            status = take_plan(self, room, ((const standing *)self->cards)[latest], stream);
+            status = take_plan(self, room, all[latest], stream);
         status = compare(self, meeting, status);
     }
     free(room);
