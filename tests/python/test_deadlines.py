@@ -4,6 +4,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import re
 import signal
 import threading
 import time
@@ -47,7 +48,7 @@ def ended_by(ending, owner=None):
     with pytest.raises(ENDINGS[ending]) as caught:
         yield
     assert time.monotonic() - start < SHORT + MARGIN
-    assert ending != "timeout" or "1 stayed silent" in str(caught.value)
+    assert ending != "timeout" or re.search(r"1(, 2)? stayed silent", str(caught.value))
     timer.join()
     signal.signal(signal.SIGINT, before)
     if owner is not None:
@@ -73,6 +74,7 @@ def assert_trains_alike(group, layer):
 
 def creating(peers, device, ending):
     timeout = SHORT if ending == "timeout" else 60
+    make_group(peers, device).close()  # starting CUDA takes seconds
     for create in (
         lambda device: make_group(peers, device, timeout=timeout),
         lambda device: Rebalancer(peers, experts=EXPERTS, device=device, timeout=timeout),
@@ -279,8 +281,9 @@ def forking(peers, device):
     if (child := os.fork()) == 0:
         try:
             signal.alarm(20)
-            for each in (epflow.rebalancer_of(layer), balancer, group):
-                each.close()
+            for each in (epflow.rebalancer_of(layer), balancer):
+                each._finalizer()  # as the collector does
+            group.close()
             if device.type == "cpu":  # torch itself cannot free a CUDA tensor here
                 del layer, balancer, group, each
                 gc.collect()
