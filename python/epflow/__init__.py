@@ -13,18 +13,24 @@ from .errors import Error
 if TYPE_CHECKING:
     from . import balance, deep_ep
     from .balance.layers import commit_rebalancing, rebalancer_of
+    from .bias import update_biases
     from .bootstrap import Bootstrap
     from .gating import gate
     from .group import Group
     from .grouped import grouped_linear
     from .handle import Handle, Sizes
-    from .huggingface import group_of, parallelize, uneven_ranks
+    from .integrations.exchange import group_of
+    from .integrations.loading import from_pretrained
+    from .integrations.parallelize import parallelize
+    from .integrations.recording import record_loads
+    from .integrations.uneven import uneven_ranks
     from .layer import MoE
+    from .marks import expert_parameters
+    from .routing import Routing
     from .training import (
         average_gradients,
         clip_grad_norm_,
         distributed_data_parallel,
-        expert_parameters,
         full_state_dict,
         load_full_state_dict,
     )
@@ -36,6 +42,7 @@ __all__ = [
     "Group",
     "Handle",
     "MoE",
+    "Routing",
     "Sizes",
     "average_gradients",
     "balance",
@@ -45,6 +52,7 @@ __all__ = [
     "distributed_data_parallel",
     "errors",
     "expert_parameters",
+    "from_pretrained",
     "full_state_dict",
     "gate",
     "group_of",
@@ -52,7 +60,9 @@ __all__ = [
     "load_full_state_dict",
     "parallelize",
     "rebalancer_of",
+    "record_loads",
     "uneven_ranks",
+    "update_biases",
 ]
 
 # The module that holds each lazy name; a submodule holds itself.
@@ -61,6 +71,7 @@ _LAZY = {
     "Group": "group",
     "Handle": "handle",
     "MoE": "layer",
+    "Routing": "routing",
     "Sizes": "handle",
     "average_gradients": "training",
     "balance": "balance",
@@ -68,15 +79,18 @@ _LAZY = {
     "commit_rebalancing": "balance.layers",
     "deep_ep": "deep_ep",
     "distributed_data_parallel": "training",
-    "expert_parameters": "training",
+    "expert_parameters": "marks",
+    "from_pretrained": "integrations.loading",
     "full_state_dict": "training",
     "gate": "gating",
-    "group_of": "huggingface",
+    "group_of": "integrations.exchange",
     "grouped_linear": "grouped",
     "load_full_state_dict": "training",
-    "parallelize": "huggingface",
+    "parallelize": "integrations.parallelize",
     "rebalancer_of": "balance.layers",
-    "uneven_ranks": "huggingface",
+    "record_loads": "integrations.recording",
+    "uneven_ranks": "integrations.uneven",
+    "update_biases": "bias",
 }
 
 

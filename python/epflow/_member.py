@@ -88,6 +88,8 @@ class Member:
         self._variants: dict[tuple[int, int], Self] = {}
         self._deadline, self._closed = Deadline(timeout), False
         self._is_variant = False
+        # Called before a reset, mask, rejoin or close, to take other threads out of the steps.
+        self._before_reset: list[Callable[[], None]] = []
         self.mesh = process_group if isinstance(process_group, DeviceMesh) else None
         if device is None and self.mesh is not None:
             device = self.mesh.device_type
@@ -146,6 +148,7 @@ class Member:
 
         Graphs that hold the group's calls must not be replayed afterwards.
         """
+        self._interrupt_threads()
         _native.close(self._native)
         self._closed = True
         self._open.clear()
@@ -219,6 +222,7 @@ class Member:
 
         If it fails, call it again.
         """
+        self._interrupt_threads()
         members, deadline = self._members(), self._deadline
         for member in members:
             if masked := member.masked_ranks():
@@ -264,6 +268,10 @@ class Member:
             if member._is_variant or followers_of(member):
                 reset_followers(cast("Group", member))
 
+    def _interrupt_threads(self) -> None:
+        for interrupt in list(self._before_reset):
+            interrupt()
+
     def _begin_anew(self) -> None:
         self._open.clear()
         self._deadline.aborted = False
@@ -288,6 +296,7 @@ class Member:
                     f"dead_ranks names rank {max(dead)}; there are {self.ranks} ranks"
                 )
             flags = bytes(rank in dead for rank in range(self.ranks))
+        self._interrupt_threads()
         # Variants come first, since that is where a rebalanced layer's time-out has named ranks.
         for member in self._members():
             _native.mask(member._native, flags)
@@ -306,6 +315,7 @@ class Member:
         Collective over `process_group`, a new one of all ranks. Rebalanced layers must be built
         again afterwards, as the replacements build theirs.
         """
+        self._interrupt_threads()
         bootstrap = to_bootstrap(process_group, self.device)
         self._deadline.aborted = False
         # Replacements meet the survivors from `Group()`, so the purpose is the same.

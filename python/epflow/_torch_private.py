@@ -4,6 +4,7 @@ Where a name is missing, its user falls back to a public one if that gives the s
 otherwise raises `UnavailableError`. Importing this module never fails for want of one.
 """
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterable
@@ -43,6 +44,7 @@ current_gpu: Callable[[], int] = _find("torch._C._cuda_getDevice") or torch.cuda
 
 # ---- Autograd and DistributedDataParallel ----
 
+_TO_KEEP_APART = "to keep each rank's experts apart"
 _graph_task_id: Callable[[], int] | None = _find("torch._C._current_graph_task_id")
 
 
@@ -53,6 +55,22 @@ def is_in_backward() -> bool:
     return _graph_task_id() != -1
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs `callback` when the backward pass under way ends, after those queued before it."""
+    name = "torch.autograd.Variable._execution_engine.queue_callback"
+    queue = _find(name)
+    if queue is None:
+        raise _unavailable(name, "to average gradients after the backward pass")
+    queue(callback)
+
+
+def ignore_in_started_ddp(wrapper: nn.Module, names: Iterable[str]) -> None:
+    """As `ignore_in_ddp`, for a wrapper whose constructor is about to take its module."""
+    if not hasattr(wrapper, "parameters_to_ignore"):
+        raise _unavailable("DistributedDataParallel.parameters_to_ignore", _TO_KEEP_APART)
+    wrapper.parameters_to_ignore.update(names)  # type: ignore[operator, union-attr]
+
+
 def ignore_in_ddp(module: nn.Module, names: Iterable[str]) -> None:
     """Makes a DistributedDataParallel around `module` leave these parameters and buffers alone.
 
@@ -61,8 +79,100 @@ def ignore_in_ddp(module: nn.Module, names: Iterable[str]) -> None:
     name = "torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model"
     ignore = _find(name)
     if ignore is None:
-        raise _unavailable(name, "to keep each rank's experts apart")
+        raise _unavailable(name, _TO_KEEP_APART)
     ignore(module, list(names))
+
+
+# ---- FSDP2 and DTensor ----
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    return bool(vars(module).get("_is_fsdp_managed_module"))
+
+
+def optimized_parameters(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """The modules' parameters, with FSDP's shards in place of those that it has gathered."""
+    found: dict[int, Tensor] = {}
+    shards: dict[int, Tensor] = {}
+    for module in dict.fromkeys(each for root in modules for each in root.modules()):
+        if hasattr(type(module), "_get_fsdp_state"):
+            shards.update(_fsdp_shards(module))
+        for parameter in module.parameters(recurse=False):
+            optimized = shards.get(id(parameter), parameter)
+            found[id(optimized)] = optimized
+    return list(found.values())
+
+
+def _fsdp_shards(module: Any) -> dict[int, Tensor]:
+    state = module._get_fsdp_state()
+    try:
+        several = hasattr(state, "_fsdp_param_groups")
+        groups = state._fsdp_param_groups if several else [state._fsdp_param_group]
+        return {
+            id(each._unsharded_param): each.sharded_param
+            for group in filter(None, groups)
+            for each in group.fsdp_params
+            if hasattr(each, "_unsharded_param")
+        }
+    except AttributeError as error:
+        raise _unavailable(f"FSDP's {error.name}", "to find its shards") from None
+
+
+def allow_mixed_tensors() -> None:
+    """Lets torch's functions take plain tensors, as replicated, beside DTensors on any meshes.
+
+    It changes only calls that would have raised. The first part holds for the calling thread.
+    """
+    allow = _find("torch._C._set_dtensor_allow_implicit_replication")
+    if allow is None:
+        raise _unavailable("torch._C._set_dtensor_allow_implicit_replication", "for mixed lists")
+    allow(True)
+    _split_lists_by_mesh()
+
+
+def _by_mesh(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Plain tensors come first."""
+    found: dict[object, list[Tensor]] = {None: []}
+    for tensor in tensors:
+        found.setdefault(getattr(tensor, "device_mesh", None), []).append(tensor)
+    return [alike for alike in found.values() if alike]
+
+
+@functools.cache
+def _split_lists_by_mesh() -> None:
+    """Where a name is missing, torch's own error about mixed tensors remains."""
+    from torch.distributed.tensor import DTensor
+
+    clipping = sys.modules["torch.nn.utils.clip_grad"]
+    norm_of = getattr(clipping, "_get_total_norm", None)
+
+    def total_norm(tensors: Any, norm_type: float = 2.0, *rest: Any, **named: Any) -> Any:
+        assert norm_of is not None
+        tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+        if len(parts := _by_mesh(tensors)) < 2:
+            return norm_of(tensors, norm_type, *rest, **named)
+        norms = [norm_of(alike, norm_type) for alike in parts]
+        whole = [each.full_tensor() if isinstance(each, DTensor) else each for each in norms]
+        return norm_of(whole, norm_type, *rest, **named)
+
+    if norm_of is not None:
+        vars(clipping)["_get_total_norm"] = total_norm
+
+    # GradScaler's check, whose handler takes the first tensor's mesh for that of all.
+    check = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+    handlers = getattr(getattr(DTensor, "_op_dispatcher", None), "_custom_op_handlers", {})
+    check_alike = handlers.get(check)
+
+    def check_mixed(operator: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+        assert check_alike is not None
+        for alike in _by_mesh(arguments[0]):
+            if isinstance(alike[0], DTensor):
+                check_alike(operator, (alike, *arguments[1:]), named)
+            else:
+                operator(alike, *arguments[1:], **named)
+
+    if check_alike is not None:
+        handlers[check] = check_mixed
 
 
 # ---- The order of collective calls under torch.compile ----

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from ._deadline import wait
+from ._step_gather import barrier
 from ._torch_private import is_in_backward
 from .bootstrap import Bootstrap
 from .errors import ArgumentError
@@ -116,19 +117,20 @@ _library.impl("add_counts", _add_counts, "CompositeExplicitAutograd")
 torch.library.register_fake("epflow::add_counts", lambda totals, counts: None, lib=_library)
 
 
-def _sum_over_ranks(counts: Tensor, group: Group) -> Tensor:
+def sum_over_ranks(counts: Tensor, group: Group, what: str) -> Tensor:
     """Sums in place where it can, over the group's ranks and any other dimensions of its mesh."""
     if masked := group.masked_ranks():
-        raise ArgumentError(f"ranks {masked} are masked; update_biases needs all ranks, so rejoin")
+        raise ArgumentError(f"ranks {masked} are masked, but all must {what}; rejoin first")
     if isinstance(group.process_group, Bootstrap):
         gathered = bytearray(group.process_group.allgather(counts.cpu().numpy().tobytes()))
         parts = torch.frombuffer(gathered, dtype=counts.dtype).view(group.ranks, -1)
         return parts.sum(0).to(counts.device)
     if group.mesh is None and group.ranks == 1:
         return counts
+    barrier(group, what)
     for peers in [group.process_group] if group.mesh is None else group.mesh.get_all_groups():
         work = dist.all_reduce(counts, group=peers, async_op=True)
-        wait(work, group._deadline, "sum the counts for the bias update")
+        wait(work, group._deadline, what)
     return counts
 
 
@@ -149,7 +151,8 @@ def update_biases(model: nn.Module) -> None:
         raise ArgumentError("model has no MoE layer with a bias_update_rate")
     for group, layers in by_group.items():
         own = [layer._bias_counts for layer in layers]
-        totals = _sum_over_ranks(torch.cat(own), group).split([len(each) for each in own])
+        summed = sum_over_ranks(torch.cat(own), group, "sum the counts for the bias update")
+        totals = summed.split([len(each) for each in own])
         for layer, counts in zip(layers, totals, strict=True):
             bias = layer._float32_bias()
             assert bias is not None and layer.bias_update_rate is not None

@@ -70,3 +70,6 @@ BY_STATUS = (
     CapacityError,
     ExpertIdError,
 )
+
+# Ends the messages about tools that take a rank's plain experts for replicated tensors.
+MESH_ADVICE = "use epflow.parallelize(model, mesh), whose experts are DTensors"

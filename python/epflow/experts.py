@@ -1,15 +1,23 @@
 """The experts that a rank holds in an `MoE` layer: epflow's own, or the caller's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
+from ._torch_private import is_fsdp_managed
 from .balance.layers import LiveLayers, own_part, plan_of
+from .ddp import watch_ddp
 from .errors import ArgumentError
 from .group import Group
 from .grouped import grouped_linear
-from .training import mark_experts
+from .integrations.peft import watch_peft
+from .marks import mark_experts
+from .mesh.experts import ShardedExperts
+from .mesh.tensors import local_part
+
+_NAMES = ("gate_up_proj", "down_proj")
 
 
 class Experts(nn.Module):
@@ -22,41 +30,87 @@ class Experts(nn.Module):
         activation: Callable[[Tensor], Tensor],
         dtype: torch.dtype,
         live: LiveLayers | None = None,
+        sharded: ShardedExperts | None = None,
     ) -> None:
         super().__init__()
         self.group = group
         self.activation = activation
-        local, hidden = group.local_experts, group.hidden
+        self._sharded = sharded
+        local, hidden = group.local_experts if sharded is None else len(sharded.own), group.hidden
         like = torch.empty(0, dtype=dtype, device=group.device)
         self.gate_up_proj = nn.Parameter(like.new_empty(local, 2 * intermediate, hidden))
         self.down_proj = nn.Parameter(like.new_empty(local, hidden, intermediate))
-        mark_experts(self, group)
+        _mark(self, group, sharded)
         if live is not None:
             live.adopt(self)
         self.reset_parameters()
 
+    def _own_ids(self) -> Sequence[int]:
+        if self._sharded is not None:
+            return self._sharded.own
+        plan = plan_of(self)
+        plan = torch.arange(self.group.experts, device="cpu") if plan is None else plan
+        return own_part(plan, self.group).tolist()
+
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Under one seed, each expert gets the same values whatever the number of ranks."""
+        if self._sharded is not None and is_fsdp_managed(self):
+            raise ArgumentError("FSDP has split these experts again; reset them before fully_shard")
         seed = int(torch.randint(2**62, (), device="cpu"))
         generator = torch.Generator(self.down_proj.device)
-        plan = plan_of(self)
-        plan = torch.arange(self.group.experts, device="cpu") if plan is None else plan
-        for local, expert in enumerate(own_part(plan, self.group).tolist()):
+        for local, expert in enumerate(self._own_ids()):
             generator.manual_seed(seed + max(expert, 0))
-            for weight in (self.gate_up_proj[local], self.down_proj[local]):
-                bound = weight.shape[1] ** -0.5
-                weight.uniform_(-bound, bound, generator=generator)
+            for weights in (self.gate_up_proj, self.down_proj):
+                bound = weights.shape[2] ** -0.5
+                local_part(weights)[local].uniform_(-bound, bound, generator=generator)
 
     def forward(self, rows: Tensor, offsets: Tensor) -> Tensor:
-        gates, ups = grouped_linear(rows, self.gate_up_proj, offsets).chunk(2, dim=-1)
-        return grouped_linear(self.activation(gates) * ups, self.down_proj, offsets)
+        if self._sharded is not None:
+            return self._sharded.run(self._run, self, _NAMES, 0, rows, offsets)
+        weights = {"gate_up_proj": self.gate_up_proj, "down_proj": self.down_proj}
+        return self._run(weights, rows, offsets)
+
+    def _run(
+        self, weights: Mapping[str, Tensor], rows: Tensor, offsets: Tensor, ids: object = None
+    ) -> Tensor:
+        gates, ups = grouped_linear(rows, weights["gate_up_proj"], offsets).chunk(2, dim=-1)
+        return grouped_linear(self.activation(gates) * ups, weights["down_proj"], offsets)
 
 
-def adopt_experts(experts: nn.Module, group: Group) -> nn.Module:
+def _mark(module: nn.Module, group: Group, sharded: ShardedExperts | None) -> None:
+    """Declares that the module's own parameters are experts, which under a mesh become DTensors."""
+    mark_experts(module, group)
+    watch_ddp()
+    watch_peft()
+    if sharded is not None:
+        for name, own in list(module.named_parameters(recurse=False)):
+            setattr(module, name, sharded.as_parameter(own, own.requires_grad))
+        sharded.adopt(module)
+
+
+def run_sharded(
+    experts: nn.Module, sharded: ShardedExperts, rows: Tensor, offsets: Tensor
+) -> Tensor:
+    """Calls the caller's module with this rank's plain tensors in place of its DTensors."""
+
+    def run(own: Mapping[str, Tensor], rows: Tensor, offsets: Tensor, ids: Tensor) -> Tensor:
+        results: Tensor = torch.func.functional_call(experts, dict(own), (rows, offsets))
+        return results
+
+    names = [name for name, each in experts.named_parameters() if isinstance(each, DTensor)]
+    return sharded.run(run, experts, names, 0, rows, offsets)
+
+
+def adopt_experts(experts: nn.Module, group: Group, sharded: ShardedExperts | None) -> nn.Module:
     """Marks the caller's module as this rank's experts, if its state can be gathered and split."""
     if not isinstance(experts, nn.Module):
         raise TypeError(f"experts is of type {type(experts).__name__}; it must be an nn.Module")
+    if sharded is not None and sharded.experts % group.ranks:
+        raise ArgumentError(
+            f"{group.ranks} ranks do not divide {sharded.experts} experts, as they must for a "
+            "module given as experts under a mesh"
+        )
     names: dict[int, str] = {}
     for name, parameter in experts.named_parameters("experts", remove_duplicate=False):
         if parameter.shape[:1] != (group.local_experts,):
@@ -76,5 +130,5 @@ def adopt_experts(experts: nn.Module, group: Group) -> nn.Module:
     for module in experts.modules():
         # One without parameters, such as an activation, may also serve elsewhere in the model.
         if module is experts or list(module.parameters(recurse=False)):
-            mark_experts(module, group)
+            _mark(module, group, sharded)
     return experts

@@ -11,9 +11,11 @@ from ._tags import LayerTag
 from .balance.layers import LiveLayers, Rebalance, is_wanted
 from .bias import BiasedLayer, check_update_rate
 from .errors import ArgumentError
-from .experts import Experts, adopt_experts
+from .experts import Experts, adopt_experts, run_sharded
 from .gating import gate
 from .group import Group
+from .mesh.experts import ShardedExperts
+from .overwrites import watch_overwrites
 from .routing import DropPolicy, Routing, check_dropping, count_choices, drop_choices
 
 
@@ -52,7 +54,9 @@ class MoE(BiasedLayer):
         """Takes the sizes, dtype and device from `group`, which layers may share.
 
         Args:
-            group: The ranks that hold the experts.
+            group: The ranks that hold the experts. If it was made from a DeviceMesh, this call is
+                collective, the experts are DTensors, and each backward pass averages the layer's
+                gradients over the mesh.
             intermediate: The width of an expert; None with `experts`.
             activation: Applied to the gate half of an expert's first product.
             experts: Your own module in place of the gated experts. `experts(rows, offsets)` maps
@@ -79,11 +83,20 @@ class MoE(BiasedLayer):
         # Kept, because a group over slots counts slots as its experts.
         self._routed_experts = group.experts
         choices = group.experts + group.identity_experts
-        self._live = None
-        if is_wanted(rebalance):
+        self._live, self._sharded = None, None
+        if group.mesh is not None:
+            self._sharded = ShardedExperts(
+                group.mesh, rebalance, experts=group.experts, layers=1,
+                identity_experts=group.identity_experts,
+            )  # fmt: skip
+            if self._sharded.slots != group.experts:
+                group = group._over_slots(self._sharded.slots, 0)
+            self._sharded.attach(group, self)
+        elif is_wanted(rebalance):
             self._live = LiveLayers(
                 group.process_group, rebalance, loaded=False, experts=group.experts,
                 identity_experts=group.identity_experts, device=group.device,
+                timeout=group._deadline.seconds,
             )  # fmt: skip
             rebalancer = self._live.rebalancer
             group = group._over_slots(rebalancer.slots, len(rebalancer.report))
@@ -93,12 +106,20 @@ class MoE(BiasedLayer):
         self.router = nn.Linear(group.hidden, choices, False, group.device, group.dtype)
         if experts is None:
             assert intermediate is not None
-            self.experts = Experts(group, intermediate, activation, group.dtype, self._live)
+            self.experts = Experts(
+                group, intermediate, activation, group.dtype, self._live, self._sharded
+            )
         else:
-            self.experts = adopt_experts(experts, group)
+            self.experts = adopt_experts(experts, group, self._sharded)
         self.shared = shared
         no_logits = torch.zeros(0, choices, dtype=torch.float32, device=group.device)
         gate(no_logits, group.topk, **gating)  # refuses a bad rule now
+        self._has_own_experts = experts is None
+        self._overwrites = (
+            None if self._sharded is not None else watch_overwrites(self.experts, group)
+        )
+        if self._sharded is not None:
+            self._sharded.data_parallel.broadcast_new(self.parameters())
         # Last, so that a layer that is refused takes no number.
         self._tag = LayerTag(group, tag)
 
@@ -128,12 +149,14 @@ class MoE(BiasedLayer):
                 chooses nothing. Their weights still come from the router's logits.
             return_routing: Returns `(output, routing)`; see `epflow.Routing`.
         """
-        group, live, tag = self.group, self._live, self._tag.for_call()
+        group, live, sharded, tag = self.group, self._live, self._sharded, self._tag.for_call()
         try:
             tokens, real, ids = _flatten_inputs(group, x, mask, ids)
             logits = self.router(tokens)
             weights, ids, routing = self._gate(logits, real, ids, x.shape[:-1], return_routing)
             ids, carried = (ids, {}) if live is None else live.route(ids, 0, counted=real)
+            ids = ids if sharded is None else sharded.route(ids, 0, real)
+            compares = self._overwrites is not None and self._overwrites.publish()
             # Under autocast the logits have its dtype, and the rows travel in it too.
             tokens = tokens.to(logits.dtype)
             addends = [] if self.shared is None else [self.shared(tokens).to(tokens.dtype)]
@@ -142,10 +165,13 @@ class MoE(BiasedLayer):
             raise
         rows, handle = group.dispatch(
             tokens, ids, weights, low_latency=self.low_latency, capacity=self.capacity,
-            record=self.training, tag=tag, **carried,
+            record=self.training or sharded is not None, tag=tag, **carried,
         )  # fmt: skip
         try:
-            results = self.experts(rows, handle.offsets)
+            if sharded is None or self._has_own_experts:
+                results = self.experts(rows, handle.offsets)
+            else:
+                results = run_sharded(self.experts, sharded, rows, handle.offsets)
             _check_results(results, rows)
         except Exception:
             group._core.refuse_combine(group._regime_of(handle))
@@ -154,6 +180,10 @@ class MoE(BiasedLayer):
         output = group.combine(results, handle, identity=identity, addends=addends).view(x.shape)
         if live is not None:
             live.end_layer(0, handle, results)
+        if sharded is not None:
+            output = sharded.end_layer(output)
+        if compares and self._overwrites is not None:
+            self._overwrites.compare()
         return output if routing is None else (output, routing)
 
     def _gate(

@@ -1,0 +1,173 @@
+"""A transformers model's passes through dispatch, this rank's experts and combine."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from .._tags import LayerTag
+from ..balance.layers import LiveLayers, own_part, plan_of
+from ..errors import ArgumentError
+from ..group import Group
+from ..marks import split_parameters
+from ..mesh.experts import ShardedExperts
+from ..overwrites import watch_overwrites
+from .layers import Layer
+
+# Added to a layer's tag while an adapter is active on its experts. Another rank's tokens pass
+# through this rank's adapter, so the ranks must agree on that.
+_ADAPTER_TAG = 1 << 59
+
+
+class Schedule(Protocol):
+    """Keeps ranks in step whose passes differ. See `uneven_ranks`."""
+
+    def forward(self, index: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor: ...
+    def enter_model(self) -> None: ...
+    def leave_model(self) -> None: ...
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    enabled = torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if enabled else None
+
+
+class Exchange:
+    """A model's group and MoE layers. Experts are plain, perhaps `live`, or else `sharded`.
+
+    Attributes:
+        recorders: Each is called with a layer's index, its ids, and which tokens are real.
+    """
+
+    def __init__(
+        self, group: Group, layers: list[Layer], live: LiveLayers | None,
+        sharded: ShardedExperts | None,
+    ) -> None:  # fmt: skip
+        self.group, self.layers, self.live, self.sharded = group, layers, live, sharded
+        self.schedule: Schedule | None = None
+        self.recorders: list[Callable[[int, Tensor, Tensor | None], None]] = []
+        self._tags = [LayerTag(group, None) for _ in layers]
+        self._overwrites = [
+            watch_overwrites(layer.experts, group) if sharded is None else None for layer in layers
+        ]
+        self._balances = live is not None or (sharded is not None and sharded.replicas is not None)
+        # The attention mask of the pass under way, [batch, positions so far], if load is counted.
+        self._mask: Tensor | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "schedule": None, "recorders": [], "_mask": None}
+
+    def watch(self, model: nn.Module) -> None:
+        """`model` is one through which a pass may enter."""
+        model.register_forward_pre_hook(self._enter_model, with_kwargs=True)
+        model.register_forward_hook(self._leave_model, always_call=True)
+
+    def _enter_model(self, model: nn.Module, arguments: object, named: Mapping[str, Any]) -> None:
+        if self._balances or self.recorders:
+            mask = named.get("attention_mask")
+            if isinstance(mask, Tensor) and mask.ndim == 2:
+                self._mask = mask
+        if self.schedule is not None:
+            self.schedule.enter_model()
+
+    def _leave_model(self, *arguments: object) -> None:
+        if self._mask is not None:
+            self._mask = None
+        if self.schedule is not None:
+            self.schedule.leave_model()
+
+    def _real_tokens(self, tokens: int) -> Tensor | None:
+        """None where the layer's tokens are not the last positions of the mask's rows."""
+        mask = self._mask
+        if mask is None or not 0 < tokens <= mask.numel() or tokens % mask.shape[0]:
+            return None
+        return mask[:, -(tokens // mask.shape[0]) :].flatten().to(self.group.device) != 0
+
+    def forward(self, index: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        if self.schedule is not None:
+            return self.schedule.forward(index, x, ids, weights)
+        return self.run(index, x, ids, weights, autocast_dtype(self.group.device))
+
+    def run(
+        self, index: int, x: Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype | None,
+        capacity: int | None = None,
+    ) -> Tensor:  # fmt: skip
+        """Rows travel in `dtype`, or else in the weights'. A `capacity` means low latency."""
+        group, live, sharded = self.group, self.live, self.sharded
+        layer, overwrites = self.layers[index], self._overwrites[index]
+        tag = self._tags[index].for_call()
+        if sharded is not None and is_parametrized(layer.experts):
+            tag += _ADAPTER_TAG
+        try:
+            real = self._real_tokens(x.shape[0])
+            for record in self.recorders:
+                record(index, ids, real)
+            ids, options = (ids, {}) if live is None else live.route(ids, index, real)
+            ids = ids if sharded is None else sharded.route(ids, index, real)
+            if layer.is_llama4:
+                options["receipt"] = [*options.get("receipt", ()), "row_weights"]
+            compares = overwrites is not None and overwrites.publish()
+            sent = x.to(dtype or layer.dtype)
+        except Exception:
+            group._refuse_dispatch(None, capacity is not None, sized=False)
+            raise
+        rows, handle = group.dispatch(
+            sent, ids, weights, low_latency=capacity is not None, capacity=capacity,
+            record=layer.experts.training or sharded is not None, tag=tag, **options,
+        )  # fmt: skip
+        try:
+            if layer.is_llama4:
+                rows = rows * handle.row_weights[:, None].to(rows.dtype)
+            results = self._run_experts(index, rows, handle.offsets).to(rows.dtype)
+        except Exception:
+            group._core.refuse_combine(group._regime_of(handle))
+            raise
+        output = group.combine(results, handle, weighted=not layer.is_llama4)
+        if live is not None:
+            live.end_layer(index, handle, results)
+        if sharded is not None:
+            output = sharded.end_layer(output)
+        if compares and overwrites is not None:
+            overwrites.compare()
+        return output.to(x.dtype)
+
+    def _run_experts(self, index: int, rows: Tensor, offsets: Tensor) -> Tensor:
+        layer, group = self.layers[index], self.group
+        if self.sharded is not None:
+            return self.sharded.run(layer.run, layer.experts, layer.names, index, rows, offsets)
+        ids = None
+        if layer.needs_ids:
+            plan = torch.arange(group.experts) if self.live is None else plan_of(layer.experts)
+            assert plan is not None
+            ids = own_part(plan, group).clamp(min=0).to(group.device)
+        own = {name: getattr(layer.experts, name) for name in layer.names}
+        return layer.run(own, rows, offsets, ids)
+
+
+def experts_forward(
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    exchange: Exchange = experts._epflow_exchange
+    return exchange.forward(experts._epflow_index, hidden_states, top_k_index, top_k_weights)
+
+
+def find_exchange(model: nn.Module) -> Exchange | None:
+    found = (vars(module).get("_epflow_exchange") for module in model.modules())
+    return next(filter(None, found), None)
+
+
+def exchange_of(model: nn.Module) -> Exchange:
+    if (exchange := find_exchange(model)) is None:
+        raise ArgumentError(
+            "model is no expert-parallel transformers model; call epflow.parallelize on it first"
+        )
+    return exchange
+
+
+def group_of(model: nn.Module) -> Group:
+    """Gives the group that `parallelize` made, or that the model's first `MoE` layer uses."""
+    for _, _, group in split_parameters(model):
+        return group
+    raise ArgumentError("model is not expert-parallel; call epflow.parallelize on it first")

@@ -1,0 +1,175 @@
+"""Finds the experts of a transformers model, and computes them over dispatched rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from ..errors import ArgumentError
+from ..grouped import grouped_linear
+from .peft import WRAPPED
+
+_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
+_PARAMETERS = (*_WEIGHTS, *(f"{name}_bias" for name in _WEIGHTS))
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# What `use_experts_implementation` of transformers 5 gives an experts module.
+_INTERFACE = ("config", "has_gate", "has_bias", "is_transposed", "_apply_gate")
+_LLAMA4_EXPERTS = "Llama4TextExperts"
+# Where transformers' configs keep the number of choices.
+_TOPK_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+# By a class that marks it, why a family's experts are out of reach.
+_OUT_OF_REACH = {
+    "DbrxExperts": "its experts lie end to end in three matrices, outside the experts interface",
+    "DogeCDMoE": "its experts are single rows of two embeddings, not feed-forward networks",
+    "JetMoeParallelExperts": "its own code sorts the tokens, and its attention has experts too",
+    "NllbMoeExperts": "its experts are separate modules, not stacked weights",
+    "SwitchTransformersExperts": "its experts are separate modules, not stacked weights",
+    "VitPoseNaiveMoe": "it chooses an expert for a whole image by its dataset, and has no router",
+}
+
+
+def is_experts(module: nn.Module) -> bool:
+    if type(module).__name__ == _LLAMA4_EXPERTS:
+        return True
+    # PEFT's wrappers may pass attributes on, so only the module's own count.
+    return all(name in vars(module) or hasattr(type(module), name) for name in _INTERFACE)
+
+
+@dataclass(eq=False)
+class Layer:
+    """One experts module.
+
+    Attributes:
+        block, attribute: Where the model keeps the module, or the adapters that wrap it.
+        names: The parameters that stack the experts. Those of submodules, such as a norm after the
+            experts, stay whole on every rank.
+        is_llama4: The routing weight scales an expert's input, and not its output.
+    """
+
+    experts: Any
+    block: Any
+    attribute: str
+    names: tuple[str, ...]
+    count: int
+    hidden: int
+    is_llama4: bool
+
+    @property
+    def outermost(self) -> nn.Module:
+        """What the model calls."""
+        module: nn.Module = getattr(self.block, self.attribute)
+        return module
+
+    @property
+    def dtype(self) -> torch.dtype:
+        # Reading the attribute would compute an adapter's parametrization.
+        return next(each for each in self.experts.parameters() if each.ndim == 3).dtype  # type: ignore[no-any-return]
+
+    @property
+    def needs_ids(self) -> bool:
+        return bool(getattr(self.experts, "has_post_expert_norm", False))
+
+    def topk(self) -> int:
+        if self.is_llama4:
+            return int(self.block.top_k)
+        for name in _TOPK_NAMES:
+            if isinstance(topk := getattr(self.experts.config, name, None), int):
+                return topk
+        raise ArgumentError(f"model's config has none of {', '.join(_TOPK_NAMES)}; pass topk")
+
+    def run(
+        self, own: Mapping[str, Tensor], rows: Tensor, offsets: Tensor, ids: Tensor | None
+    ) -> Tensor:
+        """`own` stacks some experts' parameters by name, and `ids` tells which experts they are."""
+        experts = self.experts
+
+        def linear(name: str, inputs: Tensor) -> Tensor:
+            weight = own[name].mT if self.is_llama4 or experts.is_transposed else own[name]
+            return grouped_linear(inputs, weight, offsets, own.get(f"{name}_bias"))
+
+        if self.is_llama4:
+            gates, ups = linear("gate_up_proj", rows).chunk(2, dim=-1)
+            inner = ups * experts.act_fn(gates)
+        elif experts.has_gate:
+            inner = experts._apply_gate(linear("gate_up_proj", rows))
+        else:
+            inner = experts.act_fn(linear("up_proj", rows))
+        results = linear("down_proj", inner)
+        if not self.needs_ids:
+            return results
+        assert ids is not None
+        places = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
+        # Rows past the last offset take the id that is padded on.
+        row_ids = nn.functional.pad(ids, (0, 1))[torch.bucketize(places, offsets[1:], right=True)]
+        normed: Tensor = experts._apply_post_expert_norm(results, row_ids)
+        return normed
+
+
+def llama4_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    """Llama 4's own block passes every token through every expert, scaled by 0 if not chosen."""
+    tokens = hidden_states.reshape(-1, block.hidden_dim)
+    scores, logits = block.router(tokens)
+    ids = logits.topk(block.top_k, dim=1).indices
+    return block.shared_expert(tokens) + block.experts(tokens, ids, scores.gather(1, ids)), logits
+
+
+def require_plain_weights(name: str, experts: nn.Module) -> None:
+    own = [*experts.named_parameters(recurse=False), *experts.named_buffers(recurse=False)]
+    for key, tensor in own:
+        if isinstance(tensor, DTensor):
+            raise ArgumentError(
+                f"model has {name}.{key} as a DTensor; call parallelize before fully_shard, and "
+                "load without transformers' own expert or tensor parallelism"
+            )
+        if key not in _PARAMETERS or type(tensor.data) is not Tensor or tensor.dtype not in _DTYPES:
+            raise ArgumentError(
+                f"model has {name}.{key} of {tensor.dtype} on {tensor.device}; experts must be "
+                "plain weights and biases of float32, float16 or bfloat16, and not quantised"
+            )
+
+
+def _describe(model: nn.Module, name: str, experts: Any) -> Layer:
+    path = name.split(".")
+    while path[-1] == WRAPPED:
+        path.pop()
+    is_llama4 = type(experts).__name__ == _LLAMA4_EXPERTS
+    sizes = experts.down_proj.shape
+    return Layer(
+        experts, model.get_submodule(".".join(path[:-1])), path[-1],
+        tuple(key for key, _ in experts.named_parameters(recurse=False)), sizes[0],
+        sizes[2 if is_llama4 or experts.is_transposed else 1], is_llama4,
+    )  # fmt: skip
+
+
+def find_layers(model: nn.Module, loaded_split: bool) -> list[Layer]:
+    """`loaded_split` says that `from_pretrained` has checked and split the experts."""
+    modules = {name: module for name, module in model.named_modules() if is_experts(module)}
+    if not modules:
+        reasons = (_OUT_OF_REACH.get(type(module).__name__) for module in model.modules())
+        reason = next(
+            filter(None, reasons), "it has none, or its code is older than transformers 5"
+        )
+        raise ArgumentError(
+            f"model, a {type(model).__name__}, has no layer that uses the experts interface of "
+            f"transformers 5: {reason}"
+        )
+    for name, experts in modules.items():
+        if hasattr(experts, "_epflow_exchange"):
+            raise ArgumentError("model is expert-parallel already")
+        if not name:
+            raise ArgumentError("model is itself an experts module; pass a module that holds it")
+        if not loaded_split:
+            require_plain_weights(name, experts)
+        if any(each.is_meta for each in experts.parameters()):
+            raise ArgumentError(
+                f"model has {name} on the meta device; load its weights first, or only this "
+                "rank's with epflow.from_pretrained"
+            )
+    layers = [_describe(model, name, experts) for name, experts in modules.items()]
+    counts = sorted({layer.count for layer in layers})
+    if len(counts) > 1:
+        raise ArgumentError(f"model's layers have {counts} experts; all must have the same number")
+    return layers

@@ -1,0 +1,109 @@
+"""`save_pretrained` for models whose experts are split."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from .. import errors
+from .._deadline import Deadline
+from ..errors import MESH_ADVICE, ArgumentError
+from ..group import Group
+from ..mesh import collectives
+from ..mesh.state import gather_state
+from .exchange import exchange_of
+from .peft import is_peft
+
+
+def saves_adapters(model: nn.Module) -> bool:
+    """PEFT's own models, and those that transformers has given adapters, save nothing else."""
+    return is_peft(model) or getattr(model, "_hf_peft_config_loaded", False)
+
+
+def gather_model(model: nn.Module, group: Group, keep: bool) -> dict[str, Tensor]:
+    """Gives what the model's `save_pretrained` needs as its `state_dict`. Collective."""
+    try:
+        collectives.barrier(group, "save")
+    except (errors.TimeoutError, errors.MismatchError) as error:
+        raise type(error)(
+            f"saving gathers the experts, so all ranks must call it: {error}"
+        ) from None
+    state = model.state_dict()
+    if saves_adapters(model):
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            if (
+                isinstance(parameter, DTensor)
+                and parameter.ndim > 2
+                and not parameter.requires_grad
+            ):
+                state.pop(name, None)
+    gathered: dict[str, Tensor] = gather_state(state, keep)
+    return gathered
+
+
+@contextlib.contextmanager
+def while_others_wait(group: Group) -> Iterator[None]:
+    """Holds all ranks until the files are written, which may outlast the deadline of a step."""
+    assert group.mesh is not None
+    failures = torch.ones(1, dtype=torch.int32, device=group.device)
+    try:
+        yield
+        failures.zero_()
+    finally:
+        peers = collectives.groups_with_copies(None, group.mesh)
+        patience = Deadline(Deadline().for_start() + group._deadline.seconds)
+        collectives.all_reduce(failures, peers, patience, "wait for the files to be written")
+    if failures.item():
+        raise errors.PeerError("another rank has failed to write the files")
+
+
+def _require_whole(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """Refuses a state dict of this rank's experts alone."""
+    layers = {id(layer.experts): layer for layer in exchange_of(model).layers}
+    for prefix, module in model.named_modules():
+        for name in layers[id(module)].names if id(module) in layers else ():
+            value, count = state.get(f"{prefix}.{name}"), layers[id(module)].count
+            if value is not None and (len(value) != count or f"{prefix}.slot_experts" in state):
+                raise ArgumentError(
+                    f"state_dict's {prefix}.{name} holds only this rank's part of the {count} "
+                    f"experts; pass epflow.full_state_dict(model), or {MESH_ADVICE}"
+                )
+
+
+def save_pretrained(
+    model: Any, save_directory: Any, is_main_process: bool = True,
+    state_dict: dict[str, Any] | None = None, *arguments: Any, **named: Any,
+) -> Any:  # fmt: skip
+    """Stands in for a model's `save_pretrained`."""
+    group = exchange_of(model).group
+
+    def save(state: dict[str, Any] | None) -> Any:
+        if state is not None:
+            _require_whole(model, state)
+        plain = type(model).save_pretrained
+        return plain(model, save_directory, is_main_process, state, *arguments, **named)
+
+    if group.mesh is None:
+        if state_dict is None and not saves_adapters(model):
+            raise ArgumentError(
+                "this rank holds only its own experts; call epflow.full_state_dict(model) on all "
+                f"ranks and pass the result as state_dict, or {MESH_ADVICE}"
+            )
+        return save(state_dict)
+    # transformers writes only on the world's first rank.
+    writes = is_main_process and dist.get_rank() == 0
+    if state_dict is not None and not any(isinstance(v, DTensor) for v in state_dict.values()):
+        return save(state_dict) if writes else None
+    if named.get("distributed_checkpoint"):
+        raise ArgumentError("distributed_checkpoint is True; use torch.distributed.checkpoint.save")
+    if state_dict is None:
+        state_dict = gather_model(model, group, writes)
+    else:
+        collectives.barrier(group, "save")
+        state_dict = gather_state(state_dict, writes)
+    with while_others_wait(group):
+        return save(state_dict) if writes else None
