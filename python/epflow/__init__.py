@@ -12,7 +12,6 @@ from .errors import Error
 
 if TYPE_CHECKING:
     from . import balance, deep_ep
-    from .balance.layers import commit_rebalancing, rebalancer_of
     from .bias import update_biases
     from .bootstrap import Bootstrap
     from .gating import gate
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from .integrations.uneven import uneven_ranks
     from .layer import MoE
     from .marks import expert_parameters
+    from .rebalancing import commit_rebalancing, rebalancer_of
     from .routing import Routing
     from .training import (
         average_gradients,
@@ -76,7 +76,7 @@ _LAZY = {
     "average_gradients": "training",
     "balance": "balance",
     "clip_grad_norm_": "training",
-    "commit_rebalancing": "balance.layers",
+    "commit_rebalancing": "rebalancing",
     "deep_ep": "deep_ep",
     "distributed_data_parallel": "training",
     "expert_parameters": "marks",
@@ -87,7 +87,7 @@ _LAZY = {
     "grouped_linear": "grouped",
     "load_full_state_dict": "training",
     "parallelize": "integrations.parallelize",
-    "rebalancer_of": "balance.layers",
+    "rebalancer_of": "rebalancing",
     "record_loads": "integrations.recording",
     "uneven_ranks": "integrations.uneven",
     "update_biases": "bias",

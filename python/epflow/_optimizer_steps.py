@@ -6,6 +6,7 @@ its peers'.
 
 import functools
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -46,21 +47,22 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(_count_step)
 
 
-def meet_after_backward(model: nn.Module, group: "Group") -> None:
+def meet_after_backward(model: nn.Module, group: "Group", sizes: Sequence[int] = ()) -> None:
     """A barrier that also compares the optimizer steps that ranks have made since the last one.
 
     Collective. Call it before the gradients' all-reduce, which could not be taken back if a peer
-    had failed in its backward pass. On CUDA it waits on the host.
+    had failed in its backward pass. On CUDA it waits on the host. `sizes` are those of the
+    gradients, which the ranks also compare.
     """
     _watch_optimizers()
     count = _counts.get(model)
     steps = count.steps if count is not None and count.resets == group._resets else 0
     try:
-        barrier(group, f"average the gradients after {steps} steps")
+        barrier(group, f"average the gradients after {steps} steps {list(sizes)}")
     except MismatchError as error:
         raise MismatchError(
-            "a peer has left its backward pass, or has not made the same number of optimizer steps "
-            f"as this rank, {steps}, since gradients were last averaged; call the group's reset(), "
-            "and in the second case load a checkpoint"
+            "a peer has left its backward pass, trains other parameters, or has not made the same "
+            f"number of optimizer steps as this rank, {steps}, since gradients were last averaged; "
+            "call the group's reset(), and in the last case load a checkpoint"
         ) from error
     _counts[model] = _Count(group._resets, set(map(id, model.parameters())))

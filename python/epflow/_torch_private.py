@@ -145,6 +145,7 @@ def _split_lists_by_mesh() -> None:
 
     clipping = sys.modules["torch.nn.utils.clip_grad"]
     norm_of = getattr(clipping, "_get_total_norm", None)
+    clip_alike = getattr(clipping, "_clip_grads_with_norm_", None)
 
     def total_norm(tensors: Any, norm_type: float = 2.0, *rest: Any, **named: Any) -> Any:
         assert norm_of is not None
@@ -155,8 +156,13 @@ def _split_lists_by_mesh() -> None:
         whole = [each.full_tensor() if isinstance(each, DTensor) else each for each in norms]
         return norm_of(whole, norm_type, *rest, **named)
 
-    if norm_of is not None:
-        vars(clipping)["_get_total_norm"] = total_norm
+    def clip(parameters: Any, *rest: Any, **named: Any) -> None:
+        assert clip_alike is not None
+        for alike in _by_mesh([parameters] if isinstance(parameters, Tensor) else parameters):
+            clip_alike(alike, *rest, **named)
+
+    if norm_of is not None and clip_alike is not None:
+        vars(clipping).update(_get_total_norm=total_norm, _clip_grads_with_norm_=clip)
 
     # GradScaler's check, whose handler takes the first tensor's mesh for that of all.
     check = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default

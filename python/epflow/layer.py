@@ -90,7 +90,7 @@ class MoE(BiasedLayer):
                 identity_experts=group.identity_experts,
             )  # fmt: skip
             if self._sharded.slots != group.experts:
-                group = group._over_slots(self._sharded.slots, 0)
+                group = group._over_slots(self._sharded.slots, self._sharded.statistics)
             self._sharded.attach(group, self)
         elif is_wanted(rebalance):
             self._live = LiveLayers(

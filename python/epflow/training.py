@@ -9,12 +9,14 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ._deadline import wait
+from ._optimizer_steps import meet_after_backward
 from ._step_gather import barrier
 from ._torch_private import after_backward, ignore_in_ddp
 from .balance.layers import (
     SLOTS_KEY,
     fill_slots,
     first_slots,
+    is_first_slot,
     live_layers,
     note_loaded,
     own_part,
@@ -87,6 +89,7 @@ def _share_overflow(model: nn.Module, group: Group) -> None:
     largest = torch.zeros((), dtype=torch.float32, device=group.device)
     largest += nn.utils.get_total_norm([each for each in own if each.numel()], torch.inf)
     zero_or_nan = largest * 0
+    barrier(group, "compare the ranks' overflows")
     work = dist.all_reduce(zero_or_nan, group=_process_group(group), async_op=True)
     wait(work, group._deadline, "compare the ranks' overflows")
     # An optimizer may hold only the experts, or only the other parameters.
@@ -111,17 +114,17 @@ def average_gradients(model: nn.Module) -> None:
     if group.ranks == 1:
         return
     split = {id(parameter) for parameter in expert_parameters(model).values()}
-    process_group, reductions = _process_group(group), []
+    process_group = _process_group(group)
     _warn_of_other_ranks(group)
-    barrier(group, "average the gradients")
-    for parameter in model.parameters():
-        replicated = id(parameter) not in split
-        if replicated and parameter.requires_grad and parameter.grad is None:
+    replicated = [p for p in model.parameters() if p.requires_grad and id(p) not in split]
+    for parameter in replicated:
+        if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)  # another rank may have used it
+    meet_after_backward(model, group)
+    for parameter in model.parameters():
         if parameter.grad is not None and not is_divided(parameter):
             parameter.grad /= group.ranks
-        if replicated and parameter.requires_grad:
-            reductions.append(dist.all_reduce(parameter.grad, group=process_group, async_op=True))
+    reductions = [dist.all_reduce(p.grad, group=process_group, async_op=True) for p in replicated]
     for reduction in reductions:
         wait(reduction, group._deadline, "average the gradients")
     _share_overflow(model, group)
@@ -142,8 +145,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     # An expert counts once, however many replicas hold its gradient.
     counted = {}
     for _, module, plan, holder in _plans(model):
-        firsts = torch.zeros_like(plan, dtype=torch.bool).index_fill(0, first_slots(plan), True)
-        own = own_part(firsts, holder).to(group.device)
+        own = own_part(is_first_slot(plan), holder).to(group.device)
         counted.update({id(parameter): own for parameter in module.parameters(recurse=False)})
     for parameter in model.parameters():
         if parameter.grad is not None and id(parameter) in counted:

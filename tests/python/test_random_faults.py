@@ -9,6 +9,7 @@ import contextlib
 import os
 import random
 import sys
+import traceback
 from dataclasses import dataclass, field
 
 import pytest
@@ -18,14 +19,16 @@ from torch.nn.functional import silu
 
 import epflow
 from epflow import errors
-from epflow._optimizer_steps import meet_after_backward
 from epflow._step_gather import barrier
 from epflow.balance.layers import live_layers
+from epflow.mesh import collectives
+from epflow.mesh.experts import sharded_experts
+from mesh_cases import mesh_of
 
 TRIALS = int(os.environ.get("EPFLOW_FAULT_TRIALS", "16"))
 FIRST_SEED = int(os.environ.get("EPFLOW_FAULT_SEED", "0"))
 # From the process group to what `Group` is given.
-FORMS = {"process_group": lambda peers: peers}
+FORMS = {"process_group": lambda peers: peers, "mesh": lambda peers: mesh_of(peers, "cpu")}
 
 LAYERS, EXPERTS, TOPK, HIDDEN, TOKENS = 3, 6, 2, 16, 12
 UPDATES = 6
@@ -34,6 +37,12 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 PHASES = ("forward", "backward", "optimizer", "commit")
 # Faults strike at the calls that these make. torch's own bookkeeping would not survive one.
 FRAGILE = (os.path.dirname(epflow.__file__), __file__, os.path.join("torch", "optim", "sgd.py"))
+
+
+def is_starting(frame):
+    """torch cannot take back a collective, so docs/faults.md excepts the instant of its start."""
+    frames = (each for each, _ in traceback.walk_stack(frame))
+    return any(each.f_code is collectives._run.__code__ for each in frames)
 
 
 class Fault(Exception):
@@ -127,6 +136,8 @@ class Run:
             epflow.MoE(group, 8, score="softmax", renormalize=False, **options)
             for _ in range(LAYERS)
         )
+        if group.mesh is not None:
+            epflow.parallelize(self.model, group.mesh)
         self.optimizer = make_optimizer(self.model.parameters())
         self.next_batch, self.calls = 0, 0
 
@@ -144,7 +155,9 @@ class Run:
             caller = frame.f_back if event == "call" else frame
             if event not in ("call", "c_call") or frame.f_code.co_name in ("__exit__", "phase"):
                 return
-            if any(part in caller.f_code.co_filename for part in FRAGILE):
+            if any(part in caller.f_code.co_filename for part in FRAGILE) and not is_starting(
+                caller
+            ):
                 self.calls += 1
                 if self.calls - 1 == fatal:
                     self.log.fault = f"{caller.f_code.co_filename}:{caller.f_lineno}"
@@ -170,8 +183,8 @@ class Run:
         log.outputs.append((len(log.updates), number, x.detach()))
         with self.phase("backward", number):
             x.square().mean().backward()
-        meet_after_backward(self.model, self.model[0].group)
-        epflow.average_gradients(self.model)
+        if self.group.mesh is None:
+            epflow.average_gradients(self.model)
         spoilt, log.half_applied = log.half_applied, True
         with self.phase("optimizer", number):
             self.optimizer.step()
@@ -239,12 +252,17 @@ def run_trial(peers, form, trial):
         if not any(failed):
             group.reset()
         run.log, run.next_batch = Log(), 50
-        for _ in range(2):
+        for _ in range(3):
             run.step()
         follow(reference, gather_logs(peers, run.log), group.rank)
         torch.testing.assert_close(epflow.full_state_dict(run.model), reference.weights(), **CLOSE)
         lives = live_layers(run.model)
-        assert not trial.rebalance or sum(live.rebalancer.state().rounds for live in lives) > 0
+        if trial.rebalance and group.mesh is None:
+            assert sum(live.rebalancer.state().rounds for live in lives) > 0
+        elif trial.rebalance:
+            assert any(
+                each.replicas._placements[0].has_copies for each in sharded_experts(run.model)
+            )
         for live in lives:
             live.rebalancer.close()
     if spoilt:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _followers, _step_gather
 from .._checks import require_device
@@ -23,7 +24,7 @@ from .._deadline import DEFAULT_SECONDS
 from .._ops import _define
 from .._torch_private import is_in_backward
 from ..bootstrap import Peers
-from ..errors import ArgumentError, Error, MismatchError
+from ..errors import MESH_ADVICE, ArgumentError, Error, MismatchError
 from ..group import Group
 from ..handle import Handle
 from .rebalancer import ByLayer, Rebalancer
@@ -36,6 +37,8 @@ _MARK = "_epflow_live"
 _GROUP_MARK = "_epflow_group"
 # A state dict's entry for the experts in this rank's slots.
 SLOTS_KEY = "slot_experts"
+# Optimizers whose step for an element depends on that element alone.
+_ELEMENTWISE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
 _SET_BY_THE_MODEL = ("process_group", "experts", "layers", "identity_experts", "device")
 _ENDED = (
     "a pass in eval() with gradients enabled has ended background rebalancing, since a backward "
@@ -272,6 +275,7 @@ class LiveLayers:
     def _hook_gradients(self, layer: int) -> None:
         for parameter in self._parameters(layer) if self.rebalancer.has_replicas else ():
             if parameter.requires_grad and id(parameter) not in self._hooked:
+                _watch_optimizers()
                 self._hooked[id(parameter)] = parameter
                 parameter.register_hook(functools.partial(self._sum_gradient, layer))
 
@@ -281,6 +285,22 @@ class LiveLayers:
         layers = range(len(self.modules))
         self._meet(True, lambda: [[gradient] if at == layer else [] for at in layers])
         return gradient
+
+    @torch.no_grad()
+    def equalize_replicas(self, stepped: set[int]) -> None:
+        """Gives an expert's replicas the first one's values, in parameters with these ids."""
+        if stepped.isdisjoint(self._hooked):
+            return
+        layers = range(len(self.modules))
+        for layer, module in enumerate(self.modules):
+            plan = plan_of(module)
+            assert plan is not None
+            firsts = own_part(is_first_slot(plan), self._group).to(self.rebalancer.device)
+            for parameter in (each for each in self._parameters(layer) if id(each) in stepped):
+                values = parameter.where(firsts.view(-1, *[1] * (parameter.ndim - 1)), 0)
+                by_layer = [[values] if at == layer else [] for at in layers]
+                self._meet(True, by_layer.copy)
+                parameter.copy_(values)
 
     def _meet(self, sums: bool, tensors: Callable[[], ByLayer]) -> None:
         if masked := self._group.masked_ranks():
@@ -298,6 +318,19 @@ class LiveLayers:
             ],
         )
         self._may_be_behind = False  # a commit compares the ranks' plans
+
+
+def _after_step(optimizer: Optimizer, *arguments: object) -> None:
+    """Replicas get equal gradients, but an optimizer may also look at a rank's other experts."""
+    if type(optimizer) not in _ELEMENTWISE:
+        stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        for live in list(LiveLayers.by_key.values()):
+            live.equalize_replicas(stepped)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_post_hook(_after_step)
 
 
 def _draw_identity(rebalancer: Rebalancer) -> int:
@@ -377,6 +410,10 @@ def first_slots(plan: Tensor) -> Tensor:
     return (plan == experts[:, None]).byte().argmax(1)
 
 
+def is_first_slot(plan: Tensor) -> Tensor:
+    return torch.zeros_like(plan, dtype=torch.bool).index_fill(0, first_slots(plan), True)
+
+
 def fill_slots(whole: Tensor, experts: Tensor) -> Tensor:
     """Takes `experts` from `whole`. A staging slot gets a copy of any, which nothing reads."""
     return whole.index_select(0, experts.clamp(min=0).to(whole.device))
@@ -404,31 +441,6 @@ def _check_slots(module: nn.Module, state: dict[str, Tensor], prefix: str, *rest
         raise ArgumentError(
             f"the state dict's {prefix}{SLOTS_KEY} is missing, or names other experts than this "
             "rank's slots hold; pass the plan that it was saved under as rebalance's "
-            "resumed_plan, or load all experts with epflow.load_full_state_dict"
+            f"resumed_plan, load all experts with epflow.load_full_state_dict, or {MESH_ADVICE}"
         )
     getattr(module, _MARK)[0]._note_load()
-
-
-def rebalancer_of(model: nn.Module) -> Rebalancer:
-    """Gives the rebalancer of an `MoE` layer, or of a model from `parallelize`."""
-    found = live_layers(model)
-    if len(found) != 1:
-        raise ArgumentError(
-            f"model has {len(found)} rebalancers; it must be one layer or one transformers model "
-            "that was made with rebalance"
-        )
-    return found[0].rebalancer
-
-
-@torch.no_grad()
-def commit_rebalancing(model: nn.Module, *optimizers: Optimizer) -> None:
-    """Rebalances a model in training, once its interval has passed. Collective.
-
-    Call it between steps, when no backward pass is still to come. Experts move with their
-    gradients and with their state in `optimizers`.
-    """
-    found = live_layers(model)
-    if not found:
-        raise ArgumentError("model has no layer that was made with rebalance")
-    for live in found:
-        live.commit(optimizers)

@@ -127,6 +127,7 @@ def split_experts(
     if mesh is not None:
         sharded = ShardedExperts(mesh, rebalance, experts=slots, layers=len(layers))
         slots = sharded.slots
+        options["max_statistics"] = max(options["max_statistics"], sharded.statistics)
     elif is_wanted(rebalance):
         live = _make_live(layers, peers, rebalance, target, options.get("timeout", DEFAULT_SECONDS))
         slots = live.rebalancer.slots

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .. import errors
-from .._deadline import Deadline
+from .._deadline import Deadline, wait
 from ..errors import MESH_ADVICE, ArgumentError
 from ..group import Group
 from ..mesh import collectives
@@ -54,9 +54,10 @@ def while_others_wait(group: Group) -> Iterator[None]:
         yield
         failures.zero_()
     finally:
-        peers = collectives.groups_with_copies(None, group.mesh)
-        patience = Deadline(Deadline().for_start() + group._deadline.seconds)
-        collectives.all_reduce(failures, peers, patience, "wait for the files to be written")
+        seconds = Deadline().for_start() + group._deadline.seconds
+        for peers in collectives.groups_with_copies(None, group.mesh):
+            work = dist.all_reduce(failures, group=peers, async_op=True)
+            wait(work, seconds, "wait for the files to be written")
     if failures.item():
         raise errors.PeerError("another rank has failed to write the files")
 

@@ -23,6 +23,7 @@ from ..marks import expert_parameters, split_parameters
 from ..mesh import collectives
 from ..mesh.data_parallel import data_parallel_of
 from ..mesh.state import gather_state, shard_saved_optimizer_state
+from ..mesh.tensors import local_part
 from .patching import patch_class, replaced
 from .saving import gather_model, saves_adapters, while_others_wait
 
@@ -121,6 +122,20 @@ def _save_state(original: _Method, accelerator: Any, *arguments: Any, **named: A
         return original(accelerator, *arguments, **named)
 
 
+def _own_state(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """safetensors' loader looks for tied weights by address, which a DTensor does not have."""
+    state = {name: local_part(value) for name, value in model.state_dict().items()}
+    return replaced(model, "state_dict", lambda: state)
+
+
+def _load_state(original: _Method, accelerator: Any, *arguments: Any, **named: Any) -> Any:
+    with contextlib.ExitStack() as stack:
+        for model in filter(data_parallel_of, accelerator._models):
+            stack.enter_context(_own_state(model))
+            named.setdefault("map_location", "cpu")  # the files hold all ranks' experts
+        return original(accelerator, *arguments, **named)
+
+
 def _load_optimizer_state(original: _Method, optimizer: Any, state_dict: dict[str, Any]) -> Any:
     """Cuts the state before torch moves it to the device."""
     return original(optimizer, shard_saved_optimizer_state(optimizer, state_dict))
@@ -202,5 +217,6 @@ def patch_trainers(on_mesh: bool) -> None:
         patch_class(Accelerator, "__init__", _create)
         patch_class(Accelerator, "get_state_dict", _get_state_dict)
         patch_class(Accelerator, "save_state", _save_state)
+        patch_class(Accelerator, "load_state", _load_state)
         patch_class(AcceleratedOptimizer, "load_state_dict", _load_optimizer_state)
         _patch_trainer()

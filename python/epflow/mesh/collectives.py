@@ -1,6 +1,9 @@
 """Collectives over a mesh's process groups, with a group's deadline."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -59,32 +62,46 @@ def _unflatten(flat: Tensor, bucket: Sequence[Tensor]) -> None:
             tensor.copy_(part.view(tensor.shape))
 
 
+def _run(
+    start: Callable[[dist.ProcessGroup], Any], peers: Sequence[dist.ProcessGroup], group: Group,
+    what: str, deadline: Deadline,
+) -> None:  # fmt: skip
+    """Nothing that could fail, such as an allocation, stands between the barrier and the start."""
+    barrier(group, what)
+    for each in peers:
+        wait(start(each), deadline, what)
+
+
 def all_reduce(
-    tensor: Tensor, groups: Iterable[dist.ProcessGroup], deadline: Deadline, what: str
+    tensor: Tensor, peers: Sequence[dist.ProcessGroup], group: Group, what: str
 ) -> Tensor:
     """Sums in place."""
-    for group in groups:
-        wait(dist.all_reduce(tensor, group=group, async_op=True), deadline, what)
+
+    def start(each: dist.ProcessGroup) -> Any:
+        return dist.all_reduce(tensor, group=each, async_op=True)
+
+    _run(start, peers, group, what, group._deadline)
     return tensor
 
 
 def average(
-    tensors: Iterable[Tensor], groups: Sequence[dist.ProcessGroup], deadline: Deadline, what: str
+    tensors: Iterable[Tensor], peers: Sequence[dist.ProcessGroup], group: Group, what: str
 ) -> None:
-    for bucket in _buckets(tensors) if groups else ():
-        flat = _flatten(bucket)
-        for group in groups:
-            all_reduce(flat.div_(group.size()), [group], deadline, what)
-        _unflatten(flat, bucket)
+    ranks = math.prod(each.size() for each in peers)
+    for bucket in _buckets(tensors):
+        _unflatten(all_reduce(_flatten(bucket).div_(ranks), peers, group, what), bucket)
 
 
 def broadcast(
-    tensors: Iterable[Tensor], groups: Sequence[dist.ProcessGroup], deadline: Deadline, what: str
+    tensors: Iterable[Tensor], peers: Sequence[dist.ProcessGroup], group: Group, what: str
 ) -> None:
-    """Gives all ranks the first one's values."""
-    for bucket in _buckets(tensors) if groups else ():
+    """Gives all ranks the first one's values. Other groups along "ep" may still be loading."""
+    for bucket in _buckets(tensors):
         flat = _flatten(bucket)
-        for group in groups:
-            work = dist.broadcast(flat.view(torch.uint8), group=group, group_src=0, async_op=True)
-            wait(work, deadline, what)
+        start = functools.partial(_start_broadcast, flat.view(torch.uint8))
+        _run(start, peers, group, what, Deadline(group._deadline.for_start()))
         _unflatten(flat, bucket)
+
+
+def _start_broadcast(tensor: Tensor, peers: dist.ProcessGroup) -> Any:
+    return dist.broadcast(tensor, group=peers, group_src=0, async_op=True)

@@ -18,8 +18,8 @@ from torch.fx.experimental.sym_node import DynamicInt
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from .. import _torch_private
-from .._deadline import Deadline
 from .._ops import _define
+from .._optimizer_steps import meet_after_backward
 from ..errors import ArgumentError
 from ..group import Group
 from . import collectives, optimizers
@@ -121,10 +121,9 @@ class DataParallel:
         new = [each for each in tensors if not (hasattr(each, _EQUAL_MARK) or each.is_meta)]
         if by_groups := self._by_groups(new):
             collectives.barrier(self.group, "broadcast", [each.shape for each in new])
-        deadline = Deadline(self.group._deadline.for_start())
         for groups, alike in by_groups.items():
             parts = [local_part(each).data for each in alike]
-            collectives.broadcast(parts, groups, deadline, "broadcast new parameters")
+            collectives.broadcast(parts, groups, self.group, "broadcast new parameters")
         self.note_equal(new)
 
     def average_after_backward(self, output: Tensor) -> Tensor:
@@ -170,19 +169,19 @@ class DataParallel:
         learning = [p for p in _torch_private.optimized_parameters(modules) if p.requires_grad]
         optimizers.note_averaged(learning, group.mesh.size())
         # Even with nothing to average, no rank should step after another's pass has failed.
-        collectives.barrier(group, "average", [each.numel() for each in learning])
+        meet_after_backward(self.model, group, [each.numel() for each in learning])
         for groups, alike in self._by_groups(learning).items():
             if any(each.grad is not None and each.grad.is_sparse for each in alike):
                 raise ArgumentError("a gradient is sparse; under a mesh all must be dense")
             # As in one process, a parameter that no rank has used keeps its gradient of None.
             uses = torch.tensor([each.grad is not None for each in alike], device=group.device)
-            uses = collectives.all_reduce(uses.int(), groups, group._deadline, what)
+            uses = collectives.all_reduce(uses.int(), groups, group, what)
             gradients = []
             for parameter in itertools.compress(alike, uses.tolist()):
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
                 gradients.append(local_part(parameter.grad))
-            collectives.average(gradients, groups, group._deadline, what)
+            collectives.average(gradients, groups, group, what)
 
 
 def data_parallel_of(model: nn.Module) -> DataParallel | None:

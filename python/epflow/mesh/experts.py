@@ -15,6 +15,8 @@ from .tensors import as_shard, experts_per_rank, own_experts, own_range
 
 # On a module whose parameters are DTensors of experts.
 MARK = "_epflow_sharded"
+# A reset gathers a few words. Loads that are more than the most are gathered in several steps.
+_FEWEST_STATISTICS, _MOST_STATISTICS = 3, 1024
 
 
 class ShardedExperts:
@@ -22,6 +24,7 @@ class ShardedExperts:
 
     Attributes:
         slots: The `experts` of the group that it needs: as many on each rank, some perhaps unused.
+        statistics: The `max_statistics` that it needs of that group.
         own: The ids of this rank's experts.
     """
 
@@ -32,13 +35,14 @@ class ShardedExperts:
         self.ep, self.experts = mesh["ep"], experts
         self.own = own_range(experts, self.ep)
         self.slots = experts_per_rank(experts, self.ep) * self.ep.size()
-        self.replicas = None
+        self.replicas, self.statistics = None, _FEWEST_STATISTICS
         if is_wanted(rebalance):
             self.replicas = Replicas(
                 rebalance if isinstance(rebalance, Mapping) else {}, self.ep, experts=experts,
                 layers=layers, identity_experts=identity_experts,
             )  # fmt: skip
             self.slots = self.replicas.slots
+            self.statistics += min(layers * experts, _MOST_STATISTICS)
 
     def attach(self, group: Group, model: nn.Module) -> None:
         """`model` holds the parameters whose gradients are to be averaged."""

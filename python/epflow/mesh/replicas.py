@@ -15,13 +15,13 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._checks import require_size
+from .._step_gather import allgather
 from .._torch_private import is_in_backward
 from ..balance import planner
 from ..balance.balancer import Balancer
 from ..balance.first_plan import read_first_plan
 from ..errors import ArgumentError
 from ..group import Group
-from . import collectives
 from .tensors import experts_per_rank
 
 # From the experts' tensors by name, rows, offsets and the id of each expert, to the results.
@@ -188,15 +188,14 @@ class Replicas:
             return
         group, loads = self.group, self._balancer.loads()
         own = loads.window if self._options["decay"] is None else loads.decayed
-        report = torch.from_numpy(np.append(own, len(self._recorded))).to(group.device)
-        assert group.mesh is not None
-        collectives.barrier(group, "replan")
-        peers = [group.mesh.get_group("ep")]
-        summed = collectives.all_reduce(report, peers, group._deadline, "sum the loads").cpu()
+        report = np.append(own, len(self._recorded)).astype(np.float32)
+        # Not over the process group, which the caller may be using while a thread serves.
+        gathered = np.frombuffer(allgather(group, "sum the loads", report.tobytes()), np.float32)
+        summed = gathered.reshape(self._ranks, -1).sum(0, dtype=np.float64)
         # Activation checkpointing recomputes a pass, which must meet the plan that it had.
         if summed[-1] == 0:
             self._steps = 0
-            self._switch(self._replan(summed[:-1].view(own.shape).numpy()))
+            self._switch(self._replan(summed[:-1].reshape(own.shape)))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def route(self, ids: Tensor, layer: int, counted: Tensor | None) -> Tensor:
