@@ -150,6 +150,7 @@ class MoE(BiasedLayer):
             return_routing: Returns `(output, routing)`; see `epflow.Routing`.
         """
         group, live, sharded, tag = self.group, self._live, self._sharded, self._tag.for_call()
+        tag = tag if sharded is None else sharded.begin_layer(0, tag)
         try:
             tokens, real, ids = _flatten_inputs(group, x, mask, ids)
             logits = self.router(tokens)

@@ -98,8 +98,8 @@ class Exchange:
         group, live, sharded = self.group, self.live, self.sharded
         layer, overwrites = self.layers[index], self._overwrites[index]
         tag = self._tags[index].for_call()
-        if sharded is not None and is_parametrized(layer.experts):
-            tag += _ADAPTER_TAG
+        if sharded is not None:
+            tag = sharded.begin_layer(index, tag + _ADAPTER_TAG * is_parametrized(layer.experts))
         try:
             real = self._real_tokens(x.shape[0])
             for record in self.recorders:

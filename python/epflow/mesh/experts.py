@@ -59,6 +59,10 @@ class ShardedExperts:
         setattr(module, MARK, self)
         module.register_load_state_dict_pre_hook(shard_state)
 
+    def begin_layer(self, layer: int, tag: int) -> int:
+        """Gives the tag to dispatch with. It may be collective, so it comes before any refusal."""
+        return tag if self.replicas is None else self.replicas.begin_layer(layer, tag)
+
     def route(self, ids: Tensor, layer: int, counted: Tensor | None) -> Tensor:
         """Gives the group's slots for the ids. `counted` marks the tokens that count as load."""
         if self.replicas is not None:

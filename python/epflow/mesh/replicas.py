@@ -5,6 +5,7 @@ slots in the exchange are its own experts, and then its copies.
 """
 
 import weakref
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.fx.experimental.sym_node import DynamicInt
 
 from .._checks import require_size
 from .._step_gather import allgather
@@ -36,6 +38,7 @@ _OPTIONS = {
 _UNUSED_OPTIONS = ("background", "staging_slots", "layers_at_once", "channel_bytes", "timeout")
 # Above the tags of layers. One serves all, since a layer's own dispatch comes just before.
 _COPY_TAG = 1 << 60
+_PLAN_TAG_SHIFT = 25
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,6 @@ class Replicas:
     def _start(self) -> None:
         """Also after a reset, when ranks may differ in their steps and plans."""
         group, options = self.group, self._options
-        self._resets = group._resets
         # The weights of a masked rank cannot be copied, and it would never report its load.
         self._replans = not (options["installs_only"] or group.masked_ranks())
         self._balancer = Balancer(
@@ -134,14 +136,18 @@ class Replicas:
         # By layer, while the ranks know that no weight changes. Otherwise None.
         self.kept_copies: dict[int, dict[str, Tensor]] | None = None
         self._switch(self._first_plan)
+        self._resets = group._resets
 
     def _switch(self, plan: Any) -> None:
+        # A rank that fails on the way matches no other.
+        self._plan_tag = (1 + self._rank) << _PLAN_TAG_SHIFT
         self._balancer.stage(plan)
         self._balancer.switch()
         self.plan = plan
         self._placements = [self._place(row) for row in plan]
         if self.kept_copies:
             self.kept_copies.clear()
+        self._plan_tag = zlib.crc32(plan.tobytes()) << _PLAN_TAG_SHIFT
 
     def _place(self, row: Any) -> _Placement:
         owned, masked = self._owned, self.group.masked_ranks()
@@ -198,9 +204,9 @@ class Replicas:
             self._switch(self._replan(summed[:-1].reshape(own.shape)))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def route(self, ids: Tensor, layer: int, counted: Tensor | None) -> Tensor:
-        """Gives the exchange's slots. Collective at the start of a pass."""
-        if ids.is_cuda and torch.cuda.is_current_stream_capturing():
+    def begin_layer(self, layer: int, tag: int) -> int:
+        """Gives the layer's tag under the plan in force. Collective at the start of a pass."""
+        if self.group.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise ArgumentError(
                 "rebalance under a mesh waits on the host, so a CUDA graph cannot capture it; "
                 "use a process group in place of the mesh"
@@ -211,6 +217,12 @@ class Replicas:
             if layer <= self._last_layer:
                 self._end_step()
             self._last_layer = layer
+        return DynamicInt(tag + self._plan_tag)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def route(self, ids: Tensor, layer: int, counted: Tensor | None) -> Tensor:
+        """Gives the exchange's slots."""
+        if not is_in_backward():
             self._balancer.count(ids if counted is None else ids.where(counted[:, None], -1), layer)
         # Turns do not carry over, so a recomputed pass chooses alike whenever it comes.
         slots = self._balancer.route(ids, layer, pin=self._first_turns, repeat=True)
