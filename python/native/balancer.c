@@ -1,7 +1,7 @@
 // A balancer's life, and its calls. Those on the step's path serve a rebalancer's balancer too.
 #include "balancer.h"
 
-#include "balance/live/rebalancer.h"
+#include "balance/migrate/rebalancer.h"
 #include "group.h"
 
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 #include "native.h"
 
 #if EPF_WITH_CUDA
-#include "core/cuda/runtime.h"
+#include "device/runtime.h"
 #endif
 
 #include <stdarg.h>

@@ -1,7 +1,7 @@
 // The load-balancing planner. The library checks the sizes, so that its messages are the ones seen.
 #include "native.h"
 
-#include "transport/system.h"
+#include "comm/system.h"
 
 // Taking the GIL can cost more than planning a small layer does.
 #define INTERRUPTION_NS (50 * EPF_NS_PER_MS)

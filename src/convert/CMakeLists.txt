@@ -1,1 +1,1 @@
-epflow_sources(convert.c count.c cpu/rows.c cpu/counts.c CUDA cuda/rows.cu cuda/counts.cu)
+epflow_sources(convert.c count.c cpu/rows.c cpu/counts.c CUDA gpu/rows.cu gpu/counts.cu)

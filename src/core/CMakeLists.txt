@@ -1,1 +1,1 @@
-epflow_sources(backend.c cpu_isa.c overlap.c status.c CUDA cuda/runtime.c)
+epflow_sources(backend.c cpu_isa.c overlap.c status.c)

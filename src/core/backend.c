@@ -3,7 +3,7 @@
 #include "core/status.h"
 
 #if EPF_WITH_CUDA
-#include "core/cuda/runtime.h"
+#include "device/runtime.h"
 #endif
 
 const char *epf_version(void) {

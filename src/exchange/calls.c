@@ -4,7 +4,7 @@
 #include <string.h>
 
 #if EPF_WITH_CUDA
-#include "core/cuda/runtime.h"
+#include "device/runtime.h"
 #endif
 
 static bool on_cuda(const epf_call *call) {

@@ -4,7 +4,7 @@
 #define EPF_EXCHANGE_FRONT_H
 
 #include "core/arrays.h"
-#include "exchange/group.h"
+#include "group/group.h"
 
 // ---- calls.c ----
 

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #if EPF_WITH_CUDA
-#include "core/cuda/runtime.h"
+#include "device/runtime.h"
 #endif
 
 epf_status epf_describe_sends(const epf_call *call, const epf_receipt *receipt) {

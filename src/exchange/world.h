@@ -3,8 +3,8 @@
 #ifndef EPF_EXCHANGE_WORLD_H
 #define EPF_EXCHANGE_WORLD_H
 
-#include "exchange/fault.h"
 #include "exchange/protocol.h"
+#include "group/fault.h"
 
 // Rows in a window begin on cache lines.
 #define EPF_ROW_ALIGNMENT 128

@@ -6,7 +6,7 @@
 #include "core/overlap.h"
 #include "core/status.h"
 #include "gate/cpu/kernels.h"
-#include "gate/cuda/launch.h"
+#include "gate/gpu/launch.h"
 #include "gate/problem.h"
 
 #include <inttypes.h>

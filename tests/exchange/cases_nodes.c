@@ -2,7 +2,7 @@
 #include "trial.h"
 
 #include "core/dtype.h"
-#include "exchange/group.h"
+#include "group/group.h"
 
 #include <epflow/recovery.h>
 #include <inttypes.h>

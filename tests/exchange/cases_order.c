@@ -1,7 +1,7 @@
 // Calls in the orders that programs make them, with no wait on the host between them.
 #include "trial.h"
 
-#include "exchange/group.h"
+#include "group/group.h"
 #include "support/random.h"
 
 #include <stdlib.h>

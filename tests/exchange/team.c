@@ -2,7 +2,7 @@
 // so each happens between barriers, while no rank's kernel waits for another.
 #include "harness.h"
 
-#include "exchange/group.h"
+#include "group/group.h"
 #include "support/device.h"
 
 #include <stdio.h>

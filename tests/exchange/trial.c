@@ -1,7 +1,7 @@
 // A trial's life: its arrays, its calls and its verdict.
 #include "trial.h"
 
-#include "exchange/group.h"
+#include "group/group.h"
 #include "support/random.h"
 
 #include <inttypes.h>

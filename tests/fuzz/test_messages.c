@@ -1,9 +1,9 @@
 // Damaged messages from a peer, as another version or a faulty all-gather would send, end in a
 // status of the API with a message. The peer is a mock, on a socket that only this test names.
 #include "check.h"
+#include "comm/socket.h"
+#include "comm/star.h"
 #include "mutate.h"
-#include "transport/socket.h"
-#include "transport/star.h"
 
 #include <epflow/group.h>
 

@@ -1,7 +1,7 @@
 // Gating against the float64 reference, on real models' rules and on seeded random ones.
 #include "core/dtype.h"
-#include "gate/cuda/launch.h"
 #include "gate/fixture.h"
+#include "gate/gpu/launch.h"
 #include "support/device.h"
 #include "support/random.h"
 

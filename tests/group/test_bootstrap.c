@@ -1,7 +1,7 @@
 // The built-in bootstrap.
+#include "comm/bootstrap.h"
 #include "ranks.h"
 #include "support/device.h"
-#include "transport/bootstrap.h"
 
 #include <signal.h>
 #include <stdlib.h>

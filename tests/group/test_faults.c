@@ -1,5 +1,5 @@
 // What a group does for the host while steps run: errors, deadlines, abort, reset and destruction.
-#include "exchange/group.h"
+#include "group/group.h"
 #include "ranks.h"
 #include "support/device.h"
 

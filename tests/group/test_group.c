@@ -1,11 +1,11 @@
 // Creating groups, and what they consist of. No step runs here.
-#include "exchange/group.h"
+#include "comm/choice.h"
+#include "comm/system.h"
+#include "group/group.h"
 #include "ranks.h"
 #include "support/device.h"
 #include "support/loopback.h"
 #include "support/random.h"
-#include "transport/choice.h"
-#include "transport/system.h"
 
 #include <dirent.h>
 #include <malloc.h>

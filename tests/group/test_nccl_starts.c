@@ -2,7 +2,7 @@
 // place of peer access.
 #include "../recovery/layer.h"
 
-#include "transport/segment.h"
+#include "comm/segment.h"
 
 #include <nccl.h>
 

@@ -1,9 +1,9 @@
 // Choosing a transport, and what is said when it cannot be had.
+#include "comm/choice.h"
+#include "comm/nvshmem/volley.h"
 #include "ranks.h"
 #include "support/loopback.h"
 #include "support/one_sided.h"
-#include "transport/choice.h"
-#include "transport/nvshmem/volley.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>

@@ -1,10 +1,10 @@
 // The calls between steps, and what the rebalancer refuses.
 #include "rig.h"
 
+#include "comm/choice.h"
 #include "core/dtype.h"
 #include "support/loopback.h"
 #include "support/random.h"
-#include "transport/choice.h"
 
 #define ELEMENTS 700
 // In elements. The gap after a slot must stay as it is.

@@ -2,7 +2,7 @@
 // carries the reports, and checks the whole of every slot that any rank routes to.
 #include "rig.h"
 
-#include "balance/live/rebalancer.h"
+#include "balance/migrate/rebalancer.h"
 #include "support/random.h"
 
 #include <stdio.h>

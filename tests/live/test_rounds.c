@@ -1,5 +1,5 @@
 // Rounds from random placements to random targets, held to their promises.
-#include "balance/live/rounds.h"
+#include "balance/migrate/rounds.h"
 #include "check.h"
 #include "support/random.h"
 

@@ -1,8 +1,8 @@
 // The background thread beside a real exchange. On CUDA the steps are replays of one graph.
 #include "rig.h"
 
+#include "comm/system.h"
 #include "support/random.h"
-#include "transport/system.h"
 
 #include <math.h>
 #include <stdio.h>

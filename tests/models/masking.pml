@@ -1,4 +1,4 @@
-/* Masking, as in src/exchange/recovery. Any rank may be slow anywhere, and one may die anywhere. A
+/* Masking, as in src/group. Any rank may be slow anywhere, and one may die anywhere. A
  * wait before the mask may time out at any moment, and so may the patience of a roll call. Later
  * waits time out only for a rank that has died, so a needless one is a deadlock.
  *

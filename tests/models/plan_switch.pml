@@ -1,4 +1,4 @@
-/* The switch of plans under running steps, as in src/balance/live/mail.h. Each rank has a serving
+/* The switch of plans under running steps, as in src/balance/migrate/mail.h. Each rank has a serving
  * and a staging slot, which swap roles at every switch: plan p is served from slot p % 2. A rank's
  * thread fills the staging slot and votes, while its steps go on. A step's routing may fail on any
  * rank, which then sees no reports.

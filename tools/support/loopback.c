@@ -1,7 +1,7 @@
 #include "support/loopback.h"
 
+#include "comm/choice.h"
 #include "support/device.h"
-#include "transport/choice.h"
 
 #include <inttypes.h>
 #include <pthread.h>

@@ -1,9 +1,9 @@
 #include "support/one_sided.h"
 
+#include "comm/choice.h"
+#include "comm/nvshmem/volley.h"
+#include "comm/plugin.h"
 #include "support/random.h"
-#include "transport/choice.h"
-#include "transport/nvshmem/volley.h"
-#include "transport/plugin.h"
 
 #include <pthread.h>
 #include <stdio.h>

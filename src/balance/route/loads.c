@@ -1,7 +1,7 @@
 // Reads the window and the decayed load, and sums them over ranks.
 #include "balance/route/balancer.h"
-#include "transport/bootstrap.h"
-#include "transport/system.h"
+#include "comm/bootstrap.h"
+#include "comm/system.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,0 +1,181 @@
+// What any thread may ask of a rebalancer.
+#include "balance/migrate/rebalancer.h"
+
+#include <string.h>
+
+// Sets `status` to `work`, done under the lock, and lets the worker see what changed.
+#define LOCKED(status, self, work)                                                                 \
+    do {                                                                                           \
+        pthread_mutex_lock(&(self)->lock);                                                         \
+        (status) = (work);                                                                         \
+        pthread_cond_signal(&(self)->wake);                                                        \
+        pthread_mutex_unlock(&(self)->lock);                                                       \
+    } while (0)
+
+epf_status epf_check_targets(const epf_floor *floor, int32_t layers, const int32_t *targets,
+                             const char *name) {
+    for (int32_t layer = 0; layer < layers; layer++, targets += floor->serving) {
+        bool held[EPF_MAX_EXPERTS] = {0};
+        for (int slot = 0, rank = 0; slot < floor->serving; slot++) {
+            while (slot >= epf_first_serving(floor, rank + 1))
+                rank++;
+            EPF_REQUIRE(targets[slot] >= EPF_NO_EXPERT && targets[slot] < floor->experts,
+                        "%s is %d in layer %d, slot %d; it must be -1 or one of the %d experts",
+                        name, targets[slot], layer, slot, floor->experts);
+            if (targets[slot] != EPF_NO_EXPERT && !floor->dead[rank])
+                held[targets[slot]] = true;
+        }
+        for (int expert = 0; expert < floor->experts; expert++)
+            EPF_REQUIRE(held[expert],
+                        "%s gives expert %d no slot on a live rank in layer %d; each needs one",
+                        name, expert, layer);
+    }
+    return EPF_OK;
+}
+
+epf_status epf_rebalancer_get_info(const epf_rebalancer *rebalancer, epf_rebalancer_info *info) {
+    EPF_REQUIRE(rebalancer, "rebalancer is NULL");
+    const epf_floor *floor = &rebalancer->floor;
+    int first = epf_first_slot(floor, rebalancer->rank);
+    epf_rebalancer_info ours = {
+        .size = sizeof ours,
+        .balancer = rebalancer->balancer,
+        .slots = floor->slots,
+        .first_slot = first,
+        .local_slots = epf_first_slot(floor, rebalancer->rank + 1) - first,
+        .report_count = EPF_REPORT_WORDS,
+        .report = (const int32_t *)&rebalancer->device.mail.desk->report,
+    };
+    return epf_write_struct(info, &ours, sizeof ours, "epf_rebalancer_info");
+}
+
+epf_status epf_rebalancer_get_plan(epf_rebalancer *rebalancer, int32_t *slot_to_expert) {
+    EPF_REQUIRE(rebalancer, "rebalancer is NULL");
+    EPF_REQUIRE(slot_to_expert, "slot_to_expert is NULL; it must hold [layers, slots]");
+    const epf_batch *batch = &rebalancer->batch;
+    size_t slots = (size_t)rebalancer->floor.slots;
+    pthread_mutex_lock(&rebalancer->lock);
+    memcpy(slot_to_expert, rebalancer->placement,
+           (size_t)rebalancer->layers * slots * sizeof *slot_to_expert);
+    // The thread may not have woken since the switch.
+    if (rebalancer->vote && epf_mail_acquire(&rebalancer->device.box->switched) == rebalancer->vote)
+        memcpy(slot_to_expert + (size_t)batch->first_layer * slots, batch->next,
+               (size_t)batch->layers * slots * sizeof *slot_to_expert);
+    pthread_mutex_unlock(&rebalancer->lock);
+    return EPF_OK;
+}
+
+epf_status epf_rebalancer_get_moves(epf_rebalancer *rebalancer, const epf_move **moves,
+                                    int32_t *count) {
+    EPF_REQUIRE(rebalancer, "rebalancer is NULL");
+    EPF_REQUIRE(moves && count, "moves or count is NULL; they must point to where the results go");
+    EPF_REQUIRE(rebalancer->config.source == EPF_WEIGHTS_FROM_CALLER,
+                "the rebalancer moves the weights itself, since its source is not the caller");
+    pthread_mutex_lock(&rebalancer->lock);
+    *moves = rebalancer->batch.moves;
+    *count = rebalancer->handover == EPF_HANDOVER_OPEN ? rebalancer->batch.move_count : 0;
+    pthread_mutex_unlock(&rebalancer->lock);
+    return EPF_OK;
+}
+
+static epf_status finish_moves(epf_rebalancer *self, bool succeeded) {
+    EPF_REQUIRE(self->handover == EPF_HANDOVER_OPEN,
+                "no round waits for the caller; epf_rebalancer_get_moves tells when one does");
+    self->handover = succeeded ? EPF_HANDOVER_DONE : EPF_HANDOVER_FAILED;
+    return EPF_OK;
+}
+
+epf_status epf_rebalancer_finish_moves(epf_rebalancer *rebalancer, bool succeeded) {
+    EPF_REQUIRE(rebalancer, "rebalancer is NULL");
+    epf_status status = EPF_OK;
+    LOCKED(status, rebalancer, finish_moves(rebalancer, succeeded));
+    return status;
+}
+
+static epf_status install(epf_rebalancer *self, const int32_t *targets) {
+    epf_orders *orders = &self->orders;
+    EPF_REQUIRE(orders->installs_asked <= orders->installs_ended,
+                "an install is pending; it must end first, which epf_rebalancer_get_state tells");
+    epf_floor floor = self->floor;
+    floor.dead = orders->dead;
+    EPF_TRY(epf_check_targets(&floor, self->layers, targets, "slot_to_expert"));
+    memcpy(orders->install, targets,
+           (size_t)self->layers * (size_t)floor.serving * sizeof *targets);
+    orders->installs_asked++;
+    return EPF_OK;
+}
+
+epf_status epf_rebalancer_install(epf_rebalancer *rebalancer, const int32_t *slot_to_expert) {
+    EPF_REQUIRE(rebalancer, "rebalancer is NULL");
+    EPF_REQUIRE(slot_to_expert, "slot_to_expert is NULL");
+    epf_status status = EPF_OK;
+    LOCKED(status, rebalancer, install(rebalancer, slot_to_expert));
+    return status;
+}
+
+static epf_status drop_ranks(epf_rebalancer *self, const bool *dead) {
+    const epf_floor *floor = &self->floor;
+    epf_orders *orders = &self->orders;
+    EPF_REQUIRE(!dead[self->rank], "dead_ranks names this rank, %d; it must not", self->rank);
+    int live_slots = 0;
+    for (int rank = 0; rank < floor->ranks; rank++)
+        if (!dead[rank] && !orders->dead[rank])
+            live_slots += epf_first_serving(floor, rank + 1) - epf_first_serving(floor, rank);
+    EPF_REQUIRE(live_slots >= floor->experts,
+                "dead_ranks leaves %d slots to serve from; the %d experts need one each",
+                live_slots, floor->experts);
+    for (int rank = 0; rank < floor->ranks; rank++) {
+        if (!dead[rank] || orders->dead[rank])
+            continue;
+        orders->dead[rank] = orders->repairing = true;
+        orders->deaths++;
+        orders->next_sweep = 0;
+        uint64_t *word = &self->device.box->dead[rank / 64];
+        epf_mail_release(word, *word | UINT64_C(1) << rank % 64);
+    }
+    return EPF_OK;
+}
+
+epf_status epf_rebalancer_drop_ranks(epf_rebalancer *rebalancer, const bool *dead_ranks) {
+    EPF_REQUIRE(rebalancer, "rebalancer is NULL");
+    EPF_REQUIRE(dead_ranks, "dead_ranks is NULL");
+    epf_status status = EPF_OK;
+    LOCKED(status, rebalancer, drop_ranks(rebalancer, dead_ranks));
+    return status;
+}
+
+epf_status epf_rebalancer_get_state(epf_rebalancer *rebalancer, epf_rebalancer_state *state) {
+    EPF_REQUIRE(rebalancer, "rebalancer is NULL");
+    const epf_mailbox *box = rebalancer->device.box;
+    pthread_mutex_lock(&rebalancer->lock);
+    epf_rebalancer_state ours = rebalancer->state;
+    ours.install_pending = rebalancer->orders.installs_asked > rebalancer->orders.installs_ended;
+    pthread_mutex_unlock(&rebalancer->lock);
+    ours.steps = (int64_t)epf_mail_acquire(&box->steps);
+    ours.reported_steps = (int64_t)epf_mail_acquire(&box->reported_steps);
+    return epf_write_struct(state, &ours, sizeof ours, "epf_rebalancer_state");
+}
+
+epf_status epf_rebalancer_check(epf_rebalancer *rebalancer) {
+    EPF_REQUIRE(rebalancer, "rebalancer is NULL");
+    pthread_mutex_lock(&rebalancer->lock);
+    epf_status status = rebalancer->error;
+    if (status != EPF_OK)
+        epf_set_message("%s", rebalancer->message);
+    rebalancer->error = EPF_OK;
+    pthread_mutex_unlock(&rebalancer->lock);
+    return status;
+}
+
+epf_status epf_rebalancer_set_timeout(epf_rebalancer *rebalancer, double seconds) {
+    int64_t ns = 0;
+    EPF_REQUIRE(rebalancer, "rebalancer is NULL");
+    EPF_TRY(epf_read_timeout("seconds", seconds, &ns));
+    __atomic_store_n(&rebalancer->timeout_ns, (uint64_t)ns, __ATOMIC_RELAXED);
+    return EPF_OK;
+}
+
+void epf_rebalancer_abort(epf_rebalancer *rebalancer) {
+    if (rebalancer)
+        __atomic_store_n(&rebalancer->aborted, 1, __ATOMIC_RELAXED);
+}

@@ -1,0 +1,341 @@
+// A rebalancer's creation and end. Whatever fails on one rank is agreed on by all before they go
+// on.
+#include "balance/migrate/rebalancer.h"
+#include "comm/choice.h"
+
+#include <epflow/planner.h>
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define DEFAULT_CHANNEL_BYTES ((size_t)16 << 20)
+#define MOST_CHANNEL_BYTES ((size_t)1 << 40)
+
+_Static_assert(sizeof(epf_report) == EPF_REPORT_WORDS * sizeof(int32_t), "a report has no gaps");
+
+static epf_status require_count(const char *name, int32_t *value, int32_t otherwise) {
+    EPF_REQUIRE(*value >= 0, "%s is %d; it must not be negative", name, *value);
+    *value = *value ? *value : otherwise;
+    return EPF_OK;
+}
+
+static epf_status read_floor(epf_rebalancer *self, const epf_balancer_config *shape, int ranks) {
+    epf_rebalancer_config *config = &self->config;
+    int32_t serving = shape->slots ? shape->slots : shape->experts;
+    self->layers = shape->layers ? shape->layers : 1;
+    EPF_REQUIRE(self->layers >= 1 && self->layers <= EPF_BALANCER_MAX_LAYERS,
+                "layers is %d; it must be from 1 to %d", self->layers, EPF_BALANCER_MAX_LAYERS);
+    EPF_REQUIRE(shape->experts >= 1, "experts is %d; it must be positive", shape->experts);
+    EPF_REQUIRE(serving >= shape->experts, "slots is %d; the %d experts need one each", serving,
+                shape->experts);
+    EPF_TRY(require_count("staging_slots", &config->staging_slots, 1));
+    int64_t slots = serving + (int64_t)ranks * config->staging_slots;
+    EPF_REQUIRE(slots <= EPF_MAX_EXPERTS,
+                "%d slots and %d staging slots on each of %d ranks make %" PRId64
+                "; there may be at most %d",
+                serving, config->staging_slots, ranks, slots, EPF_MAX_EXPERTS);
+    self->floor = (epf_floor){.experts = shape->experts,
+                              .ranks = ranks,
+                              .serving = serving,
+                              .staging = config->staging_slots,
+                              .slots = (int32_t)slots,
+                              .dead = self->dead};
+    return EPF_OK;
+}
+
+static epf_status read_policy(epf_rebalancer *self) {
+    epf_rebalancer_config *config = &self->config;
+    const epf_floor *floor = &self->floor;
+    EPF_REQUIRE((unsigned)config->source <= EPF_WEIGHTS_FROM_CALLER,
+                "source is %d; it must be an epf_weight_source", (int)config->source);
+    EPF_TRY(require_count("groups", &config->groups, 1));
+    EPF_REQUIRE(floor->experts % config->groups == 0, "groups is %d; it must divide the %d experts",
+                config->groups, floor->experts);
+    EPF_TRY(require_count("interval", &config->interval, 0));
+    EPF_TRY(require_count("layers_at_once", &config->layers_at_once, 4));
+    config->layers_at_once = (int32_t)epf_min(config->layers_at_once, self->layers);
+    EPF_TRY(require_count("max_moved", &config->max_moved,
+                          (int32_t)epf_max(floor->serving / 10, floor->ranks)));
+    EPF_TRY(require_count("handle_steps", &config->handle_steps, 0));
+    EPF_REQUIRE(config->min_gain >= 0 && config->min_gain < 1,
+                "min_gain is %g; it must not be negative, and must be below 1", config->min_gain);
+    config->min_gain = config->min_gain > 0 ? config->min_gain : 0.02;
+    EPF_REQUIRE(config->channel_bytes <= MOST_CHANNEL_BYTES,
+                "channel_bytes is %zu; it may be at most %zu", config->channel_bytes,
+                MOST_CHANNEL_BYTES);
+    config->channel_bytes = config->channel_bytes ? config->channel_bytes : DEFAULT_CHANNEL_BYTES;
+    int64_t timeout_ns = 0;
+    EPF_TRY(epf_read_timeout("timeout_seconds", config->timeout_seconds, &timeout_ns));
+    self->timeout_ns = (uint64_t)timeout_ns;
+    return EPF_OK;
+}
+
+static epf_status allocate_tables(epf_rebalancer *self) {
+    size_t layers = (size_t)self->layers, batch_layers = (size_t)self->config.layers_at_once;
+    size_t experts = (size_t)self->floor.experts, ranks = (size_t)self->floor.ranks;
+    size_t serving = (size_t)self->floor.serving, slots = (size_t)self->floor.slots;
+    epf_batch *batch = &self->batch;
+    if ((self->placement = calloc(layers * slots, sizeof *self->placement)) &&
+        (self->orders.install = calloc(layers * serving, sizeof *self->orders.install)) &&
+        (self->all_layers = calloc(layers * experts, sizeof *self->all_layers)) &&
+        (self->cards = calloc(ranks, EPF_CARD_BYTES)) &&
+        (batch->own_loads = calloc(batch_layers * experts, sizeof *batch->own_loads)) &&
+        (batch->all_loads = calloc(ranks * batch_layers * experts, sizeof *batch->all_loads)) &&
+        (batch->loads = calloc(batch_layers * experts, sizeof *batch->loads)) &&
+        (batch->targets = calloc(batch_layers * serving, sizeof *batch->targets)) &&
+        (batch->candidate = calloc(serving, sizeof *batch->candidate)) &&
+        (batch->next = calloc(batch_layers * slots, sizeof *batch->next)) &&
+        (batch->moves = calloc(batch_layers * slots, sizeof *batch->moves)))
+        return EPF_OK;
+    return epf_system_failure("allocating a rebalancer's tables");
+}
+
+static void free_tables(const epf_rebalancer *self) {
+    const epf_batch *batch = &self->batch;
+    void *tables[] = {self->placement,  self->orders.install, self->all_layers, self->cards,
+                      batch->own_loads, batch->all_loads,     batch->loads,     batch->targets,
+                      batch->candidate, batch->next,          batch->moves};
+    for (size_t at = 0; at < EPF_COUNT_OF(tables); at++)
+        free(tables[at]);
+}
+
+// Groups must start on their nodes, since gathering them would pass the limit on moves.
+static epf_status make_default_plan(epf_rebalancer *self, int32_t nodes, int32_t *plan) {
+    const epf_floor *floor = &self->floor;
+    for (int slot = 0; slot < floor->serving; slot++)
+        plan[slot] = slot % floor->experts;
+    if (self->config.groups == 1 || nodes <= 1)
+        return EPF_OK;
+    for (int expert = 0; expert < floor->experts; expert++)
+        self->batch.loads[expert] = 1;
+    return epf_plan(&(epf_plan_args){.size = sizeof(epf_plan_args),
+                                     .layers = 1,
+                                     .experts = floor->experts,
+                                     .slots = floor->serving,
+                                     .ranks = floor->ranks,
+                                     .groups = self->config.groups,
+                                     .nodes = nodes,
+                                     .loads = self->batch.loads,
+                                     .slot_to_expert = plan});
+}
+
+// The balancer checks a resumed plan.
+static epf_status read_first_plan(epf_rebalancer *self, const epf_balancer_config *shape) {
+    const epf_floor *floor = &self->floor;
+    const int32_t *given = shape->slot_to_expert;
+    const int32_t *resumed = self->config.resumed_plan;
+    int32_t *otherwise = self->batch.candidate;
+    EPF_REQUIRE(!given || !resumed, "resumed_plan and slot_to_expert are both set; leave one NULL");
+    if (resumed) {
+        memcpy(self->placement, resumed,
+               (size_t)self->layers * (size_t)floor->slots * sizeof *resumed);
+        return EPF_OK;
+    }
+    if (given)
+        EPF_TRY(epf_check_targets(floor, self->layers, given, "slot_to_expert"));
+    else
+        EPF_TRY(make_default_plan(self, shape->nodes, otherwise));
+    for (size_t layer = 0; layer < (size_t)self->layers; layer++)
+        epf_spread_target(floor, given ? given + layer * (size_t)floor->serving : otherwise,
+                          self->placement + layer * (size_t)floor->slots);
+    return EPF_OK;
+}
+
+static epf_status make_balancer(epf_rebalancer *self, epf_balancer_config shape) {
+    epf_floor *floor = &self->floor;
+    EPF_TRY(read_first_plan(self, &shape));
+    shape.rank = self->rank;
+    shape.ranks = floor->ranks;
+    shape.slots = floor->slots;
+    shape.slot_to_expert = self->placement;
+    EPF_TRY(epf_balancer_create(&shape, &self->balancer));
+    epf_rebalancer_config *config = &self->config;
+    config->balancer = &self->balancer->config;
+    config->interval = config->interval ? config->interval : config->balancer->window;
+    self->orders.next_sweep = config->interval;
+    floor->nodes = config->balancer->nodes;
+    return EPF_OK;
+}
+
+static epf_status read_config(epf_rebalancer *self, const epf_rebalancer_config *config,
+                              const epf_bootstrap *bootstrap) {
+    epf_balancer_config shape;
+    self->rank = bootstrap->rank;
+    EPF_TRY(epf_read_struct(&self->config, sizeof self->config, config, "epf_rebalancer_config"));
+    EPF_TRY(epf_read_struct(&shape, sizeof shape, self->config.balancer, "config.balancer"));
+    EPF_TRY(read_floor(self, &shape, bootstrap->ranks));
+    EPF_TRY(read_policy(self));
+    EPF_TRY(allocate_tables(self));
+    EPF_TRY(make_balancer(self, shape));
+    EPF_REQUIRE(self->config.transport != EPF_TRANSPORT_NVSHMEM,
+                "transport is nvshmem, which carries no weights; use nccl beside it");
+    return epf_require_transport(self->config.transport, shape.backend);
+}
+
+static epf_status open_mailbox(epf_rebalancer *self) {
+    epf_live_device *device = &self->device;
+    epf_mail *mail = &device->mail;
+    size_t ranks = (size_t)self->floor.ranks;
+    EPF_TRY(device->platform->open(device, sizeof(epf_mailbox) + ranks * sizeof(epf_letter)));
+    mail->rank = self->rank;
+    mail->ranks = self->floor.ranks;
+    mail->inbox = (epf_letter *)(mail->box + 1);
+    mail->control = self->balancer->memory.control;
+    return device->platform->upload(device, &mail->desk->report.present, &(uint32_t){1},
+                                    sizeof(uint32_t));
+}
+
+typedef struct setting {
+    const char *name;
+    double value;
+} setting;
+
+static epf_status require_same_config(const epf_rebalancer *self, epf_meeting *meeting) {
+    const epf_rebalancer_config *config = &self->config;
+    const epf_balancer_config *shape = config->balancer;
+    const setting settings[] = {
+        {"backend", shape->backend},
+        {"layers", shape->layers},
+        {"experts", shape->experts},
+        {"identity_experts", shape->identity_experts},
+        {"slots", self->floor.serving},
+        {"nodes", shape->nodes},
+        {"window", shape->window},
+        {"decay", shape->decay},
+        {"staging_slots", config->staging_slots},
+        {"groups", config->groups},
+        {"source", config->source},
+        {"interval", config->interval},
+        {"layers_at_once", config->layers_at_once},
+        {"max_moved", config->max_moved},
+        {"min_gain", config->min_gain},
+        {"decayed", config->decayed},
+        {"installs_only", config->installs_only},
+        {"handle_steps", config->handle_steps},
+        {"transport", config->transport},
+        {"channel_bytes", (double)config->channel_bytes},
+        {"the hash of slot_to_expert", (double)(epf_hash_placement(self) >> 16)},
+    };
+    double mine[EPF_COUNT_OF(settings)];
+    for (size_t at = 0; at < EPF_COUNT_OF(settings); at++)
+        mine[at] = settings[at].value;
+    EPF_TRY(epf_gather(meeting, EPF_OK, mine, sizeof mine));
+    const double(*all)[EPF_COUNT_OF(settings)] = meeting->gathered;
+    for (int rank = 1; rank < self->floor.ranks; rank++)
+        for (size_t at = 0; at < EPF_COUNT_OF(settings); at++)
+            if (all[rank][at] != all[0][at])
+                return EPF_FAIL(EPF_ERROR_MISMATCH, "%s is %.15g on rank %d, but %.15g on rank 0",
+                                settings[at].name, all[rank][at], rank, all[0][at]);
+    return EPF_OK;
+}
+
+static epf_status choose_transport(const epf_rebalancer *self, epf_meeting *meeting,
+                                   epf_transport *transport) {
+    *transport = self->config.transport;
+    if (*transport != EPF_TRANSPORT_AUTO)
+        return EPF_OK;
+    epf_host mine = {0};
+    const epf_host *hosts = meeting->gathered;
+    EPF_TRY(epf_gather(meeting, epf_identify_host(&mine), &mine, sizeof mine));
+    *transport = EPF_TRANSPORT_PEER_MEMORY;
+    for (int rank = 1; rank < self->floor.ranks; rank++)
+        if (!epf_is_same_host(&hosts[0], &hosts[rank]))
+            *transport = self->config.balancer->backend == EPF_BACKEND_CUDA ? EPF_TRANSPORT_NCCL
+                                                                            : EPF_TRANSPORT_MPI;
+    return EPF_OK;
+}
+
+static epf_status open_channel(epf_rebalancer *self, epf_meeting *meeting) {
+    epf_transport transport = EPF_TRANSPORT_AUTO;
+    if (self->config.source != EPF_WEIGHTS_FROM_PEERS)
+        return EPF_OK;
+    EPF_TRY(choose_transport(self, meeting, &transport));
+    epf_status status = transport == EPF_TRANSPORT_PEER_MEMORY
+                            ? epf_shared_courier_create(meeting, self, &self->courier)
+                            : epf_network_courier_create(meeting, self, transport, &self->courier);
+    if (status != EPF_ERROR_UNAVAILABLE)
+        return status;
+    return EPF_FAIL(status,
+                    "weights cannot come from peers, so take them from the host copy or the "
+                    "caller: %s",
+                    epf_last_error());
+}
+
+static epf_status join(epf_rebalancer *self, epf_meeting *meeting) {
+    epf_live_device *device = &self->device;
+    device->index = self->config.balancer->device;
+    device->platform = &epf_live_host;
+#if EPF_WITH_CUDA
+    if (self->config.balancer->backend == EPF_BACKEND_CUDA)
+        device->platform = &epf_live_cuda;
+#endif
+    epf_live_visit visit = {0};
+    epf_status status = device->platform->enter(device, &visit);
+    if (status != EPF_OK)
+        return epf_agree(meeting, status);
+    status = epf_agree(meeting, open_mailbox(self));
+    if (status == EPF_OK)
+        status = require_same_config(self, meeting);
+    if (status == EPF_OK)
+        status = open_channel(self, meeting);
+    device->platform->leave(device, &visit);
+    return status;
+}
+
+static epf_status begin(epf_rebalancer **made, epf_rebalancer **result) {
+    EPF_REQUIRE(result, "rebalancer is NULL; it must point to where the result goes");
+    *result = NULL;
+    epf_rebalancer *self = *made = calloc(1, sizeof *self);
+    if (!self)
+        return epf_system_failure("allocating a rebalancer");
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(&self->wake, &attributes);
+    pthread_condattr_destroy(&attributes);
+    pthread_mutex_init(&self->lock, NULL);
+    return EPF_OK;
+}
+
+epf_status epf_rebalancer_create(const epf_rebalancer_config *config,
+                                 const epf_bootstrap *bootstrap, epf_rebalancer **rebalancer) {
+    epf_meeting meeting;
+    epf_rebalancer *self = NULL;
+    epf_status begun = begin(&self, rebalancer);
+    epf_status status = epf_meeting_open(&meeting, bootstrap, "create the rebalancer");
+    if (status == EPF_OK) {
+        if (begun == EPF_OK)
+            begun = read_config(self, config, &meeting.bootstrap);
+        status = begun == EPF_OK ? join(self, &meeting) : epf_agree(&meeting, begun);
+        epf_meeting_close(&meeting);
+    }
+    if (begun == EPF_OK && status == EPF_OK)
+        *rebalancer = self;
+    else
+        epf_rebalancer_destroy(self);
+    return status;
+}
+
+void epf_rebalancer_destroy(epf_rebalancer *rebalancer) {
+    if (!rebalancer || (rebalancer->balancer && epf_balancer_is_inherited(rebalancer->balancer)))
+        return;
+    // Cleaning up after a failure must not replace that failure's message.
+    char message[EPF_MESSAGE_BYTES];
+    memcpy(message, epf_last_error(), sizeof message);
+    epf_end_thread(rebalancer);
+    epf_live_device *device = &rebalancer->device;
+    epf_live_visit visit = {0};
+    if (device->platform && device->platform->enter(device, &visit) == EPF_OK) {
+        device->platform->close(device);
+        if (rebalancer->courier)
+            rebalancer->courier->destroy(rebalancer->courier);
+        device->platform->leave(device, &visit);
+    }
+    epf_balancer_destroy(rebalancer->balancer);
+    free_tables(rebalancer);
+    pthread_cond_destroy(&rebalancer->wake);
+    pthread_mutex_destroy(&rebalancer->lock);
+    free(rebalancer);
+    epf_set_message("%s", message);
+}

@@ -1,0 +1,56 @@
+// The mail at the end of a step, and the sum of two replicas' gradients.
+#include "balance/migrate/gpu/launch.h"
+#include "core/dtype.h"
+#include "device/runtime.h"
+
+constexpr int THREADS = 256;
+constexpr int MOST_BLOCKS = 2048;
+
+static __global__ void __launch_bounds__(THREADS)
+    handle_mail(const __grid_constant__ epf_mail mail) {
+    epf_mail_end_step(&mail, threadIdx.x, THREADS);
+}
+
+EPF_DEVICE uint16_t add_halves(uint32_t a, uint32_t b, epf_dtype dtype) {
+    if (dtype == EPF_BFLOAT16)
+        return (uint16_t)pack_bf16(epf_bits_float(a << 16) + epf_bits_float(b << 16), 0);
+    float2 pair = unpack_fp16(a | b << 16);
+    return (uint16_t)pack_fp16(pair.x + pair.y, 0);
+}
+
+// An element at a time, since a slot need be aligned to no more.
+static __global__ void __launch_bounds__(THREADS)
+    add(void *__restrict__ to, const void *__restrict__ from, int64_t elements, epf_dtype dtype) {
+#pragma unroll 4
+    for (int64_t at = blockIdx.x * THREADS + threadIdx.x; at < elements;
+         at += gridDim.x * THREADS) {
+        if (dtype == EPF_FLOAT32)
+            ((float *)to)[at] += ((const float *)from)[at];
+        else
+            ((uint16_t *)to)[at] =
+                add_halves(((uint16_t *)to)[at], ((const uint16_t *)from)[at], dtype);
+    }
+}
+
+epf_status epf_mail_end_step_cuda(const epf_mail *mail, epf_stream stream) {
+    void *parameters[] = {(void *)mail};
+    return epf_cuda_status(cudaLaunchKernel((const void *)handle_mail, 1, THREADS, parameters, 0,
+                                            (cudaStream_t)stream),
+                           "launching the end of a step");
+}
+
+epf_status epf_add_cuda(void *to, const void *from, int64_t elements, epf_dtype dtype,
+                        epf_stream stream) {
+    unsigned blocks = (unsigned)epf_min(epf_div_up(elements, THREADS), MOST_BLOCKS);
+    void *parameters[] = {&to, &from, &elements, &dtype};
+    return epf_cuda_status(
+        cudaLaunchKernel((const void *)add, blocks, THREADS, parameters, 0, (cudaStream_t)stream),
+        "launching a sum of replicas");
+}
+
+epf_status epf_live_cuda_preload(void) {
+    cudaFuncAttributes attributes;
+    EPF_CUDA_TRY(cudaFuncGetAttributes(&attributes, (const void *)handle_mail));
+    EPF_CUDA_TRY(cudaFuncGetAttributes(&attributes, (const void *)add));
+    return EPF_OK;
+}

@@ -1,0 +1,173 @@
+// The background thread: its start, its waits and its end.
+#include "balance/migrate/rebalancer.h"
+#include "core/arrays.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+
+// A step tells the thread nothing, since on a GPU it could not. So the thread naps and looks, for a
+// time that grows with the wait.
+#define SHORTEST_NAP_NS 100000
+#define LONGEST_NAP_NS (20 * EPF_NS_PER_MS)
+
+epf_status epf_sleep_until(epf_rebalancer *self, epf_condition *condition, int64_t value) {
+    int64_t start = epf_now_ns();
+    pthread_mutex_lock(&self->lock);
+    bool met = condition(self, value);
+    while (!met && !self->orders.stopping) {
+        struct timespec until;
+        clock_gettime(CLOCK_MONOTONIC, &until);
+        int64_t end =
+            until.tv_nsec + epf_min(SHORTEST_NAP_NS + (epf_now_ns() - start) / 4, LONGEST_NAP_NS);
+        until.tv_sec += end / EPF_NS_PER_SECOND;
+        until.tv_nsec = end % EPF_NS_PER_SECOND;
+        pthread_cond_timedwait(&self->wake, &self->lock, &until);
+        met = condition(self, value);
+    }
+    pthread_mutex_unlock(&self->lock);
+    return met ? EPF_OK : EPF_ERROR_ABORTED;
+}
+
+bool epf_is_outdated(epf_rebalancer *self) {
+    pthread_mutex_lock(&self->lock);
+    bool outdated = self->orders.stopping || self->orders.deaths != self->deaths;
+    pthread_mutex_unlock(&self->lock);
+    return outdated || epf_is_aborted(self);
+}
+
+bool epf_sweep_is_due(const epf_rebalancer *self) {
+    return (!self->config.installs_only || self->orders.repairing) &&
+           (int64_t)epf_mail_acquire(&self->device.box->counted_steps) >= self->orders.next_sweep;
+}
+
+static bool has_work(const epf_rebalancer *self, int64_t unused) {
+    (void)unused;
+    const epf_orders *orders = &self->orders;
+    return !orders->stopping &&
+           (epf_sweep_is_due(self) || orders->installs_asked > orders->installs_ended);
+}
+
+static void note_error(epf_rebalancer *self, epf_status status) {
+    pthread_mutex_lock(&self->lock);
+    if (status != EPF_OK && status != EPF_ERROR_ABORTED && self->error == EPF_OK) {
+        self->error = status;
+        snprintf(self->message, sizeof self->message, "%s", epf_last_error());
+    }
+    pthread_mutex_unlock(&self->lock);
+}
+
+static void set_running(epf_rebalancer *self, bool running) {
+    pthread_mutex_lock(&self->lock);
+    self->state.running = running;
+    pthread_mutex_unlock(&self->lock);
+}
+
+static void *work(void *argument) {
+    epf_rebalancer *self = argument;
+    epf_live_visit visit = {0};
+    // The thread never leaves, since that would make CUDA start on its default device.
+    epf_status entered = self->device.platform->enter(&self->device, &visit);
+    note_error(self, entered);
+    for (bool hopeless = entered != EPF_OK;
+         !hopeless && epf_sleep_until(self, has_work, 0) == EPF_OK;)
+        note_error(self, epf_sweep(self, &hopeless));
+    set_running(self, false);
+    return NULL;
+}
+
+// The application's signals are not this thread's to take.
+static epf_status spawn(epf_rebalancer *self) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    set_running(self, true);
+    errno = pthread_create(&self->thread, NULL, work, self);
+    self->started = errno == 0;
+    epf_status status = self->started ? EPF_OK : epf_system_failure("starting a thread");
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (self->started)
+        (void)pthread_setname_np(self->thread, "epflow-balance");
+    else
+        set_running(self, false);
+    return status;
+}
+
+static epf_status require_a_way(const epf_rebalancer *self) {
+    if (!self->courier || self->courier->beside_steps)
+        return EPF_OK;
+    for (int32_t at = 0; at < self->tensors.layer_starts[self->layers]; at++)
+        EPF_REQUIRE(self->tensors.tensors[at].host,
+                    "a tensor of layer %d has no host copy; weights cross a network only in a "
+                    "commit, so in the background they must come from the host",
+                    self->tensors.tensors[at].layer);
+    return EPF_OK;
+}
+
+epf_status epf_rebalancer_start(epf_rebalancer *rebalancer, const epf_expert_tensor *tensors,
+                                int32_t count) {
+    EPF_REQUIRE(rebalancer, "rebalancer is NULL");
+    EPF_REQUIRE(!rebalancer->started, "the rebalancer is started already");
+    epf_status status = epf_read_tensors(rebalancer, tensors, count, false, &rebalancer->tensors);
+    if (status == EPF_OK)
+        status = require_a_way(rebalancer);
+    if (status == EPF_OK)
+        status = spawn(rebalancer);
+    if (status != EPF_OK)
+        epf_free_tensors(&rebalancer->tensors);
+    return status;
+}
+
+static void set_stopping(epf_rebalancer *self, bool stopping) {
+    pthread_mutex_lock(&self->lock);
+    self->orders.stopping = stopping;
+    pthread_cond_signal(&self->wake);
+    pthread_mutex_unlock(&self->lock);
+}
+
+void epf_end_thread(epf_rebalancer *self) {
+    if (!self->started || epf_balancer_is_inherited(self->balancer))
+        return;
+    set_stopping(self, true);
+    pthread_join(self->thread, NULL);
+    set_stopping(self, false);
+    self->started = false;
+    epf_free_tensors(&self->tensors);
+}
+
+// Ranks' threads have got different distances, so their letters are numbered afresh.
+static epf_status empty_mailbox(epf_rebalancer *self) {
+    epf_live_device *device = &self->device;
+    epf_mailbox *box = device->box;
+    uint64_t *numbers[] = {&box->posted, &box->delivered, &box->switched, &box->settled};
+    for (size_t at = 0; at < EPF_COUNT_OF(numbers); at++)
+        epf_mail_release(numbers[at], 0);
+    epf_desk desk = {.reported_steps = box->reported_steps, .report.present = 1};
+    return device->platform->upload(device, device->mail.desk, &desk, sizeof desk);
+}
+
+epf_status epf_rebalancer_stop(epf_rebalancer *rebalancer, epf_stream stream) {
+    EPF_REQUIRE(rebalancer, "rebalancer is NULL");
+    const epf_live_device *device = &rebalancer->device;
+    epf_live_visit visit = {0};
+    EPF_TRY(device->platform->enter(device, &visit));
+    // With no step left to run, the thread sees how its last vote ended.
+    epf_status status = device->platform->wait(stream, "epf_rebalancer_stop");
+    if (status == EPF_OK) {
+        epf_end_thread(rebalancer);
+        status = empty_mailbox(rebalancer);
+    }
+    device->platform->leave(device, &visit);
+    return status;
+}
+
+epf_status epf_rebalancer_end_step(epf_rebalancer *rebalancer, const int32_t *reports,
+                                   epf_stream stream) {
+    EPF_REQUIRE(rebalancer, "rebalancer is NULL");
+    EPF_TRY(epf_check_alignment("reports", reports, EPF_INT32));
+    epf_mail mail = rebalancer->device.mail;
+    mail.reports = (const epf_report *)reports;
+    EPF_TRY(rebalancer->device.platform->end_step(&rebalancer->device, &mail, stream));
+    return epf_balancer_end_step(rebalancer->balancer, NULL, stream);
+}

@@ -1,0 +1,29 @@
+// The balancer's kernels, on the current device.
+#ifndef EPF_BALANCE_ROUTE_GPU_LAUNCH_H
+#define EPF_BALANCE_ROUTE_GPU_LAUNCH_H
+
+#include "balance/route/state.h"
+#include "gate/problem.h"
+
+EPF_BEGIN_C
+
+// The scratch memory is a mailbox for the fused kernel's ids, in which every word is -1 between
+// launches, and then a row of E turns for each block of a large batch.
+#define EPF_MAILBOX_WORDS 4096
+#define EPF_ROUTE_MAX_BLOCKS 128
+
+epf_status epf_route_cuda(const epf_balancer_call *call, void *scratch, epf_stream stream);
+// One kernel where that is quicker; otherwise gating, and then the call above.
+epf_status epf_gate_and_route_cuda(const epf_gate_problem *gate, const epf_balancer_call *call,
+                                   void *scratch, epf_stream stream);
+epf_status epf_end_step_cuda(const epf_balancer_memory *memory, const int32_t *gathered,
+                             epf_stream stream);
+epf_status epf_force_switch_cuda(const epf_balancer_memory *memory, epf_stream stream);
+
+// Each loads its file's kernels, which must precede their first launch.
+epf_status epf_route_cuda_preload(void);
+epf_status epf_gate_and_route_cuda_preload(void);
+epf_status epf_end_step_cuda_preload(void);
+
+EPF_END_C
+#endif

@@ -1,0 +1,135 @@
+// Counting and replica choice alone. One block takes a small batch. A large one is cut into spans,
+// a block each, and takes two kernels: the first finds how far each span moves each turn, and the
+// second starts each span where those before it end.
+#include "balance/route/gpu/launch.h"
+#include "balance/route/gpu/tile.cuh"
+#include "device/runtime.h"
+
+// Beyond this, a second launch costs less than more tiles in one block.
+constexpr int MOST_TILES_IN_ONE_BLOCK = 5;
+
+enum route_pass {
+    WHOLE, // or counting only, in any number of blocks
+    FIRST,
+    SECOND
+};
+
+// Adds the moves of the spans before this block's to its turns. `teams` threads share an expert.
+EPF_DEVICE void skip_earlier_spans(int experts, const block_tables &tables, const uint32_t *moves) {
+    int teams = max(1u, blockDim.x / experts);
+    __syncthreads();
+#pragma unroll 1
+    for (int at = threadIdx.x; at < teams * experts; at += blockDim.x) {
+        int expert = small_remainder(at, experts);
+        if (tables.runs[expert].count == 1)
+            continue;
+        constexpr int IN_FLIGHT = 16;
+        int end = blockIdx.x * experts;
+        unsigned sum = 0;
+        for (int first = at; first < end; first += IN_FLIGHT * teams * experts) {
+#pragma unroll
+            for (int load = 0, move = first; load < IN_FLIGHT; load++, move += teams * experts)
+                sum += move < end ? __ldg(moves + move) : 0;
+        }
+        atomicAdd(&tables.maps[expert].x, sum);
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int expert = threadIdx.x; expert < experts; expert += blockDim.x) {
+        tables.turns[expert] = (uint16_t)small_remainder(
+            tables.turns[expert] + tables.maps[expert].x, tables.runs[expert].count);
+        tables.maps[expert].x = 0;
+    }
+}
+
+// Both words of an id, which are not looked at until its tile, so that nothing waits for them.
+EPF_DEVICE int2 load_id(const epf_balancer_call &call, cursor at) {
+    int2 words = {};
+    if (at.token < at.tokens)
+        words.x = *(const int *)at.id;
+    if (at.token < at.tokens && call.ids_dtype == EPF_INT64)
+        words.y = ((const int *)at.id)[1];
+    return words;
+}
+
+EPF_DEVICE int narrow_id(const epf_balancer_call &call, int2 words) {
+    return call.ids_dtype == EPF_INT64 && words.y != words.x >> 31 ? INT32_MAX : words.x;
+}
+
+// `span` is a whole number of tiles.
+template <route_pass PASS>
+static __global__ void __launch_bounds__(MOST_THREADS, 1)
+    route_spans(const __grid_constant__ epf_balancer_call call, const __grid_constant__ tiling tile,
+                int span, uint32_t *moves) {
+    int64_t first = (int64_t)blockIdx.x * span;
+    cursor at = open_cursor(call, tile, first, (int)epf_min(span, call.tokens - first));
+    int2 ahead = load_id(call, at);
+
+    block_tables tables;
+    uint32_t *final_turns = call.turns;
+    if (PASS == WHOLE) {
+        tables =
+            open_tables(call, call.turns ? call.turns : call.pin, call.turns ? call.pin : NULL);
+    } else if (PASS == FIRST) {
+        // The second kernel's last block changes the turns, so all of its blocks start from the
+        // pin.
+        for (int expert = threadIdx.x; blockIdx.x == 0 && call.turns && expert < call.experts;
+             expert += blockDim.x)
+            call.pin[expert] = call.turns[expert];
+        tables = open_tables(call, NULL, NULL);
+        final_turns = moves + blockIdx.x * call.experts;
+    } else {
+        tables = open_tables(call, call.pin, NULL);
+        skip_earlier_spans(call.experts, tables, moves);
+        final_turns = blockIdx.x == gridDim.x - 1 ? call.turns : NULL;
+    }
+
+    for (;; at = next_tile(at, tile)) {
+        int id = narrow_id(call, ahead);
+        bool more = at.tokens > tile.tokens;
+        if (more)
+            ahead = load_id(call, next_tile(at, tile));
+        __syncthreads();
+        route_tile(call, tile, tables, at, id, final_turns);
+        if (!more)
+            return;
+    }
+}
+
+static const void *const kernels[] = {(const void *)route_spans<WHOLE>,
+                                      (const void *)route_spans<FIRST>,
+                                      (const void *)route_spans<SECOND>};
+
+static epf_status launch_pass(route_pass pass, epf_balancer_call call, tiling tile, int span,
+                              void *scratch, epf_stream stream) {
+    if (pass == FIRST)
+        call.slots = NULL;
+    if (pass == SECOND)
+        call.counts = NULL;
+    uint32_t *moves = (uint32_t *)scratch + EPF_MAILBOX_WORDS;
+    void *parameters[] = {&call, &tile, &span, &moves};
+    return epf_cuda_status(cudaLaunchKernel(kernels[pass], (unsigned)epf_div_up(call.tokens, span),
+                                            tile.threads, parameters,
+                                            block_tables_bytes(call.experts, call.slot_count),
+                                            (cudaStream_t)stream),
+                           "launching the replica choice");
+}
+
+epf_status epf_route_cuda(const epf_balancer_call *call, void *scratch, epf_stream stream) {
+    tiling tile = tiling_of(call, WARP, MOST_THREADS);
+    int64_t tiles = epf_div_up(call->tokens, tile.tokens);
+    int span = (int)epf_div_up(tiles, EPF_ROUTE_MAX_BLOCKS) * tile.tokens;
+    if (!call->slots)
+        return launch_pass(WHOLE, *call, tile, span, scratch, stream);
+    if (tiles <= MOST_TILES_IN_ONE_BLOCK)
+        return launch_pass(WHOLE, *call, tile, (int)tiles * tile.tokens, scratch, stream);
+    EPF_TRY(launch_pass(FIRST, *call, tile, span, scratch, stream));
+    return launch_pass(SECOND, *call, tile, span, scratch, stream);
+}
+
+epf_status epf_route_cuda_preload(void) {
+    for (const void *kernel : kernels)
+        EPF_CUDA_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                          block_tables_bytes(EPF_MAX_EXPERTS, EPF_MAX_EXPERTS)));
+    return EPF_OK;
+}

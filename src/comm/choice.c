@@ -1,0 +1,102 @@
+#include "comm/choice.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+typedef struct offering {
+    const char *name;
+    epf_backend backend;
+    const char *remedy;
+} offering;
+
+static const offering offerings[] = {
+    [EPF_TRANSPORT_AUTO] = {"auto"},
+    [EPF_TRANSPORT_PEER_MEMORY] = {"peer_memory"},
+    [EPF_TRANSPORT_MPI] = {"mpi", EPF_BACKEND_CPU,
+                           "install MPI with its headers (Debian, Ubuntu: apt-get install "
+                           "libopenmpi-dev) and build epflow again"},
+    [EPF_TRANSPORT_NCCL] = {"nccl", EPF_BACKEND_CUDA,
+                            "install NCCL with its headers (apt-get install libnccl-dev, or pip "
+                            "install nvidia-nccl-cu13) and build epflow with CUDA"},
+    [EPF_TRANSPORT_NVSHMEM] = {"nvshmem", EPF_BACKEND_CUDA,
+                               "install NVSHMEM (pip install nvidia-nvshmem-cu13) and build epflow "
+                               "with CUDA and NVSHMEM_ROOT set to its folder"},
+};
+
+static const epf_transport_ops *substitute;
+
+void epf_substitute_transport(const epf_transport_ops *ops) {
+    substitute = ops;
+}
+
+static bool is_transport(epf_transport transport) {
+    return (unsigned)transport < EPF_COUNT_OF(offerings);
+}
+
+const char *epf_transport_name(epf_transport transport) {
+    return is_transport(transport) ? offerings[transport].name : "unknown";
+}
+
+static epf_status require_known(epf_transport transport) {
+    EPF_REQUIRE(is_transport(transport), "transport is %d, which is no epf_transport",
+                (int)transport);
+    return EPF_OK;
+}
+
+epf_status epf_require_transport(epf_transport transport, epf_backend backend) {
+    EPF_TRY(require_known(transport));
+    const offering *offer = &offerings[transport];
+    EPF_REQUIRE(!offer->remedy || offer->backend == backend,
+                "transport is %s, which is for the %s back end only", offer->name,
+                offer->backend == EPF_BACKEND_CUDA ? "cuda" : "cpu");
+    return EPF_OK;
+}
+
+// A plug-in lies in the folder that the environment names, or beside this code, or wherever the
+// loader finds libraries.
+static void locate_plugin(const char *name, char *path, size_t room) {
+    const char *folder = secure_getenv("EPFLOW_PLUGIN_PATH");
+    if (folder && *folder) {
+        snprintf(path, room, "%s/libepflow-%s.so", folder, name);
+        return;
+    }
+    Dl_info own;
+    const char *slash = dladdr(offerings, &own) ? strrchr(own.dli_fname, '/') : NULL;
+    if (slash)
+        snprintf(path, room, "%.*s/libepflow-%s.so", (int)(slash - own.dli_fname), own.dli_fname,
+                 name);
+    if (!slash || access(path, F_OK) != 0)
+        snprintf(path, room, "libepflow-%s.so", name);
+}
+
+static epf_status load_plugin(const char *name, const epf_transport_ops **ops) {
+    char path[PATH_MAX];
+    locate_plugin(name, path, sizeof path);
+    void *plugin = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    *ops = plugin ? dlsym(plugin, EPF_PLUGIN_SYMBOL) : NULL;
+    if (!*ops)
+        return EPF_FAIL(EPF_ERROR_UNAVAILABLE, "%s", dlerror());
+    if (strcmp((*ops)->version, EPF_VERSION_TEXT) != 0)
+        return EPF_FAIL(EPF_ERROR_UNAVAILABLE, "%.200s is of epflow %s, not %s", path,
+                        (*ops)->version, EPF_VERSION_TEXT);
+    return EPF_OK;
+}
+
+epf_status epf_find_transport(epf_transport transport, const epf_transport_ops **ops) {
+    const offering *offer = &offerings[transport];
+    *ops = substitute;
+    if (*ops || load_plugin(offer->name, ops) == EPF_OK)
+        return EPF_OK;
+    return EPF_FAIL(EPF_ERROR_UNAVAILABLE, "the %s transport is absent: %s (%s)", offer->name,
+                    offer->remedy, epf_last_error());
+}
+
+epf_status epf_transport_load(epf_transport transport) {
+    const epf_transport_ops *ops = NULL;
+    EPF_TRY(require_known(transport));
+    return offerings[transport].remedy ? epf_find_transport(transport, &ops) : EPF_OK;
+}

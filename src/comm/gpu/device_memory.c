@@ -1,0 +1,204 @@
+// Segments in GPU memory, through the driver's virtual memory calls: unlike those of cudaIpc, their
+// mappings stay valid when the exporting process dies.
+#include "comm/segment.h"
+#include "device/runtime.h"
+
+#include <cuda.h>
+#include <inttypes.h>
+#include <pthread.h>
+#include <string.h>
+
+#define DRIVER_VERSION 12000
+#define HANDLE_TYPE CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+#define DRIVER_FUNCTIONS(X)                                                                        \
+    X(cuGetErrorString)                                                                            \
+    X(cuDeviceGetAttribute)                                                                        \
+    X(cuDeviceGetUuid)                                                                             \
+    X(cuMemGetAllocationGranularity)                                                               \
+    X(cuMemCreate)                                                                                 \
+    X(cuMemRelease)                                                                                \
+    X(cuMemAddressReserve)                                                                         \
+    X(cuMemAddressFree)                                                                            \
+    X(cuMemMap)                                                                                    \
+    X(cuMemUnmap)                                                                                  \
+    X(cuMemSetAccess)                                                                              \
+    X(cuMemExportToShareableHandle)                                                                \
+    X(cuMemImportFromShareableHandle)
+
+// Looked up through the runtime, so that the library loads where there is no driver.
+static struct {
+#define DECLARE(name) __typeof__(name) *name; // NOLINT(bugprone-macro-parentheses)
+    DRIVER_FUNCTIONS(DECLARE)
+    const char *missing;
+} driver;
+
+static void *look_up(const char *name) {
+    void *function = NULL;
+#if CUDART_VERSION >= 12050
+    cudaError_t error =
+        cudaGetDriverEntryPointByVersion(name, &function, DRIVER_VERSION, cudaEnableDefault, NULL);
+#else
+    cudaError_t error = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, NULL);
+#endif
+    if (error != cudaSuccess || !function)
+        driver.missing = name;
+    return function;
+}
+
+static void look_up_all(void) {
+#define LOOK_UP(name) driver.name = look_up(#name);
+    DRIVER_FUNCTIONS(LOOK_UP)
+}
+
+static epf_status load_driver(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, look_up_all);
+    if (driver.missing)
+        return EPF_FAIL(EPF_ERROR_UNAVAILABLE, "the CUDA driver lacks %s", driver.missing);
+    return EPF_OK;
+}
+
+static epf_status status_of(CUresult result, const char *what) {
+    if (result == CUDA_SUCCESS)
+        return EPF_OK;
+    const char *text = NULL;
+    driver.cuGetErrorString(result, &text);
+    return EPF_FAIL(result == CUDA_ERROR_OUT_OF_MEMORY ? EPF_ERROR_MEMORY : EPF_ERROR_SYSTEM,
+                    "%s failed: %s", what, text ? text : "unknown error");
+}
+
+#define CALL(name, ...) status_of(driver.name(__VA_ARGS__), #name)
+
+static epf_status identify(int device, epf_gpu_id *id) {
+    CUuuid uuid;
+    EPF_TRY(CALL(cuDeviceGetUuid, &uuid, device));
+    memcpy(id->bytes, uuid.bytes, sizeof id->bytes);
+    return EPF_OK;
+}
+
+static epf_status map(epf_segment *segment) {
+    CUdeviceptr base = 0;
+    EPF_TRY(CALL(cuMemAddressReserve, &base, segment->name.bytes, 0, 0, 0));
+    segment->base = (char *)base; // NOLINT(performance-no-int-to-ptr)
+    EPF_TRY(CALL(cuMemMap, base, segment->name.bytes, 0, segment->handle, 0));
+    segment->mapped = true;
+    return EPF_OK;
+}
+
+static epf_status describe(int device, CUmemAllocationProp *properties) {
+    int managed = 0, shareable = 0;
+    EPF_TRY(CALL(cuDeviceGetAttribute, &managed,
+                 CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, device));
+    EPF_TRY(CALL(cuDeviceGetAttribute, &shareable,
+                 CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, device));
+    if (!managed)
+        return EPF_FAIL(EPF_ERROR_UNAVAILABLE, "GPU %d lacks CUDA's virtual memory management",
+                        device);
+    // Ranks of one process need no descriptor, so its absence is an error only in `share`.
+    *properties = (CUmemAllocationProp){
+        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+        .requestedHandleTypes = shareable ? HANDLE_TYPE : CU_MEM_HANDLE_TYPE_NONE,
+        .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device},
+    };
+    return EPF_OK;
+}
+
+static epf_status create(epf_segment *segment) {
+    int device = 0;
+    size_t granule = 1;
+    CUmemAllocationProp properties;
+    CUmemGenericAllocationHandle handle = 0;
+    EPF_CUDA_TRY(cudaGetDevice(&device));
+    EPF_TRY(load_driver());
+    EPF_TRY(identify(device, &segment->name.gpu));
+    EPF_TRY(describe(device, &properties));
+    EPF_TRY(CALL(cuMemGetAllocationGranularity, &granule, &properties,
+                 CU_MEM_ALLOC_GRANULARITY_RECOMMENDED));
+    segment->name.bytes = (uint64_t)epf_round_up((int64_t)segment->name.bytes, (int64_t)granule);
+    epf_status status = CALL(cuMemCreate, &handle, segment->name.bytes, &properties, 0);
+    if (status != EPF_OK)
+        return EPF_FAIL(status, "the windows and arena take %" PRIu64 " bytes of GPU %d, and %s",
+                        segment->name.bytes, device, epf_last_error());
+    segment->handle = handle;
+    return map(segment);
+}
+
+static epf_status share(epf_segment *segment, int *descriptor) {
+    if (CALL(cuMemExportToShareableHandle, descriptor, segment->handle, HANDLE_TYPE, 0) == EPF_OK)
+        return EPF_OK;
+    return EPF_FAIL(EPF_ERROR_UNAVAILABLE, "the GPU cannot share memory between processes: %s",
+                    epf_last_error());
+}
+
+static epf_status import(epf_segment *segment, int descriptor) {
+    CUmemGenericAllocationHandle handle = 0;
+    void *shared = (void *)(intptr_t)descriptor; // NOLINT(performance-no-int-to-ptr)
+    EPF_TRY(CALL(cuMemImportFromShareableHandle, &handle, shared, HANDLE_TYPE));
+    segment->handle = handle;
+    return map(segment);
+}
+
+// Says nothing about a GPU that is hidden from this process; then only the attempt can tell.
+static epf_status require_peer_access(int device, const epf_gpu_id *owner) {
+    int devices = 0;
+    EPF_TRY(epf_cuda_device_count(&devices));
+    for (int other = 0; other < devices; other++) {
+        epf_gpu_id id;
+        int allowed = 1;
+        EPF_TRY(identify(other, &id));
+        if (other != device && memcmp(&id, owner, sizeof id) == 0)
+            EPF_CUDA_TRY(cudaDeviceCanAccessPeer(&allowed, device, other));
+        if (!allowed)
+            return EPF_FAIL(EPF_ERROR_UNAVAILABLE,
+                            "GPU %d has no peer access to GPU %d; 'nvidia-smi topo -p2p w' shows "
+                            "which pairs have",
+                            device, other);
+    }
+    return EPF_OK;
+}
+
+static epf_status reach(epf_segment *segment) {
+    int device = 0;
+    EPF_CUDA_TRY(cudaGetDevice(&device));
+    uint64_t bit = device < 64 ? UINT64_C(1) << device : 0;
+    if (segment->reached_by & bit)
+        return EPF_OK;
+    EPF_TRY(require_peer_access(device, &segment->name.gpu));
+    CUmemAccessDesc access = {{.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device},
+                              CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    epf_status status =
+        CALL(cuMemSetAccess, (CUdeviceptr)segment->base, segment->name.bytes, &access, 1);
+    if (status == EPF_ERROR_SYSTEM)
+        return EPF_FAIL(EPF_ERROR_UNAVAILABLE, "GPU %d has no peer access to that memory: %s",
+                        device, epf_last_error());
+    if (status == EPF_OK)
+        segment->reached_by |= bit;
+    return status;
+}
+
+// A mapping keeps its memory alive, so the segment needs no handle afterwards.
+static epf_status overlay(epf_segment *segment, const epf_segment *fresh) {
+    CUdeviceptr base = (CUdeviceptr)segment->base;
+    if (segment->mapped)
+        EPF_TRY(CALL(cuMemUnmap, base, segment->name.bytes));
+    if (segment->handle)
+        driver.cuMemRelease(segment->handle);
+    segment->mapped = false;
+    segment->handle = 0;
+    segment->reached_by = 0;
+    EPF_TRY(CALL(cuMemMap, base, segment->name.bytes, 0, fresh->handle, 0));
+    segment->mapped = true;
+    return reach(segment);
+}
+
+static void destroy(epf_segment *segment) {
+    if (segment->mapped)
+        driver.cuMemUnmap((CUdeviceptr)segment->base, segment->name.bytes);
+    if (segment->base)
+        driver.cuMemAddressFree((CUdeviceptr)segment->base, segment->name.bytes);
+    if (segment->handle)
+        driver.cuMemRelease(segment->handle);
+}
+
+const epf_memory_kind epf_cuda_memory = {create, share, import, reach, overlay, destroy};

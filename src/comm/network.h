@@ -1,0 +1,112 @@
+// What a network transport does for the exchange: it moves blocks of bytes between ranks, and knows
+// nothing of what they hold. A plug-in is built against this header alone, and calls nothing in the
+// library but through its site.
+#ifndef EPF_COMM_NETWORK_H
+#define EPF_COMM_NETWORK_H
+
+#include "core/common.h"
+
+EPF_BEGIN_C
+
+typedef struct epf_message {
+    int32_t peer;
+    char *data;    // in the transport's memory
+    int64_t bytes; // never 0
+    // One-sided sends only. The message goes to the peer's address `place`, plus the shipment's
+    // `second_set` if its step is odd. `used`, unless NULL, points to a word in device memory with
+    // the number of leading bytes that need to go.
+    char *place;
+    const uint64_t *used;
+} epf_message;
+
+// All ranks make the same shipments in the same order. Within one, the n-th send to a peer meets
+// that peer's n-th receive from this rank, which has the same size unless the transport
+// `takes_less`.
+// It has at most twice as many sends, and receives, as there are ranks.
+typedef struct epf_shipment {
+    const epf_message *sends, *receives;
+    int32_t send_count, receive_count;
+    // One-sided only: the step's number, in device memory. Each step has one shipment, in which a
+    // rank sends to and hears from every rank of the other nodes. Two sets of inboxes are therefore
+    // enough: a peer starts step n + 2 after finishing n + 1, which this rank started after it had
+    // read all of n. The number is 0 once this rank has failed, and then nothing may be sent.
+    // Every peer, in rising order, gets a head and then either all or none get a body. Heads, and
+    // likewise bodies, differ only in `data` and `used`, which are evenly spaced by rank.
+    const uint64_t *step;
+    int64_t second_set;
+} epf_shipment;
+
+typedef enum epf_alarm_cause {
+    EPF_ALARM_NONE,
+    EPF_ALARM_SILENCE, // the deadline passed, or the connection was lost
+    EPF_ALARM_ABORTED
+} epf_alarm_cause;
+
+// How a transport tells that it has given up. In host memory that the device maps.
+typedef struct epf_alarm {
+    // An epf_alarm_cause. The transport releases it after `silent`, and before the work that
+    // follows `finish` can run; that work acquires it. The exchange raises it too, once the rank
+    // has failed for good. Only a reset clears it.
+    uint64_t cause;
+    // The peers that it still awaited. One that cannot tell sets all that it had messages from.
+    uint8_t silent[EPF_MAX_RANKS];
+} epf_alarm;
+
+// A rank's surroundings. They last until `close` returns.
+typedef struct epf_site epf_site;
+struct epf_site {
+    int32_t rank, ranks;
+    int32_t device;       // current during every call
+    const int32_t *nodes; // [ranks], on the host
+    void *communicator;   // the config's
+    int64_t memory_bytes; // the same on every rank
+    // Mapped like the alarm, at the same address on the host and the device. Any host thread
+    // writes these two words, so read them relaxed each time.
+    const uint64_t *timeout_ns, *aborted;
+    epf_alarm *alarm;
+
+    __attribute__((format(printf, 1, 2))) void (*set_message)(const char *format, ...);
+    // Collective, and only during `open` and `reset`. Fails on all ranks unless every `status` is
+    // EPF_OK; otherwise points `all` at every rank's `bytes` (0 to 512), until the next call. After
+    // a failure here, the transport fails too.
+    epf_status (*gather)(const epf_site *site, epf_status status, const void *mine, size_t bytes,
+                         const void **all);
+    // For a wait on the calling thread, between two looks; `*began` is 0 at first. It yields or
+    // naps, and gives a cause once the wait must end.
+    epf_alarm_cause (*pause)(const epf_site *site, int64_t *began);
+    // May be NULL. After a pause: `peer` was still awaited during it.
+    void (*count_wait)(const epf_site *site, int peer, int64_t began);
+};
+
+typedef struct epf_transport_ops {
+    const char *version; // EPF_VERSION_TEXT, which a plug-in must share with the library
+    // Sends land without a matching receive, and take their sizes from device memory, so the host
+    // never waits. Such a transport carries low-latency steps only.
+    bool one_sided;
+    // A receive may be longer than its send. Only for a transport whose memory is the host's.
+    bool takes_less;
+
+    // Collective. `*state` is closed even after a failure, unless it is left NULL.
+    epf_status (*open)(const epf_site *site, void **state);
+    // Optional: the site's `memory_bytes`, aligned to 256, if messages must lie in memory of the
+    // transport's own, which `close` frees.
+    char *(*memory)(void *state);
+    // Optional and collective, with no rank's work running: forgets all earlier shipments. Without
+    // it, a reset closes the transport and opens it again.
+    epf_status (*reset)(void *state);
+    // Local. False if the transport may yet touch the messages' memory, which is then never freed.
+    bool (*close)(void *state);
+
+    // One shipment is under way at a time. It begins after the work that is on `stream`, and its
+    // memory is the transport's until `finish`. Work put on `stream` after that may overwrite what
+    // was sent, and sees what was received, unless the alarm is raised. With the alarm raised,
+    // neither waits for any peer. Both may be called under graph capture.
+    epf_status (*start)(void *state, const epf_shipment *shipment, epf_stream stream);
+    epf_status (*finish)(void *state, epf_stream stream);
+} epf_transport_ops;
+
+// A plug-in, libepflow-NAME.so, exports its table under this name.
+#define EPF_PLUGIN_SYMBOL "epf_transport_plugin"
+
+EPF_END_C
+#endif

@@ -1,0 +1,24 @@
+// A segment for each rank, mapped for every rank of its node.
+#ifndef EPF_COMM_PEER_MEMORY_H
+#define EPF_COMM_PEER_MEMORY_H
+
+#include "comm/bootstrap.h"
+#include "comm/segment.h"
+
+typedef struct epf_peer_memory {
+    int ranks;
+    epf_segment *segments[]; // NULL for the ranks of other nodes
+} epf_peer_memory;
+
+// Collective, in failure too. `*memory` is to be destroyed either way.
+epf_status epf_peer_memory_create(epf_meeting *meeting, const epf_memory_kind *kind, size_t bytes,
+                                  int64_t timeout_ns, epf_peer_memory **memory);
+// The same, within each of the `nodes` [ranks]. NULL stands for one node.
+epf_status epf_node_memory_create(epf_meeting *meeting, const epf_memory_kind *kind,
+                                  const int32_t *nodes, size_t bytes, int64_t timeout_ns,
+                                  epf_peer_memory **memory);
+
+// Local. NULL is ignored.
+void epf_peer_memory_destroy(epf_peer_memory *memory);
+
+#endif

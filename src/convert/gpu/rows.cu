@@ -1,0 +1,143 @@
+// The conversions on CUDA. A warp takes a token, except in the gather, where a thread takes a
+// choice.
+#include "convert/conversion.h"
+
+#include "device/ptx.cuh"
+#include "device/runtime.h"
+
+constexpr int THREADS = 256;
+constexpr int WARPS = THREADS / WARP;
+// Enough to fill any GPU many times over; beyond it, blocks loop.
+constexpr int MOST_BLOCKS = 1 << 15;
+
+EPF_DEVICE int64_t first_token() {
+    return (int64_t)blockIdx.x * WARPS + warp_id();
+}
+
+EPF_DEVICE int64_t token_step() {
+    return (int64_t)gridDim.x * WARPS;
+}
+
+EPF_DEVICE void count_dropped(const epf_conversion &call, int count) {
+    if (count > 0 && call.dropped)
+        atomicAdd((unsigned long long *)call.dropped, (unsigned long long)count);
+}
+
+// Whole vectors, and single bytes at the two ragged ends.
+EPF_DEVICE void clear_row(void *row, int bytes) {
+    constexpr int VECTOR = sizeof(uint4);
+    char *start = (char *)row;
+    int head = min((int)(-(uintptr_t)start % VECTOR), bytes);
+    int vectors = (bytes - head) / VECTOR;
+    int tail = head + vectors * VECTOR + lane_id();
+    if (lane_id() < head)
+        start[lane_id()] = 0;
+#pragma unroll 1
+    for (int at = lane_id(); at < vectors; at += WARP)
+        ((uint4 *)(start + head))[at] = make_uint4(0, 0, 0, 0);
+    if (tail < bytes)
+        start[tail] = 0;
+}
+
+// Lane k holds choice k. Lanes that share a column, or a byte of the bitmap, work out the same
+// value for it, so no atomic is needed and the order of a sum is fixed.
+static __global__ void __launch_bounds__(THREADS) lists_to_dense(const epf_conversion call) {
+    for (int64_t token = first_token(); token < call.tokens; token += token_step()) {
+        bool listed = lane_id() < call.topk;
+        int64_t id = listed ? epf_listed_id(&call, token, lane_id()) : EPF_NO_EXPERT;
+        float weight = listed ? epf_listed_weight(&call, token, lane_id()) : 0.0f;
+
+        uint8_t *map = call.map + token * call.map_stride;
+        uint8_t *bitmap = call.bitmap + token * call.bitmap_stride;
+        float *probabilities = call.probabilities + token * call.probabilities_stride;
+        if (call.map)
+            clear_row(map, call.columns);
+        if (call.bitmap)
+            clear_row(bitmap, epf_bitmap_bytes(&call));
+        if (call.probabilities)
+            clear_row(probabilities, call.columns * (int)sizeof(float));
+
+        count_dropped(call, epf_is_bad_id(&call, id));
+        int column = epf_column_of(&call, id);
+        float sum = 0.0f;
+        unsigned octet = 0;
+        for (int k = 0; k < call.topk; k++) {
+            int other = warp_read(column, k);
+            float other_weight = warp_read(weight, k);
+            if (other == column)
+                sum += other_weight;
+            if (other >> 3 == column >> 3)
+                octet |= 1u << (other & 7);
+        }
+        // Orders the other lanes' zeros before the writes below.
+        warp_sync();
+        if (column == EPF_NO_COLUMN)
+            continue;
+        if (call.map)
+            map[column] = 1;
+        if (call.bitmap)
+            bitmap[column >> 3] = (uint8_t)octet;
+        if (call.probabilities)
+            probabilities[column] = sum;
+    }
+}
+
+// Lanes scan eight columns each and pool what they find, so that lane k then writes choice k: the
+// probabilities are fetched together, and the lists are written in whole sectors.
+static __global__ void __launch_bounds__(THREADS) dense_to_lists(const epf_conversion call) {
+    __shared__ int16_t pools[WARPS][EPF_MAX_TOPK];
+    int16_t *pool = pools[warp_id()];
+    int octets = epf_bitmap_bytes(&call);
+    for (int64_t token = first_token(); token < call.tokens; token += token_step()) {
+        int chosen = 0;
+        for (int first = 0; first < octets; first += WARP) {
+            int octet = first + lane_id();
+            unsigned bits = octet < octets ? epf_chosen_octet(&call, token, octet) : 0;
+            int end = chosen + warp_inclusive_sum(__popc(bits));
+            for (int k = end - __popc(bits); bits && k < call.topk; k++, bits &= bits - 1)
+                pool[k] = (int16_t)(8 * octet + __ffs(bits) - 1);
+            chosen = warp_read(end, WARP - 1);
+        }
+        warp_sync();
+        if (lane_id() < call.topk)
+            epf_list_choice(&call, token, lane_id(),
+                            lane_id() < chosen ? pool[lane_id()] : EPF_NO_COLUMN);
+        if (lane_id() == 0)
+            count_dropped(call, chosen - call.topk);
+        warp_sync();
+    }
+}
+
+// x is the choice and y the token, so that no thread divides.
+static __global__ void __launch_bounds__(THREADS) gather_from_dense(const epf_conversion call) {
+    int64_t step = (int64_t)gridDim.x * blockDim.y;
+    for (int64_t token = blockIdx.x * blockDim.y + threadIdx.y; token < call.tokens;
+         token += step) {
+        int64_t id = epf_listed_id(&call, token, threadIdx.x);
+        count_dropped(call, epf_is_bad_id(&call, id));
+        call.weights[token * call.weights_stride + threadIdx.x] =
+            epf_dense_value(&call, token, epf_column_of(&call, id));
+    }
+}
+
+static void (*const kernels[EPF_DIRECTIONS])(epf_conversion) = {lists_to_dense, dense_to_lists,
+                                                                gather_from_dense};
+
+epf_status epf_convert_cuda(epf_direction direction, const epf_conversion *call,
+                            epf_stream stream) {
+    bool gathers = direction == EPF_GATHER_FROM_DENSE;
+    int tokens_per_block = gathers ? THREADS / call->topk : WARPS;
+    dim3 threads = gathers ? dim3(call->topk, tokens_per_block) : dim3(THREADS);
+    unsigned blocks = (unsigned)epf_min(epf_div_up(call->tokens, tokens_per_block), MOST_BLOCKS);
+    void *parameters[] = {(void *)call};
+    return epf_cuda_status(cudaLaunchKernel((const void *)kernels[direction], blocks, threads,
+                                            parameters, 0, (cudaStream_t)stream),
+                           "launching a conversion");
+}
+
+epf_status epf_convert_cuda_preload(void) {
+    cudaFuncAttributes attributes;
+    for (auto kernel : kernels)
+        EPF_CUDA_TRY(cudaFuncGetAttributes(&attributes, (const void *)kernel));
+    return EPF_OK;
+}

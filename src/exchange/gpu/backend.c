@@ -1,0 +1,96 @@
+// The CUDA back end's table, and how its kernels are loaded and launched.
+#include "exchange/gpu/launch.h"
+
+// Graphs hold a dependent launch from this version of CUDA on.
+#define EARLY_LAUNCH_VERSION 12030
+
+static epf_status launch(const void *kernel, const epf_step *step, int64_t blocks,
+                         size_t shared_bytes, const void *const *arguments, epf_stream stream,
+                         bool early) {
+    cudaLaunchAttribute dependent = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                     .val.programmaticStreamSerializationAllowed = 1};
+    cudaLaunchConfig_t config = {
+        .gridDim = {(unsigned)epf_max(epf_min(blocks, step->blocks), 1), 1, 1},
+        .blockDim = {EPF_BLOCK_THREADS, 1, 1},
+        .dynamicSmemBytes = shared_bytes,
+        .stream = stream,
+        .attrs = &dependent,
+        .numAttrs = early,
+    };
+    return epf_cuda_status(cudaLaunchKernelExC(&config, kernel, (void **)arguments),
+                           "launching a kernel of the exchange");
+}
+
+epf_status epf_launch(const void *kernel, const epf_step *step, int64_t blocks, size_t shared_bytes,
+                      const void *const *arguments, epf_stream stream) {
+    return launch(kernel, step, blocks, shared_bytes, arguments, stream, false);
+}
+
+epf_status epf_launch_early(const void *kernel, const epf_step *step, int64_t blocks,
+                            size_t shared_bytes, const void *const *arguments, epf_stream stream) {
+    return launch(kernel, step, blocks, shared_bytes, arguments, stream, step->launches_early);
+}
+
+// Code that was compiled for an earlier GPU than Hopper does not wait, whatever it now runs on.
+epf_status epf_cuda_can_launch_early(bool *can) {
+    struct cudaFuncAttributes compiled;
+    int driver = 0;
+    EPF_CUDA_TRY(cudaFuncGetAttributes(&compiled, epf_bulk_open_kernels.kernels[0]));
+    EPF_CUDA_TRY(cudaDriverGetVersion(&driver));
+    *can = compiled.ptxVersion >= 90 && epf_min(driver, CUDART_VERSION) >= EARLY_LAUNCH_VERSION;
+    return EPF_OK;
+}
+
+epf_status epf_device_attribute(enum cudaDeviceAttr attribute, int *value) {
+    int device = 0;
+    EPF_CUDA_TRY(cudaGetDevice(&device));
+    return epf_cuda_status(cudaDeviceGetAttribute(value, attribute, device),
+                           "reading a device's attribute");
+}
+
+epf_status epf_cuda_exchange_preload(void) {
+    const epf_kernel_list lists[] = {
+        epf_fast_dispatch_send_kernels,
+        epf_fast_dispatch_receive_kernels,
+        epf_fast_combine_send_kernels,
+        epf_fast_combine_receive_kernels,
+        epf_map_kernels,
+        epf_bulk_number_kernels,
+        epf_bulk_open_kernels,
+        epf_bulk_prepare_kernels,
+        epf_bulk_dispatch_kernels,
+        epf_bulk_combine_kernels,
+        epf_sends_kernels,
+        epf_gradient_kernels,
+        epf_network_kernels,
+    };
+    int shared_bytes = 0;
+    EPF_TRY(epf_device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, &shared_bytes));
+    for (const epf_kernel_list *list = lists; list < lists + EPF_COUNT_OF(lists); list++) {
+        for (size_t at = 0; at < list->count; at++) {
+            struct cudaFuncAttributes attributes;
+            EPF_CUDA_TRY(cudaFuncGetAttributes(&attributes, list->kernels[at]));
+            // Unasked, a kernel gets only 48 KiB.
+            EPF_CUDA_TRY(cudaFuncSetAttribute(list->kernels[at],
+                                              cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                              shared_bytes - (int)attributes.sharedSizeBytes));
+        }
+    }
+    return EPF_OK;
+}
+
+const epf_exchange_backend epf_cuda_exchange = {
+    .refuse = epf_cuda_refuse,
+    .fast_dispatch_send = epf_cuda_fast_dispatch_send,
+    .fast_dispatch_receive = epf_cuda_fast_dispatch_receive,
+    .fast_combine_send = epf_cuda_fast_combine_send,
+    .fast_combine_receive = epf_cuda_fast_combine_receive,
+    .measure = epf_cuda_measure,
+    .bulk_prepare = epf_cuda_bulk_prepare,
+    .bulk_dispatch = epf_cuda_bulk_dispatch,
+    .bulk_combine = epf_cuda_bulk_combine,
+    .describe_sends = epf_cuda_describe_sends,
+    .collect_row_weights = epf_cuda_collect_row_weights,
+    .row_gradients = epf_cuda_row_gradients,
+    .identity_gradients = epf_cuda_identity_gradients,
+};

@@ -1,0 +1,134 @@
+// The shape that all of the exchange's kernels share: one block to an SM, so that a grid's size is
+// the number of SMs that it holds.
+#ifndef EPF_EXCHANGE_GPU_BLOCK_CUH
+#define EPF_EXCHANGE_GPU_BLOCK_CUH
+
+#include "device/ptx.cuh"
+#include "exchange/gpu/launch.h"
+
+constexpr int THREADS = EPF_BLOCK_THREADS;
+constexpr int WARPS = THREADS / WARP;
+
+#define EPF_KERNEL static __global__ __launch_bounds__(THREADS, 1) void
+// Lets a kernel pass its argument's address on without copying it to local memory.
+#define EPF_ARGUMENT const __grid_constant__
+#define EPF_COLD static __device__ __noinline__ __attribute__((unused))
+
+// Most loops here make one or two turns. Unrolled, they would triple the kernels' size, and a
+// kernel that lasts two microseconds spends much of them fetching its instructions.
+#define FOR_EVERY(index, first, end, stride)                                                       \
+    _Pragma("unroll 1") for (auto index = (first); index < (end); index += (stride))
+#define FOR_LANES(index, end) FOR_EVERY (index, lane_id(), end, WARP)
+#define FOR_THREADS(index, end) FOR_EVERY (index, (int)threadIdx.x, end, THREADS)
+
+// Work is dealt out from the first warp and block on, so the last ones do the bookkeeping.
+EPF_DEVICE bool is_last_warp() {
+    return warp_id() == WARPS - 1;
+}
+
+EPF_DEVICE bool is_last_block() {
+    return blockIdx.x == gridDim.x - 1;
+}
+
+// Neighbouring numbers are on different SMs, which spreads a small job over the whole grid.
+EPF_DEVICE int grid_warp() {
+    return warp_id() * gridDim.x + blockIdx.x;
+}
+
+EPF_DEVICE int grid_warps() {
+    return WARPS * gridDim.x;
+}
+
+EPF_DEVICE int grid_thread() {
+    return blockIdx.x * THREADS + threadIdx.x;
+}
+
+EPF_DEVICE int grid_threads() {
+    return THREADS * gridDim.x;
+}
+
+EPF_DEVICE int lowest_lane(unsigned lanes) {
+    return __ffs((int)lanes) - 1;
+}
+
+template <typename T>
+EPF_DEVICE T *warp_read_pointer(T *pointer, int lane) {
+    return (T *)warp_read((uintptr_t)pointer, lane);
+}
+
+EPF_DEVICE char *dynamic_shared() {
+    extern __shared__ __align__(EPF_ROW_ALIGNMENT) char dynamic_shared_memory[];
+    return dynamic_shared_memory;
+}
+
+// Walks over the parts of rows, `stride` parts at a time, with no division after its planning.
+struct part_walk {
+    int row, part;
+    int row_step, part_step, parts;
+    uint32_t reciprocal; // 2^31 / parts, rounded up
+};
+
+EPF_INLINE part_walk plan_walk(unsigned stride, unsigned parts) {
+    return {0, 0, (int)(stride / parts), (int)(stride % parts), (int)parts, INT32_MAX / parts + 1};
+}
+
+// `first` is below 2^15.
+EPF_DEVICE part_walk start_walk(part_walk walk, unsigned first) {
+    walk.row = (int)__umulhi(2 * first, walk.reciprocal);
+    walk.part = (int)first - walk.row * walk.parts;
+    return walk;
+}
+
+// The calling warp's share, when all of the block's take part.
+EPF_DEVICE part_walk walk_with_block(int parts) {
+    return start_walk(plan_walk(WARPS, parts), uniform_warp_id());
+}
+
+EPF_DEVICE void advance(part_walk *walk) {
+    walk->row += walk->row_step;
+    walk->part += walk->part_step;
+    if (walk->part >= walk->parts) {
+        walk->part -= walk->parts;
+        walk->row++;
+    }
+}
+
+// Counts stop growing at INT32_MAX, which no array has room for.
+EPF_DEVICE int32_t add_counts(int32_t first, int32_t second) {
+    return (int32_t)min((unsigned)first + (unsigned)second, INT32_MAX);
+}
+
+// One warp turns `count` lengths into their starts, in place, and appends and gives the end.
+EPF_DEVICE int32_t lengths_to_starts(int32_t *values, int count) {
+    int32_t total = 0;
+    warp_sync();
+    FOR_EVERY (first, 0, count + 1, WARP) {
+        int at = first + lane_id();
+        int32_t length = at < count ? values[at] : 0, end = length;
+#pragma unroll
+        for (int distance = 1; distance < WARP; distance *= 2) {
+            int32_t below = warp_read_below(end, distance);
+            end = lane_id() >= distance ? add_counts(end, below) : end;
+        }
+        end = add_counts(end, total);
+        if (at <= count)
+            values[at] = end - length;
+        total = warp_read(end, WARP - 1);
+    }
+    warp_sync();
+    return total;
+}
+
+// The run that holds `value`, of `count` runs whose `starts` ascend. A whole warp asks for the same
+// value, which is below the last run's end.
+EPF_DEVICE int find_run(const int32_t *starts, int count, int value) {
+    int run = -1, first = 0;
+#pragma unroll 1
+    do {
+        run += __popc(warp_ballot(first + lane_id() < count && starts[first + lane_id()] <= value));
+        first += WARP;
+    } while (first < count);
+    return run;
+}
+
+#endif

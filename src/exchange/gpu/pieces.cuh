@@ -1,0 +1,209 @@
+// Moving dispatch's rows. A warp loads one part of a row with a share of its scales, quantises it
+// if asked, and stores it to any number of places.
+//
+// FORM is the dtype to quantise from, or EPF_BYTE to copy. A lane loads LOADS vectors.
+#ifndef EPF_EXCHANGE_GPU_PIECES_CUH
+#define EPF_EXCHANGE_GPU_PIECES_CUH
+
+#include "exchange/gpu/vectors.cuh"
+
+// A row and its scales.
+struct place {
+    char *row, *scales;
+    int64_t scale_stride;
+};
+
+EPF_DEVICE place array_place(epf_rows rows, const epf_scales *scales, int row) {
+    return {epf_row(rows, row), epf_scale_row(scales, row), scales->column_stride};
+}
+
+EPF_DEVICE place input_place(const epf_payload *payload, int token) {
+    const epf_scales *scales = &payload->input_scales;
+    return {epf_row(payload->input, token), scales->data + token * scales->row_stride,
+            scales->column_stride};
+}
+
+EPF_DEVICE place output_place(const epf_payload *payload, int row) {
+    return array_place(payload->output, &payload->output_scales, row);
+}
+
+EPF_DEVICE place window_place(const epf_payload *payload, char *row) {
+    return {row, row + payload->scales_offset, payload->scale_bytes};
+}
+
+EPF_DEVICE int payload_bytes(const epf_payload *payload) {
+    return payload->data_bytes + payload->scale_count * payload->scale_bytes;
+}
+
+template <int VECTORS>
+struct piece {
+    uint4 data[VECTORS];
+    uint32_t scale;
+};
+
+template <epf_dtype FORM, int LOADS>
+constexpr int STORES = LOADS / ELEMENT_BYTES<FORM>;
+
+// A warp's vector of codes spans this many blocks, and so one UE8M0 word.
+constexpr int WARP_BLOCKS = WARP_VECTOR / EPF_FP8_BLOCK;
+
+template <epf_dtype FORM, int LOADS>
+EPF_DEVICE int scales_in_part(const epf_payload *payload) {
+    if (FORM == EPF_BYTE)
+        return WARP;
+    return STORES<FORM, LOADS> *
+           (payload->quantization == EPF_QUANTIZE_FP8_UE8M0 ? 1 : WARP_BLOCKS);
+}
+
+// At least 1, so that a row of nothing still has a warp to see to it.
+template <epf_dtype FORM, int LOADS>
+EPF_INLINE int parts_of_row(const epf_payload *payload) {
+    constexpr unsigned PART_BYTES = STORES<FORM, LOADS> * WARP_VECTOR;
+    int for_scales = FORM == EPF_BYTE ? (payload->scale_count + WARP - 1u) / WARP : 0;
+    return (int)epf_max(epf_max((payload->data_bytes + PART_BYTES - 1) / PART_BYTES, for_scales),
+                        1);
+}
+
+EPF_DEVICE uint32_t load_scale(const char *address, int bytes) {
+    if (bytes == 4)
+        return *(const uint32_t *)address;
+    return bytes == 2 ? *(const uint16_t *)address : *(const uint8_t *)address;
+}
+
+EPF_DEVICE void store_scale(char *address, int bytes, uint32_t scale) {
+    if (bytes == 4)
+        *(uint32_t *)address = scale;
+    else if (bytes == 2)
+        *(uint16_t *)address = (uint16_t)scale;
+    else
+        *(uint8_t *)address = (uint8_t)scale;
+}
+
+// A part's first byte, clamped because a row with many scales has parts that hold no data.
+EPF_DEVICE int part_offset(int part, int vectors) {
+    return min(part, INT32_MAX / 2 / (vectors * WARP_VECTOR)) * vectors * WARP_VECTOR;
+}
+
+template <epf_dtype FORM, bool ALIGNED, int LOADS, reading READING = READ_ONCE>
+EPF_DEVICE piece<LOADS> load_piece(const epf_payload *payload, place from, int part) {
+    // A lane loads the RUN neighbouring vectors that make one vector of codes.
+    constexpr int RUN = ELEMENT_BYTES<FORM>;
+    int row_bytes = FORM == EPF_BYTE ? payload->data_bytes : payload->input_bytes;
+    int first = part_offset(part, LOADS) + lane_id() * RUN * VECTOR;
+    piece<LOADS> loaded;
+#pragma unroll
+    for (int at = 0; at < LOADS; at++)
+        loaded.data[at] = load_vector < ALIGNED,
+        RUN == 1 ? READING
+                 : READ_HALVES > (from.row, first, at / RUN * RUN * WARP_VECTOR + at % RUN * VECTOR,
+                                  row_bytes);
+    int scale = part * WARP + lane_id();
+    loaded.scale = 0;
+    if (FORM == EPF_BYTE && scale < payload->scale_count)
+        loaded.scale = load_scale(from.scales + scale * from.scale_stride, payload->scale_bytes);
+    return loaded;
+}
+
+// Gives the lane's 16 codes, and the scale that it shares with the other lanes of its block.
+template <epf_dtype FORM>
+EPF_DEVICE uint4 quantize_vector(const uint4 *loaded, bool power_of_two, float *stored_scale) {
+    float values[VECTOR];
+#pragma unroll
+    for (int at = 0; at < ELEMENT_BYTES<FORM>; at++)
+        unpack<FORM>(loaded[at], values + at * VECTOR_ELEMENTS<FORM>);
+    float amax = 0.0f;
+#pragma unroll
+    for (int at = 0; at < VECTOR; at++) {
+        // An infinity becomes NaN, which the maximum passes over.
+        values[at] = fmaf(values[at], 0.0f, values[at]);
+        amax = fmaxf(amax, fabsf(values[at]));
+    }
+#pragma unroll
+    for (int mask = 1; mask < EPF_FP8_BLOCK / VECTOR; mask *= 2)
+        amax = fmaxf(amax, warp_read_xor(amax, mask));
+    epf_fp8_scale scale = epf_fp8_block_scale(amax, power_of_two);
+    *stored_scale = scale.stored;
+    uint32_t words[4];
+#pragma unroll
+    for (int at = 0; at < 4; at++) {
+        const float *four = values + 4 * at;
+        words[at] = pack_fp8(four[0] * scale.multiplier, four[1] * scale.multiplier) |
+                    pack_fp8(four[2] * scale.multiplier, four[3] * scale.multiplier) << 16;
+    }
+    return {words[0], words[1], words[2], words[3]};
+}
+
+// Afterwards lane i holds the part's i-th scale.
+template <epf_dtype FORM, int LOADS>
+EPF_DEVICE piece<STORES<FORM, LOADS>> encode_piece(const epf_payload *payload,
+                                                   const piece<LOADS> *loaded, int part) {
+    if constexpr (FORM == EPF_BYTE) {
+        return *loaded;
+    } else {
+        constexpr int VECTORS = STORES<FORM, LOADS>;
+        piece<VECTORS> encoded = {};
+#pragma unroll
+        for (int at = 0; at < VECTORS; at++) {
+            float scale;
+            encoded.data[at] =
+                quantize_vector<FORM>(loaded->data + at * ELEMENT_BYTES<FORM>,
+                                      payload->quantization != EPF_QUANTIZE_FP8, &scale);
+            scale = warp_read(scale, lane_id() % WARP_BLOCKS * (WARP / WARP_BLOCKS));
+            if (lane_id() / WARP_BLOCKS == at)
+                encoded.scale = __float_as_uint(scale);
+        }
+        if (payload->quantization == EPF_QUANTIZE_FP8_UE8M0) {
+            int block = part * VECTORS * WARP_BLOCKS + lane_id();
+            uint32_t word = block * EPF_FP8_BLOCK < payload->hidden
+                                ? epf_ue8m0(__uint_as_float(encoded.scale))
+                                : 0;
+            word <<= lane_id() % WARP_BLOCKS * 8;
+            word |= warp_read_xor(word, 1);
+            word |= warp_read_xor(word, 2);
+            encoded.scale = warp_read(word, lane_id() * WARP_BLOCKS % WARP);
+        }
+        return encoded;
+    }
+}
+
+template <epf_dtype FORM, bool ALIGNED, int LOADS>
+EPF_DEVICE void store_piece(const epf_payload *payload, const piece<STORES<FORM, LOADS>> *encoded,
+                            int part, place to) {
+    constexpr int VECTORS = STORES<FORM, LOADS>;
+    int first = part_offset(part, VECTORS) + lane_id() * VECTOR;
+#pragma unroll
+    for (int at = 0; at < VECTORS; at++)
+        store_vector<ALIGNED>(to.row, first, at * WARP_VECTOR, payload->data_bytes,
+                              encoded->data[at]);
+    int scales = scales_in_part<FORM, LOADS>(payload);
+    int scale = part * scales + lane_id();
+    if (lane_id() < scales && scale < payload->scale_count)
+        store_scale(to.scales + scale * to.scale_stride,
+                    FORM == EPF_BYTE ? payload->scale_bytes : 4, encoded->scale);
+}
+
+EPF_INLINE bool has_gaps(const epf_step *step) {
+    return step->route.layout == EPF_LAYOUT_PACKED && step->route.alignment > 1 &&
+           !step->by_arrival;
+}
+
+// The first `warps` warps of each block zero the packed layout's alignment gaps.
+template <bool ALIGNED>
+EPF_COLD void zero_gaps(const epf_world *world, const epf_payload *payload,
+                        const int32_t *expert_starts, const int32_t *expert_counts, int warps) {
+    // The gaps' rows are dealt out as one list, from the last warp down.
+    int grid_warps = warps * gridDim.x, skipped = grid_warps - 1 - grid_warp();
+    FOR_EVERY (expert, 0, world->local_experts, 1) {
+        int end = expert_starts[expert + 1];
+        int64_t row = (int64_t)expert_starts[expert] + expert_counts[expert] + skipped;
+        for (; row < end; row += grid_warps) {
+            place gap = output_place(payload, (int)row);
+            warp_zero_row<ALIGNED>(gap.row, payload->data_bytes);
+            FOR_LANES (scale, payload->scale_count)
+                store_scale(gap.scales + scale * gap.scale_stride, payload->scale_bytes, 0);
+        }
+        skipped = (int)(row - end);
+    }
+}
+
+#endif

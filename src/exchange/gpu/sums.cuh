@@ -1,0 +1,123 @@
+// Combine's arithmetic, as epf_sum describes it, and the rows that a token's output sums.
+#ifndef EPF_EXCHANGE_GPU_SUMS_CUH
+#define EPF_EXCHANGE_GPU_SUMS_CUH
+
+#include "exchange/gpu/arrivals.cuh"
+#include "exchange/gpu/choices.cuh"
+#include "exchange/gpu/vectors.cuh"
+
+struct __align__(16) summand {
+    const char *row;
+    float weight;
+    int base; // in a list of many sums: -1, but in each one's last row where its result goes
+};
+
+// A warp sums one part of a row at a time: VECTORS vectors for each lane.
+EPF_INLINE int parts_of_sum(const epf_sum *sum, unsigned vectors) {
+    return (int)((sum->row_bytes + vectors * WARP_VECTOR - 1) / (vectors * WARP_VECTOR));
+}
+
+template <epf_dtype DTYPE, int VECTORS>
+struct part_total {
+    float values[VECTORS][VECTOR_ELEMENTS<DTYPE>];
+};
+
+template <epf_dtype DTYPE, int VECTORS>
+EPF_DEVICE void start_total(part_total<DTYPE, VECTORS> *total, float start) {
+#pragma unroll
+    for (int at = 0; at < VECTORS * VECTOR_ELEMENTS<DTYPE>; at++)
+        total->values[at / VECTOR_ELEMENTS<DTYPE>][at % VECTOR_ELEMENTS<DTYPE>] = start;
+}
+
+// `offset` is that of the lane's first vector.
+template <bool ALIGNED, int VECTORS>
+EPF_DEVICE void load_part(uint4 *loaded, const char *row, int offset, int row_bytes) {
+#pragma unroll
+    for (int at = 0; at < VECTORS; at++)
+        loaded[at] = load_vector<ALIGNED, READ_LAST>(row, offset, at * WARP_VECTOR, row_bytes);
+}
+
+template <epf_dtype DTYPE, int VECTORS>
+EPF_DEVICE void add_to_total(part_total<DTYPE, VECTORS> *total, float weight, const uint4 *loaded) {
+#pragma unroll
+    for (int at = 0; at < VECTORS; at++) {
+        float values[VECTOR_ELEMENTS<DTYPE>];
+        unpack<DTYPE>(loaded[at], values);
+#pragma unroll
+        for (int element = 0; element < VECTOR_ELEMENTS<DTYPE>; element++)
+            total->values[at][element] = fmaf(weight, values[element], total->values[at][element]);
+    }
+}
+
+template <bool ALIGNED, epf_dtype DTYPE, int VECTORS>
+EPF_DEVICE void store_total(const part_total<DTYPE, VECTORS> *total, char *row, int offset,
+                            int row_bytes) {
+#pragma unroll
+    for (int at = 0; at < VECTORS; at++)
+        store_vector<ALIGNED>(row, offset, at * WARP_VECTOR, row_bytes,
+                              pack<DTYPE>(total->values[at]));
+}
+
+// The weight of a by-token row: that of the `lanes`, summed in their order.
+EPF_DEVICE float sum_of_weights(unsigned lanes, float weight) {
+    float total = 0.0f;
+    for (; lanes; lanes &= lanes - 1)
+        total += warp_read(weight, lowest_lane(lanes));
+    return total;
+}
+
+// ---- At home. A warp holds one token. ----
+
+// Lane k gets the token's k-th choice, with the weight that the call gives it.
+EPF_DEVICE epf_choice weighed_choice(const epf_route *route, const epf_sum *sum, int token) {
+    epf_choice choice = stored_choice(route, token);
+    if (sum->weights && lane_id() < route->topk)
+        choice.weight = sum->weights[token * sum->weights_stride + lane_id()];
+    return choice;
+}
+
+// Whether a row comes home for this choice.
+EPF_DEVICE bool brings_row(const epf_world *world, const epf_sum *sum, epf_choice choice) {
+    return sum->invariant ? (unsigned)choice.expert < (unsigned)world->experts : choice.leads;
+}
+
+// Where that row stands, among the token's `places` in a window.
+EPF_DEVICE char *returned_row(const epf_sum *sum, epf_choice choice, char *places) {
+    return places + (int64_t)(sum->invariant ? lane_id() : choice.ordinal) * sum->wire_bytes;
+}
+
+struct home_rows {
+    unsigned returned, identities; // the lanes that have one
+    int count;                     // with the addends
+};
+
+EPF_DEVICE home_rows find_home_rows(const epf_world *world, const epf_sum *sum, epf_choice choice) {
+    home_rows rows = {warp_ballot(brings_row(world, sum, choice)),
+                      warp_ballot(sum->identity.data && choice.expert >= world->experts)};
+    rows.count = __popc(rows.returned | rows.identities) + (sum->addends[0].data != NULL) +
+                 (sum->addends[1].data != NULL);
+    return rows;
+}
+
+// Lists what the token's output sums, with a last `base` of 0. `row` is what the lane's choice
+// brings.
+EPF_DEVICE void list_home_rows(const epf_sum *sum, int token, epf_choice choice, home_rows rows,
+                               const char *row, summand *list) {
+    unsigned lanes = rows.returned | rows.identities;
+    bool identity = rows.identities >> lane_id() & 1;
+    int place =
+        identity ? __popc(rows.returned) + __popc(rows.identities & lanes_below()) : choice.ordinal;
+    if (sum->invariant)
+        place = __popc(lanes & lanes_below());
+    if (lanes >> lane_id() & 1)
+        list[place] = {identity ? epf_row(sum->identity, token) : row,
+                       identity || (sum->invariant && sum->weighted) ? choice.weight : 1.0f,
+                       place == rows.count - 1 ? 0 : -1};
+    place = __popc(lanes) + lane_id();
+    if (place < rows.count)
+        list[place] = {
+            epf_row(lane_id() || !sum->addends[0].data ? sum->addends[1] : sum->addends[0], token),
+            1.0f, place == rows.count - 1 ? 0 : -1};
+}
+
+#endif

@@ -1,0 +1,112 @@
+// Rows as vectors of 16 bytes. Rows that are not ALIGNED, or end within a vector, take a slow path
+// that reads zeros past the end and writes nothing there.
+#ifndef EPF_EXCHANGE_GPU_VECTORS_CUH
+#define EPF_EXCHANGE_GPU_VECTORS_CUH
+
+#include "exchange/gpu/block.cuh"
+
+constexpr int VECTOR = sizeof(uint4);
+constexpr int WARP_VECTOR = WARP * VECTOR;
+
+template <epf_dtype DTYPE>
+constexpr int ELEMENT_BYTES = DTYPE == EPF_BYTE      ? 1
+                              : DTYPE == EPF_FLOAT32 ? 4
+                                                     : 2;
+
+template <epf_dtype DTYPE>
+constexpr int VECTOR_ELEMENTS = VECTOR / ELEMENT_BYTES<DTYPE>;
+
+EPF_COLD uint4 load_ragged(const char *address, int bytes_left) {
+    if (bytes_left >= VECTOR && (uintptr_t)address % VECTOR == 0)
+        return *(const uint4 *)address;
+    uint32_t words[4] = {};
+#pragma unroll
+    for (int at = 0; at < VECTOR; at++)
+        if (at < bytes_left)
+            words[at / 4] |= (uint32_t)(uint8_t)address[at] << at % 4 * 8;
+    return {words[0], words[1], words[2], words[3]};
+}
+
+EPF_COLD void store_ragged(char *address, int bytes_left, uint4 value) {
+    if (bytes_left >= VECTOR && (uintptr_t)address % VECTOR == 0) {
+        *(uint4 *)address = value;
+        return;
+    }
+    const uint32_t words[4] = {value.x, value.y, value.z, value.w};
+#pragma unroll
+    for (int at = 0; at < VECTOR; at++)
+        if (at < bytes_left)
+            address[at] = (char)(words[at / 4] >> at % 4 * 8);
+}
+
+enum reading {
+    READ_ONCE,
+    READ_LAST,  // nothing will read the row again
+    READ_HALVES // each load uses half of a sector
+};
+
+// These two reach the row's vector at `offset + beyond`. Kept apart, a constant `beyond` becomes
+// part of the instruction, and a lane's vectors share one address.
+template <bool ALIGNED, reading READING = READ_ONCE>
+EPF_DEVICE uint4 load_vector(const char *row, int offset, int beyond, int row_bytes) {
+    const char *address = hide_origin(row + offset) + beyond;
+    if (beyond >= row_bytes - offset)
+        return {};
+    if (!ALIGNED)
+        return load_ragged(address, row_bytes - offset - beyond);
+    if (READING == READ_HALVES)
+        return load_cached(address);
+    return READING == READ_LAST ? load_last(address) : load_once(address);
+}
+
+template <bool ALIGNED>
+EPF_DEVICE void store_vector(char *row, int offset, int beyond, int row_bytes, uint4 value) {
+    char *address = hide_origin(row + offset) + beyond;
+    if (beyond >= row_bytes - offset)
+        return;
+    if (ALIGNED)
+        store_once(address, value);
+    else
+        store_ragged(address, row_bytes - offset - beyond, value);
+}
+
+template <epf_dtype DTYPE>
+EPF_DEVICE void unpack(uint4 vector, float *values) {
+    const uint32_t words[4] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+    for (int at = 0; at < 4; at++) {
+        if (DTYPE == EPF_FLOAT32) {
+            values[at] = __uint_as_float(words[at]);
+        } else if (DTYPE == EPF_BFLOAT16) {
+            values[2 * at] = __uint_as_float(words[at] << 16);
+            values[2 * at + 1] = __uint_as_float(words[at] & 0xffff0000u);
+        } else {
+            float2 pair = unpack_fp16(words[at]);
+            values[2 * at] = pair.x;
+            values[2 * at + 1] = pair.y;
+        }
+    }
+}
+
+template <epf_dtype DTYPE>
+EPF_DEVICE uint4 pack(const float *values) {
+    uint32_t words[4];
+#pragma unroll
+    for (int at = 0; at < 4; at++) {
+        if (DTYPE == EPF_FLOAT32)
+            words[at] = __float_as_uint(values[at]);
+        else if (DTYPE == EPF_BFLOAT16)
+            words[at] = pack_bf16(values[2 * at], values[2 * at + 1]);
+        else
+            words[at] = pack_fp16(values[2 * at], values[2 * at + 1]);
+    }
+    return {words[0], words[1], words[2], words[3]};
+}
+
+template <bool ALIGNED>
+EPF_COLD void warp_zero_row(char *row, int row_bytes) {
+    FOR_EVERY (offset, lane_id() * VECTOR, row_bytes, WARP_VECTOR)
+        store_vector<ALIGNED>(row, offset, 0, row_bytes, {});
+}
+
+#endif

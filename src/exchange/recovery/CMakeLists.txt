@@ -1,1 +1,0 @@
-epflow_sources(blame.c mask.c roll_call.c)

@@ -1,0 +1,82 @@
+// A group, as the exchange's front sees it.
+#ifndef EPF_GROUP_GROUP_H
+#define EPF_GROUP_GROUP_H
+
+#include "core/status.h"
+#include "exchange/step.h"
+
+EPF_BEGIN_C
+
+#define EPF_DEFAULT_BULK_SMS 16
+// Rows hold at most this many bytes, so that offsets within one fit 32 bits.
+#define EPF_MAX_ROW_BYTES (INT64_C(1) << 28)
+
+// A fast call whose send half has been made, with all that its receive half needs.
+typedef struct epf_open_call {
+    bool open;
+    uint64_t number; // epf_calls.steps, once it had been counted
+    epf_step step;
+    epf_receipt receipt;
+    int32_t statistics_count;
+    epf_payload payload;
+    epf_sum sum;
+} epf_open_call;
+
+// The host's view of the order of calls. All zero at creation and after a reset.
+typedef struct epf_calls {
+    uint64_t steps; // made by the host; replays of a graph are not among them
+    uint8_t clock_cell;
+    epf_open_call slots[EPF_OPEN_CALLS];
+} epf_calls;
+
+typedef struct epf_arena epf_arena;
+typedef struct epf_peer_memory epf_peer_memory;
+typedef struct epf_recovery epf_recovery;
+
+struct epf_group {
+    epf_group_config config;
+    epf_world world; // its `watch` is the address that the back end's work uses
+    epf_watch *watch;
+    const epf_exchange_backend *backend;
+    uint64_t id;     // random, and the same on every rank
+    int32_t process; // that made it
+    int32_t node;
+    int32_t device_sms; // the fewest SMs of any rank's GPU; 1 on the CPU
+    epf_peer_memory *memory;
+    epf_network *network; // NULL if all ranks share memory
+    epf_arena *arena;
+    epf_recovery *recovery;
+    epf_calls calls;
+    bool launches_early; // the benchmark clears it where ranks share a stream
+    // Switches for tests and the benchmark, copied into each step.
+    bool counts_traffic;
+    bool plain_copies;
+    bool pads_messages; // as under graph capture
+};
+
+// Like epf_group_check, but leaves the faults about ids for that to find: a CPU call that dropped
+// an id has still succeeded.
+epf_status epf_group_take_failure(epf_group *group);
+
+// Whether a sticky fault has been reported, and no reset or mask has cleared it. Safe from any
+// thread.
+bool epf_group_is_broken(const epf_group *group);
+
+// A late peer may reach offered bytes after this rank has given up on the step. So a broken group's
+// arena does not hand them out again. `start` counts from the start of the arena.
+void epf_arena_note_offer(epf_group *group, int64_t start, int64_t bytes);
+// For when all steps are known to have ended.
+void epf_arena_forget_offers(epf_group *group);
+
+// Waits for `stream` on the host, asking the config's `interrupted` meanwhile.
+epf_status epf_group_wait_for_stream(epf_group *group, epf_stream stream);
+
+// For tests and the benchmark; the group must be idle.
+
+// Gives the traffic counted since the last such call.
+epf_status epf_group_take_traffic(epf_group *group, epf_traffic *traffic);
+// A reset after which steps are numbered from `step` on, to bring a wrap-around near.
+epf_status epf_group_reset_to(epf_group *group, const epf_bootstrap *bootstrap, uint64_t step);
+
+EPF_END_C
+#endif
