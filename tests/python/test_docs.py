@@ -74,6 +74,7 @@ C_PRELUDE = """
 enum { RANKS = 4 };
 epf_bootstrap bootstrap; epf_group_config config; epf_group_info info; epf_gate_args gate;
 epf_group *group; epf_balancer *balancer; epf_rebalancer *rebalancer; epf_expert_tensor *tensors;
+epf_routing routing; epf_receipt receipt;
 int rank, ranks, tokens, layers, first_layer, agreed_step, tensor_count;
 void *stream, *x, *y, *rows, *results, *ids, *weights, *logits, *bias, *counts, *slots, *plan;
 void *new_plans, *map, *probabilities, *reports;
