@@ -8,13 +8,14 @@ def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], help="run only this device's tests")
 
 
-def pytest_collection_modifyitems(config, items):
-    def device_of(item):
-        chosen = item.callspec.params.get("device") if hasattr(item, "callspec") else None
-        return chosen or ("cuda" if "cuda" in item.fixturenames else "cpu")
+def _device_of(item):
+    chosen = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+    return chosen or ("cuda" if "cuda" in item.fixturenames else "cpu")
 
+
+def pytest_collection_modifyitems(config, items):
     if wanted := config.getoption("--device"):
-        items[:] = [item for item in items if device_of(item) == wanted]
+        items[:] = [item for item in items if _device_of(item) == wanted]
 
 
 def _require_cuda():
@@ -34,8 +35,15 @@ def device(request):
 
 
 @pytest.fixture(scope="session")
-def on_ranks():
+def pools():
+    pools = {"gloo": RankPool(), "nccl": RankPool("cpu:gloo,cuda:nccl")}
+    yield pools
+    for pool in pools.values():
+        pool.stop()
+
+
+@pytest.fixture
+def on_ranks(request, pools):
     """`on_ranks(n, function, *values)` calls `function(process_group, *values)` on n ranks."""
-    pool = RankPool()
-    yield pool.run
-    pool.stop()
+    wants_nccl = request.node.get_closest_marker("nccl") and _device_of(request.node) == "cuda"
+    return pools["nccl" if wants_nccl else "gloo"].run

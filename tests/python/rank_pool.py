@@ -1,6 +1,7 @@
 """Processes that many tests share as ranks, since starting one takes seconds."""
 
 import datetime
+import faulthandler
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -14,13 +15,14 @@ RANKS = 4
 DEADLINE_SECONDS = 300
 
 
-def _serve(rank, store_path, connection):
+def _serve(rank, backend, store_path, connection):
+    faulthandler.enable()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     # NCCL takes several ranks on one GPU only if it believes them to be on different hosts.
     os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     torch.set_num_threads(1)
     dist.init_process_group(
-        "gloo",
+        backend,
         f"file://{store_path}",
         rank=rank,
         world_size=RANKS,
@@ -39,7 +41,8 @@ def _serve(rank, store_path, connection):
 
 
 class RankPool:
-    def __init__(self):
+    def __init__(self, backend="gloo"):
+        self._backend = backend
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload(["pytest", "transformers.modeling_utils"])
         self._processes, self._connections = [], []
@@ -48,7 +51,7 @@ class RankPool:
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(RANKS):
             ours, theirs = self._context.Pipe()
-            arguments = (rank, f"{self._folder.name}/store", theirs)
+            arguments = (rank, self._backend, f"{self._folder.name}/store", theirs)
             self._processes.append(self._context.Process(target=_serve, args=arguments))
             self._processes[-1].start()
             self._connections.append(ours)

@@ -36,6 +36,8 @@ from mesh_cases import (
 )
 from reference_models import build
 
+pytestmark = pytest.mark.nccl
+
 
 def plain_loop(peers, device, family, grid, rebalance):
     mesh = mesh_of(peers, device, grid)

@@ -20,6 +20,8 @@ from mesh_cases import (
     whole,
 )
 
+pytestmark = pytest.mark.nccl
+
 HIDDEN = 16
 ALONE = epflow.Bootstrap(0, 1, bytes)
 

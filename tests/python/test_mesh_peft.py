@@ -23,6 +23,8 @@ from mesh_cases import (
 )
 from reference_models import build
 
+pytestmark = pytest.mark.nccl
+
 TARGETS = {"attention": ATTENTION, "both": {**ATTENTION, **EXPERTS}}
 
 

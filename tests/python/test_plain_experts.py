@@ -164,6 +164,7 @@ def fsdp(peers, device):
             model(batch)
 
 
+@pytest.mark.nccl
 def test_fully_shard_is_refused(on_ranks, device):
     on_ranks(2, fsdp, device)
 

@@ -28,6 +28,8 @@ from mesh_cases import (
 )
 from reference_models import VOCABULARY, build
 
+pytestmark = pytest.mark.nccl
+
 RANKS, STEPS = 4, 4
 FAMILY = "qwen3_moe"
 
