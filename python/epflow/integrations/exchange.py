@@ -87,6 +87,10 @@ class Exchange:
 
     def forward(self, index: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         if self.schedule is not None:
+            # Ranks must agree on the columns, and one that only serves passes the group's most.
+            if (spare := self.group.topk - ids.shape[-1]) > 0:
+                ids = nn.functional.pad(ids, (0, spare), value=-1)
+                weights = nn.functional.pad(weights, (0, spare))
             return self.schedule.forward(index, x, ids, weights)
         return self.run(index, x, ids, weights, autocast_dtype(self.group.device))
 

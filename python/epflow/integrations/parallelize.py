@@ -120,7 +120,7 @@ def split_experts(
         target = resolve_device(layers[0].experts.down_proj.device if device is None else device)
     for wrapper in (layer.outermost for layer in layers if hasattr(layer.outermost, WRAPPED)):
         admit_adapter(wrapper, mesh is not None, to_bootstrap(peers, target).ranks)
-    topk = layers[0].topk() if topk is None else topk
+    topk = max(layer.topk() for layer in layers) if topk is None else topk
     options["max_statistics"] = max(options.get("max_statistics", 1), 1)
     options.setdefault("dtype", max((layer.dtype for layer in layers), key=lambda d: d.itemsize))
     live, sharded, slots = None, None, layers[0].count
