@@ -1,5 +1,7 @@
 """Finds the experts of a transformers model, and computes them over dispatched rows."""
 
+import warnings
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -49,6 +51,7 @@ class Layer:
         is_llama4: The routing weight scales an expert's input, and not its output.
     """
 
+    name: str
     experts: Any
     block: Any
     attribute: str
@@ -73,12 +76,19 @@ class Layer:
         return bool(getattr(self.experts, "has_post_expert_norm", False))
 
     def topk(self) -> int:
-        if self.is_llama4:
-            return int(self.block.top_k)
-        for name in _TOPK_NAMES:
-            if isinstance(topk := getattr(self.experts.config, name, None), int):
+        """The most choices that a token can make here."""
+        config = getattr(self.experts, "config", None)
+        told = [getattr(config, name, None) for name in _TOPK_NAMES]
+        told += [getattr(each, "top_k", None) for each in (self.block, *self.block.children())]
+        for topk in told:
+            if isinstance(topk, int):
                 return topk
-        raise ArgumentError(f"model's config has none of {', '.join(_TOPK_NAMES)}; pass topk")
+            if isinstance(topk, list) and topk:  # one for each layer
+                return int(max(topk))
+        raise ArgumentError(
+            f"model's config has none of {', '.join(_TOPK_NAMES)}, and its router no top_k; "
+            "pass topk"
+        )
 
     def run(
         self, own: Mapping[str, Tensor], rows: Tensor, offsets: Tensor, ids: Tensor | None
@@ -138,23 +148,28 @@ def _describe(model: nn.Module, name: str, experts: Any) -> Layer:
     is_llama4 = type(experts).__name__ == _LLAMA4_EXPERTS
     sizes = experts.down_proj.shape
     return Layer(
-        experts, model.get_submodule(".".join(path[:-1])), path[-1],
+        name, experts, model.get_submodule(".".join(path[:-1])), path[-1],
         tuple(key for key, _ in experts.named_parameters(recurse=False)), sizes[0],
         sizes[2 if is_llama4 or experts.is_transposed else 1], is_llama4,
     )  # fmt: skip
 
 
-def find_layers(model: nn.Module, loaded_split: bool) -> list[Layer]:
-    """`loaded_split` says that `from_pretrained` has checked and split the experts."""
+def _why_out_of_reach(model: nn.Module) -> str:
+    classes = [type(module).__name__ for module in model.modules()]
+    for name in (each for each in classes if each in _OUT_OF_REACH):
+        return _OUT_OF_REACH[name]
+    for name in (each for each in classes if each.endswith("Experts")):
+        return f"its {name} runs the experts itself, which a later transformers may change"
+    return "it has no experts, or code of its own for them, as trust_remote_code loads"
+
+
+def describe_layers(model: nn.Module, loaded_split: bool) -> list[Layer]:
+    """Gives the layers to split. `loaded_split` says that `from_pretrained` has split them."""
     modules = {name: module for name, module in model.named_modules() if is_experts(module)}
     if not modules:
-        reasons = (_OUT_OF_REACH.get(type(module).__name__) for module in model.modules())
-        reason = next(
-            filter(None, reasons), "it has none, or its code is older than transformers 5"
-        )
         raise ArgumentError(
             f"model, a {type(model).__name__}, has no layer that uses the experts interface of "
-            f"transformers 5: {reason}"
+            f"transformers 5: {_why_out_of_reach(model)}"
         )
     for name, experts in modules.items():
         if hasattr(experts, "_epflow_exchange"):
@@ -163,13 +178,33 @@ def find_layers(model: nn.Module, loaded_split: bool) -> list[Layer]:
             raise ArgumentError("model is itself an experts module; pass a module that holds it")
         if not loaded_split:
             require_plain_weights(name, experts)
-        if any(each.is_meta for each in experts.parameters()):
+    layers = [_describe(model, name, experts) for name, experts in modules.items()]
+    for layer in layers:
+        if hasattr(layer.block, "kernel_layer_name") and "forward" in vars(layer.block):
             raise ArgumentError(
-                f"model has {name} on the meta device; load its weights first, or only this "
+                f"model's {type(layer.block).__name__} runs a kernel that reads all experts' "
+                "weights itself; load it with use_kernels=False"
+            )
+    # A group has one number of experts. Dots 3 Note's vision tower has several smaller ones.
+    sizes: Counter[int] = Counter()
+    for layer in layers:
+        sizes[layer.count] += sum(each.numel() for each in layer.experts.parameters())
+    return [layer for layer in layers if layer.count == sizes.most_common(1)[0][0]]
+
+
+def find_layers(model: nn.Module, loaded_split: bool) -> list[Layer]:
+    """The same for a model that must have its weights."""
+    layers = describe_layers(model, loaded_split)
+    if others := sum(map(is_experts, model.modules())) - len(layers):
+        warnings.warn(
+            f"only the {len(layers)} layers with {layers[0].count} experts are split; {others} "
+            "with other numbers stay whole on every rank",
+            stacklevel=4,
+        )
+    for layer in layers:
+        if any(each.is_meta for each in layer.experts.parameters()):
+            raise ArgumentError(
+                f"model has {layer.name} on the meta device; load its weights first, or only this "
                 "rank's with epflow.from_pretrained"
             )
-    layers = [_describe(model, name, experts) for name, experts in modules.items()]
-    counts = sorted({layer.count for layer in layers})
-    if len(counts) > 1:
-        raise ArgumentError(f"model's layers have {counts} experts; all must have the same number")
     return layers

@@ -1,18 +1,29 @@
 """Loads a transformers checkpoint with only this rank's experts."""
 
+import contextlib
+import dataclasses
+import itertools
+import json
 import os
+import re
 import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.nn.modules.module import register_module_module_registration_hook
 
 from ..balance.layers import Rebalance, is_wanted
 from ..errors import ArgumentError
 from ..mesh.tensors import as_shard, own_range
-from .layers import is_experts, require_plain_weights
+from .checkpoint import find_experts
+from .layers import describe_layers
 from .parallelize import mesh_device, split_experts
+from .patching import patch_class
 
 _GROUP_OPTIONS = (
     "max_tokens",
@@ -25,32 +36,157 @@ _GROUP_OPTIONS = (
     "transport",
 )
 _PLACING = ("device_map", "distributed_config", "device_mesh", "tp_plan", "tp_size")
+_QUANTISING = ("quantization_config", "gguf_file")
+_HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+# As many as transformers reads with.
+_THREADS = min(4, os.cpu_count() or 4)
 
 
-def _model_class(name_or_folder: str | os.PathLike[str], keywords: dict[str, Any]) -> Any:
+def _refuse_quantised(why: str) -> ArgumentError:
+    return ArgumentError(
+        f"{why}, but experts must not be quantised; load the model with transformers, dequantised, "
+        "and call parallelize(model, mesh) or save it"
+    )
+
+
+def _read_config(name_or_folder: str | os.PathLike[str], keywords: Mapping[str, Any]) -> Any:
+    from transformers import AutoConfig, PreTrainedConfig
+    from transformers.utils.peft_utils import find_adapter_config_file
+
+    source = keywords.get("config") or name_or_folder
+    if isinstance(source, PreTrainedConfig):
+        return source
+    hub = {key: keywords[key] for key in _HUB_OPTIONS if key in keywords}
+    # A folder with only an adapter names its base model, which has revisions of its own.
+    adapter = find_adapter_config_file(os.fspath(source), **hub)
+    if adapter is not None and not os.path.exists(os.path.join(source, "config.json")):
+        with open(adapter, encoding="utf-8") as file:
+            source = json.load(file)["base_model_name_or_path"]
+        hub = {key: value for key, value in hub.items() if key not in ("revision", "subfolder")}
+    trusts = keywords.get("trust_remote_code")
+    return AutoConfig.from_pretrained(source, trust_remote_code=trusts, **hub)
+
+
+def _model_class(config: Any) -> Any:
     import transformers
 
-    config = keywords.get("config")
-    if not isinstance(config, transformers.PreTrainedConfig):
-        source = name_or_folder if config is None else config
-        config = transformers.AutoConfig.from_pretrained(source, **keywords)
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or not config.architectures:
         return transformers.AutoModelForCausalLM
     return getattr(transformers, config.architectures[0], transformers.AutoModelForCausalLM)
 
 
-def _split_unloaded(name: str, experts: nn.Module, ep: DeviceMesh) -> None:
-    """transformers reads only this rank's part of a parameter that is a DTensor."""
-    require_plain_weights(name, experts)
-    for key, whole in list(experts.named_parameters(recurse=False)):
-        count = len(whole)
-        if -(-count // ep.size()) * (ep.size() - 1) >= count:
+@contextlib.contextmanager
+def _without_bars() -> Iterator[None]:
+    """Hides transformers' progress bars in this thread."""
+    from transformers.utils.logging import set_tqdm_hook
+
+    thread = threading.current_thread()
+
+    def hook(factory: Callable[..., Any], arguments: Any, named: dict[str, Any]) -> Any:
+        if threading.current_thread() is thread:
+            return factory(*arguments, **{**named, "disable": True})
+        return before(factory, arguments, named) if before else factory(*arguments, **named)
+
+    before = None
+    before = set_tqdm_hook(hook)
+    try:
+        yield
+    finally:
+        set_tqdm_hook(before)
+
+
+def _planned_dtype(name: str, parameter: Tensor, plan: Mapping[str, torch.dtype]) -> torch.dtype:
+    """A model class may keep some modules in float32."""
+    planned = (dtype for glob, dtype in plan.items() if re.search(glob.replace("*", ".*"), name))
+    return next(planned, parameter.dtype)
+
+
+def _require_all(model: Any, wanted: Mapping[str, object], found: Mapping[str, object]) -> None:
+    """transformers would draw missing experts at random."""
+    source_of = model.all_tied_weights_keys
+    present = {source_of.get(name, name) for name in found}
+    for name in wanted:
+        if source_of.get(name, name) not in present:
             raise ArgumentError(
-                f"{count} experts leave the last of {ep.size()} ranks none, which transformers "
-                "cannot load; use fewer ranks along 'ep', or load it whole and parallelize it"
+                f"the checkpoint has nothing for {name} of {type(model).__name__}; it must have "
+                "all experts"
             )
-        own = whole.detach()[: len(own_range(count, ep))]
-        setattr(experts, key, nn.Parameter(as_shard(own, count, ep), whole.requires_grad))
+
+
+@dataclasses.dataclass
+class _Load:
+    """One call of `from_pretrained`.
+
+    Attributes:
+        read: The tensors whose values come from the checkpoint, and so are equal on all ranks.
+    """
+
+    mesh: DeviceMesh
+    device: torch.device
+    read: list[Tensor] | None = None
+
+    def fill(
+        self, original: Callable[..., Any], model: Any, state_dict: Mapping[str, Any],
+        load_config: Any, **named: Any,
+    ) -> Any:  # fmt: skip
+        """Reads the experts into a model on the meta device, and has transformers read the rest."""
+        from transformers.utils.logging import tqdm
+
+        modules = {id(layer.experts): layer for layer in describe_layers(model, loaded_split=False)}
+        wanted = {
+            f"{path}.{name}": module.get_parameter(name).shape
+            for path, module in model.named_modules(remove_duplicate=False)
+            for name in (modules[id(module)].names if id(module) in modules else ())
+        }
+        found, rest = find_experts(model, state_dict, load_config.weight_mapping or [], wanted)
+        _require_all(model, wanted, found)
+        experts = {name: stored for name, stored in found.items() if stored is not None}
+        if unknown := [name for name in found if name not in experts]:
+            warnings.warn(
+                f"epflow does not know how transformers converts {unknown[0]}, so each rank reads "
+                "all of its experts before it keeps its own",
+                stacklevel=1,
+            )
+
+        ep, is_first = self.mesh["ep"], not any(self.mesh.get_coordinate() or ())
+        hidden = {} if is_first else {"disable": True}
+        bar = tqdm(total=len(experts) + 1, desc="Loading weights", **hidden)
+        with bar, ThreadPoolExecutor(_THREADS) as pool:
+            for name, stored in experts.items():
+                empty, count = model.get_parameter(name), stored.shape[0]
+                dtype = _planned_dtype(name, empty, load_config.dtype_plan or {})
+                own = stored.read(own_range(count, ep), dtype, self.device, pool)
+                parameter = nn.Parameter(as_shard(own, count, ep), empty.requires_grad)
+                parameter._is_hf_initialized = True  # type: ignore[attr-defined]
+                path, _, last = name.rpartition(".")
+                setattr(model.get_submodule(path), last, parameter)
+                bar.update()
+            # Given a device_map from the start, transformers reserves room for all experts there.
+            load_config = dataclasses.replace(load_config, device_map={"": self.device})
+            with _without_bars():
+                result = original(model=model, state_dict=rest, load_config=load_config, **named)
+            bar.update()
+        info = result[0]
+        info.missing_keys.difference_update(experts)
+        for name, found_shape, shape in info.mismatched_keys:
+            if name in wanted:
+                raise ArgumentError(f"the checkpoint's {name} is {found_shape}; it must be {shape}")
+        unread = info.missing_and_mismatched()
+        tensors = model.state_dict(keep_vars=True)
+        self.read = [each for name, each in tensors.items() if name not in unread]
+        return result
+
+
+_current_load: ContextVar[_Load | None] = ContextVar("epflow_load", default=None)
+
+
+def _convert_and_load(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    if (load := _current_load.get()) is None:
+        return original(*arguments, **named)
+    if load.read is None:
+        return load.fill(original, *arguments, **named)
+    with _without_bars():  # an adapter
+        return original(*arguments, **named)
 
 
 def from_pretrained(
@@ -65,7 +201,8 @@ def from_pretrained(
     """Gives what `parallelize(model, mesh)` would, reading no other rank's experts. Collective.
 
     Args:
-        name_or_folder: As for transformers' `from_pretrained`.
+        name_or_folder: As for transformers' `from_pretrained`. The checkpoint must have all
+            experts, and not be quantised.
         mesh: A DeviceMesh with a dimension "ep". The model goes to its device.
         model_class: Such as `AutoModelForSequenceClassification`. None is `AutoModelForCausalLM`,
             or for other kinds of model the class that the checkpoint names.
@@ -74,34 +211,36 @@ def from_pretrained(
             `timeout` and `transport` go to the group, and all others, such as `dtype`, to
             transformers.
     """
+    from transformers import modeling_utils
+
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh is {mesh!r}; it must be a DeviceMesh with a dimension 'ep'")
     is_wanted(rebalance)  # refuses a wrong type before the long part
-    device, ep, thread = mesh_device(mesh, None), mesh["ep"], threading.current_thread()
+    load = _Load(mesh, mesh_device(mesh, None))
     for name in (each for each in _PLACING if keywords.pop(each, None) is not None):
         raise ArgumentError(f"{name} is given, but the mesh places the model; leave it out")
+    for name in (each for each in _QUANTISING if keywords.get(each) is not None):
+        raise _refuse_quantised(f"{name} is given")
     options = {"max_tokens": 64} | {k: keywords.pop(k) for k in _GROUP_OPTIONS if k in keywords}
-    returns_info = keywords.pop("output_loading_info", False)
-    model_class = model_class or _model_class(name_or_folder, keywords)
-    if device.type != "cpu":
-        keywords["device_map"] = {"": device}
+    config = _read_config(name_or_folder, keywords)
+    for each in (config, config.get_text_config(decoder=True)):
+        if getattr(each, "quantization_config", None) is not None:
+            raise _refuse_quantised(f"the config of {name_or_folder} has a quantization_config")
 
-    def split(block: nn.Module, name: str, module: nn.Module | None) -> None:
-        if threading.current_thread() is thread and module is not None and is_experts(module):
-            _split_unloaded(f"{type(block).__name__}.{name}", module, ep)
-
-    # The model is built on the meta device first, and each block takes its experts as a submodule.
-    with register_module_module_registration_hook(split):
-        model, info = model_class.from_pretrained(
-            name_or_folder, output_loading_info=True, **keywords
-        )
+    patch_class(modeling_utils, "convert_and_load_state_dict_in_model", _convert_and_load)  # type: ignore[arg-type]
+    token = _current_load.set(load)
+    try:
+        loaded = (model_class or _model_class(config)).from_pretrained(name_or_folder, **keywords)
+    finally:
+        _current_load.reset(token)
+    model = loaded[0] if keywords.get("output_loading_info") else loaded
     exchange = split_experts(
-        model, mesh, loaded_split=True, device=None, topk=topk, rebalance=rebalance, **options
-    )
+        model, mesh, loaded_split=load.read is not None, device=None, topk=topk,
+        rebalance=rebalance, **options,
+    )  # fmt: skip
     assert exchange.sharded is not None
-    # Only what the checkpoint lacks has been drawn at random.
-    drawn = {*info["missing_keys"], *(each[0] for each in info["mismatched_keys"])}
     data_parallel = exchange.sharded.data_parallel
-    data_parallel.note_equal(each for name, each in model.named_parameters() if name not in drawn)
-    data_parallel.broadcast_new(model.parameters())
-    return (model, info) if returns_info else model
+    data_parallel.note_equal(load.read or ())
+    # What the checkpoint lacks, such as a new head, has been drawn at random.
+    data_parallel.broadcast_new(itertools.chain(model.parameters(), model.buffers()))
+    return loaded
