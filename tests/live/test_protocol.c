@@ -11,12 +11,12 @@
 #define RANKS 6
 #define REPORT_BYTES (EPF_REPORT_WORDS * sizeof(int32_t))
 
-typedef struct card {
+typedef struct step_record {
     int32_t report[EPF_REPORT_WORDS];
     int32_t slots[LAYERS][EXPERTS];
-} card;
+} step_record;
 
-typedef struct player {
+typedef struct test_rank {
     rank_context *self;
     live_model *model; // with no rebalancer once its rank has died
     uint64_t seed;
@@ -26,18 +26,18 @@ typedef struct player {
     bool lost;          // in the latest step, a live rank routed to a dead one
     epf_status failure; // the first that the thread reported
     char message[EPF_MESSAGE_BYTES];
-    card history[8][RANKS];
-} player;
+    step_record history[8][RANKS];
+} test_rank;
 
-static player make_player(rank_context *self, live_shape shape) {
+static test_rank make_test_rank(rank_context *self, live_shape shape) {
     shape.expert_bytes = 0;
     shape.tokens = EXPERTS;
     shape.topk = shape.hidden = 1;
     shape.rebalancer.channel_bytes = 1024;
-    player me = {.self = self,
-                 .model = make_model(self, shape),
-                 .seed = (uint64_t)self->rank,
-                 .handle_steps = shape.rebalancer.handle_steps};
+    test_rank me = {.self = self,
+                    .model = make_model(self, shape),
+                    .seed = (uint64_t)self->rank,
+                    .handle_steps = shape.rebalancer.handle_steps};
     int32_t ids[EXPERTS];
     for (int expert = 0; expert < EXPERTS; expert++)
         ids[expert] = expert;
@@ -45,7 +45,7 @@ static player make_player(rank_context *self, live_shape shape) {
     return me;
 }
 
-static void route_to_every_expert(const live_model *model, card *mine) {
+static void route_to_every_expert(const live_model *model, step_record *mine) {
     for (int layer = 0; layer < LAYERS; layer++) {
         epf_balancer_route_args route = {.size = sizeof route,
                                          .layer = layer,
@@ -61,7 +61,7 @@ static void route_to_every_expert(const live_model *model, card *mine) {
 }
 
 // Gives whether any rank routed to this one.
-static bool serve(const player *me, const card *all) {
+static bool serve(const test_rank *me, const step_record *all) {
     const live_model *model = me->model;
     bool used = false;
     for (int layer = 0; layer < LAYERS; layer++) {
@@ -81,10 +81,10 @@ static bool serve(const player *me, const card *all) {
     return used;
 }
 
-static void step(player *me) {
+static void step(test_rank *me) {
     const live_model *model = me->model;
     const epf_bootstrap *bootstrap = &me->self->bootstrap;
-    card mine = {0}, *all = me->history[me->steps % 8];
+    step_record mine = {0}, *all = me->history[me->steps % 8];
     memset(mine.slots, -1, sizeof mine.slots);
     if (model->rebalancer)
         route_to_every_expert(model, &mine);
@@ -116,7 +116,7 @@ static live_shape installing_shape(void) {
     return shape;
 }
 
-static void install_and_wait(player *me, uint64_t seed) {
+static void install_and_wait(test_rank *me, uint64_t seed) {
     int32_t plan[LAYERS * SERVING];
     random_plan(seed, plan);
     CHECK_OK(epf_rebalancer_install(me->model->rebalancer, plan));
@@ -127,7 +127,7 @@ static void install_and_wait(player *me, uint64_t seed) {
 static void miss_reports(rank_context *self) {
     live_shape shape = installing_shape();
     shape.rebalancer.handle_steps = 5;
-    player me = make_player(self, shape);
+    test_rank me = make_test_rank(self, shape);
     me.miss_percent = 40;
     start(me.model);
     install_and_wait(&me, 1);
@@ -141,7 +141,7 @@ static void slots_outlive_late_ranks_and_old_handles(void) {
 }
 
 static void switch_together(rank_context *self) {
-    player me = make_player(self, installing_shape());
+    test_rank me = make_test_rank(self, installing_shape());
     int32_t plan[LAYERS * SERVING];
     random_plan(3, plan);
     start(me.model);
@@ -169,7 +169,7 @@ static void all_ranks_switch_in_the_same_step(void) {
 }
 
 // The survivors hear of it at different steps.
-static void die_at(player *me, int victim, int death_step) {
+static void die_at(test_rank *me, int victim, int death_step) {
     bool dead[RANKS] = {0};
     dead[victim] = true;
     while (me->steps < death_step)
@@ -197,7 +197,7 @@ static void restore_lost_experts(rank_context *self) {
         shape.balancer.slot_to_expert = plan;
         shape.balancer.window = 1;
         shape.host_copy = true;
-        player me = make_player(self, shape);
+        test_rank me = make_test_rank(self, shape);
         start(me.model);
         die_at(&me, trial % RANKS, 3 + 4 * trial);
         for (int quiet = 0; quiet < 10; quiet = on_all_ranks(self, !me.lost) ? quiet + 1 : 0) {
@@ -214,7 +214,7 @@ static void a_dead_ranks_experts_are_restored(void) {
     run_ranks((rank_run){.function = restore_lost_experts, .ranks = RANKS});
 }
 
-static bool has_failed(player *me) {
+static bool has_failed(test_rank *me) {
     if (me->failure == EPF_OK) {
         me->failure = epf_rebalancer_check(me->model->rebalancer);
         snprintf(me->message, sizeof me->message, "%s", epf_last_error());
@@ -223,7 +223,7 @@ static bool has_failed(player *me) {
 }
 
 static void lose_experts(rank_context *self) {
-    player me = make_player(self, installing_shape());
+    test_rank me = make_test_rank(self, installing_shape());
     start(me.model);
     bool dead[RANKS] = {0};
     dead[self->rank] = true;
@@ -257,7 +257,7 @@ static void copy_from_the_host(const live_model *model, const epf_move *move) {
 }
 
 // Gives whether a round was waiting.
-static bool take_a_round(const player *me, bool succeeds) {
+static bool take_a_round(const test_rank *me, bool succeeds) {
     const live_model *model = me->model;
     const epf_move *moves = NULL;
     int32_t count = 0;
@@ -277,7 +277,7 @@ static void copy_by_hand(rank_context *self) {
     live_shape shape = installing_shape();
     shape.rebalancer.source = EPF_WEIGHTS_FROM_CALLER;
     shape.host_copy = true;
-    player me = make_player(self, shape);
+    test_rank me = make_test_rank(self, shape);
     epf_rebalancer *rebalancer = me.model->rebalancer;
     CHECK_OK(epf_rebalancer_start(rebalancer, NULL, 0));
     CHECK_FAILS(epf_rebalancer_finish_moves(rebalancer, true), EPF_ERROR_ARGUMENT, "no round");
@@ -308,7 +308,7 @@ static void drop_a_staged_round(rank_context *self) {
     live_shape shape = installing_shape();
     shape.rebalancer.source = EPF_WEIGHTS_FROM_CALLER;
     shape.host_copy = true;
-    player me = make_player(self, shape);
+    test_rank me = make_test_rank(self, shape);
     epf_rebalancer *rebalancer = me.model->rebalancer;
     int32_t plan[LAYERS * SERVING];
     random_plan(6, plan);
@@ -399,17 +399,17 @@ static void an_abort_lasts_until_a_reset(void) {
     run_ranks((rank_run){.function = interrupt_a_transfer, .ranks = 2});
 }
 
-static bool plans_agree(const player *me) {
+static bool plans_agree(const test_rank *me) {
     const epf_bootstrap *bootstrap = &me->self->bootstrap;
     int32_t plan[LAYERS * MOST_SLOTS] = {0};
     CHECK_OK(epf_rebalancer_get_plan(me->model->rebalancer, plan));
-    uint64_t mine = epf_hash(0, plan, sizeof plan), all[RANKS];
+    uint64_t mine = epf_hash_bytes(0, plan, sizeof plan), all[RANKS];
     CHECK(bootstrap->allgather(bootstrap->context, &mine, all, sizeof mine) == 0);
     return on_all_ranks(me->self, mine == all[0]);
 }
 
 static void reset_behind_a_switch(rank_context *self) {
-    player me = make_player(self, installing_shape());
+    test_rank me = make_test_rank(self, installing_shape());
     const live_model *model = me.model;
     int32_t plan[LAYERS * SERVING];
     random_plan(3, plan);
@@ -433,7 +433,7 @@ static void a_reset_gives_all_ranks_the_latest_plan(void) {
     run_ranks((rank_run){.function = reset_behind_a_switch, .ranks = 3});
 }
 
-static void expect_failure(player *me, const char *words) {
+static void expect_failure(test_rank *me, const char *words) {
     me->failure = EPF_OK;
     STEP_UNTIL(me, has_failed(me));
     CHECK_THAT(me->failure == EPF_ERROR_MISMATCH && strstr(me->message, words), "%s", me->message);
@@ -441,7 +441,7 @@ static void expect_failure(player *me, const char *words) {
 }
 
 static void disagree(rank_context *self) {
-    player me = make_player(self, installing_shape());
+    test_rank me = make_test_rank(self, installing_shape());
     const live_model *model = me.model;
     int32_t plan[LAYERS * SERVING];
     random_plan((uint64_t)self->rank, plan);

@@ -1,4 +1,4 @@
-/* The switch of plans under running steps, as in src/balance/migrate/mail.h. Each rank has a serving
+/* The switch of plans under running steps, as in src/balance/migrate/control_plane.h. Each rank has a serving
  * and a staging slot, which swap roles at every switch: plan p is served from slot p % 2. A rank's
  * thread fills the staging slot and votes, while its steps go on. A step's routing may fail on any
  * rank, which then sees no reports.
@@ -16,8 +16,8 @@ typedef report {
 typedef member {
     byte slots[2];
     byte voted;   /* by the thread */
-    byte settled; /* by the end of a step */
-    report desk;
+    byte acknowledged; /* by the end of a step */
+    report current;
     report sent[2]; /* by the step's parity */
     byte begun      /* steps, modulo 4 */
 }
@@ -32,37 +32,37 @@ byte failures, finished_threads;
 
 inline end_step() {
     delivered = true;
-    settled = true;
+    acknowledged = true;
     EACH(peer) {
 #ifndef WITHOUT_VOTES
-        delivered = delivered && SENT(peer).posted == OWN.desk.posted;
+        delivered = delivered && SENT(peer).posted == OWN.current.posted;
 #endif
 #ifndef WITHOUT_SETTLING
-        settled = settled && SENT(peer).delivered == OWN.desk.posted;
+        acknowledged = acknowledged && SENT(peer).delivered == OWN.current.posted;
 #endif
         skip
     }
     if
-    :: OWN.desk.delivered != OWN.desk.posted ->
-       OWN.desk.delivered = (delivered -> OWN.desk.posted : OWN.desk.delivered)
-    :: OWN.desk.delivered == OWN.desk.posted && (settled || OWN.settled == OWN.desk.posted) ->
-       OWN.settled = OWN.desk.posted;
-       OWN.desk.posted = OWN.voted
+    :: OWN.current.delivered != OWN.current.posted ->
+       OWN.current.delivered = (delivered -> OWN.current.posted : OWN.current.delivered)
+    :: OWN.current.delivered == OWN.current.posted && (acknowledged || OWN.acknowledged == OWN.current.posted) ->
+       OWN.acknowledged = OWN.current.posted;
+       OWN.current.posted = OWN.voted
     :: else
     fi;
     delivered = false;
-    settled = false;
+    acknowledged = false;
     peer = 0
 }
 
 proctype steps(byte me) {
     byte peer;
-    bool delivered, settled;
+    bool delivered, acknowledged;
     do
     :: d_step {
            OWN.begun = (OWN.begun + 1) % 4;
-           SENT(me).posted = OWN.desk.posted;
-           SENT(me).delivered = OWN.desk.delivered
+           SENT(me).posted = OWN.current.posted;
+           SENT(me).delivered = OWN.current.delivered
        }
        if
        :: d_step {
@@ -80,7 +80,7 @@ proctype thread(byte me) {
     for (plan : 1 .. SWITCHES) {
         OWN.slots[plan % 2] = HALF_WRITTEN;
         d_step { OWN.slots[plan % 2] = plan; OWN.voted = plan }
-        OWN.settled == plan
+        OWN.acknowledged == plan
     }
     finished_threads++
 }

@@ -31,7 +31,7 @@ typedef struct experiment {
     epf_rebalancer_state state;
 } experiment;
 
-static void meet(const epf_bootstrap *bootstrap) {
+static void barrier(const epf_bootstrap *bootstrap) {
     char all[EPF_MAX_RANKS];
     if (bootstrap->allgather(bootstrap->context, "", all, 1) != 0)
         bench_fail("the ranks failed to meet: %s", epf_last_error());
@@ -83,7 +83,7 @@ static void be_rank(void *context, int rank) {
     live_model_capture(model);
     live_model_capture(plain);
     bench_require(epf_rebalancer_start(model->rebalancer, model->tensors, model->tensor_count));
-    meet(&bootstrap);
+    barrier(&bootstrap);
 
     for (int step = 0; step < work->steps; step += BLOCK) {
         time_block(work, model, step);
@@ -100,7 +100,7 @@ static void be_rank(void *context, int rank) {
         work->plain_imbalance = plain_imbalance;
         work->state = state_of(model);
     }
-    meet(&bootstrap);
+    barrier(&bootstrap);
     live_model_destroy(plain);
     live_model_destroy(model);
     epf_bootstrap_close_local(&bootstrap);

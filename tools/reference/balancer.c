@@ -23,14 +23,14 @@ reference_balancer reference_balancer_create(const epf_balancer_config *config) 
         balancer.plans[at] = config->slot_to_expert
                                  ? config->slot_to_expert[at]
                                  : (int)(at % (size_t)config->slots) % config->experts;
-    balancer.turns = memset(resized(NULL, elements), 0, elements * sizeof(int32_t));
+    balancer.cursors = memset(resized(NULL, elements), 0, elements * sizeof(int32_t));
     balancer.counts = memset(resized(NULL, elements), 0, elements * sizeof(int32_t));
     return balancer;
 }
 
 void reference_balancer_destroy(reference_balancer *balancer) {
     free(balancer->plans);
-    free(balancer->turns);
+    free(balancer->cursors);
     free(balancer->counts);
     free(balancer->history);
 }
@@ -72,18 +72,18 @@ static void take_turns(reference_balancer *balancer, int layer, int expert, int6
     static int replicas[EPF_MAX_EXPERTS];
     int count =
         list_replicas(config, balancer->plans + (int64_t)layer * config->slots, expert, replicas);
-    int32_t *turn = &balancer->turns[layer * config->experts + expert];
+    int32_t *cursor = &balancer->cursors[layer * config->experts + expert];
     int64_t latest_token = -1;
     int slot = 0;
     for (int64_t at = 0; at < choices; at++) {
         if (ids[at] != expert)
             continue;
         if (at / topk != latest_token)
-            slot = replicas[((*turn)++ + config->rank / config->ranks_alike) % count];
+            slot = replicas[((*cursor)++ + config->rank / config->ranks_alike) % count];
         latest_token = at / topk;
         slots[at] = slot;
     }
-    *turn %= count;
+    *cursor %= count;
 }
 
 void reference_balancer_route(reference_balancer *balancer, int layer, int64_t tokens, int topk,

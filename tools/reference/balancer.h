@@ -8,7 +8,7 @@
 typedef struct reference_balancer {
     epf_balancer_config config;
     int32_t *plans;   // [layers, P]; a switch is a change to it
-    int32_t *turns;   // [layers, E]
+    int32_t *cursors; // [layers, E]
     int32_t *counts;  // [layers, E]
     int32_t *history; // [counted_steps, layers, E]
     int64_t counted_steps;

@@ -3,15 +3,15 @@
 
 #define INTERRUPTION_NS (50 * EPF_NS_PER_MS)
 
-typedef struct errand {
-    const char *call, *purpose;
+typedef struct blocking_call {
+    const char *name, *purpose;
     bool sums;
     epf_status (*run)(epf_rebalancer *self);
-} errand;
+} blocking_call;
 
 static epf_status sweep(epf_rebalancer *self) {
-    bool hopeless = false;
-    return epf_sweep(self, &hopeless);
+    bool fatal = false;
+    return epf_sweep(self, &fatal);
 }
 
 static int32_t list_replicas(epf_rebalancer *self, int32_t first_layer) {
@@ -19,13 +19,13 @@ static int32_t list_replicas(epf_rebalancer *self, int32_t first_layer) {
     int32_t count = 0;
     for (int32_t layer = first_layer; layer < end; layer++)
         count += epf_moves_to_first_replicas(
-            &self->floor, layer, self->placement + (size_t)layer * (size_t)self->floor.slots,
+            &self->layout, layer, self->placement + (size_t)layer * (size_t)self->layout.slots,
             self->batch.moves + count);
     return count;
 }
 
 // A job ends only once peers have taken its pieces, so the next may follow with no agreement.
-static epf_status add_and_spread(epf_rebalancer *self) {
+static epf_status reduce_and_broadcast(epf_rebalancer *self) {
     epf_move *moves = self->batch.moves;
     for (int32_t first = 0; first < self->layers; first += self->config.layers_at_once) {
         int32_t count = list_replicas(self, first);
@@ -39,18 +39,18 @@ static epf_status add_and_spread(epf_rebalancer *self) {
 }
 
 static epf_status sum_replicas(epf_rebalancer *self) {
-    uint64_t hash = epf_hash(epf_hash_placement(self), &self->tensors.hash, sizeof(uint64_t));
-    EPF_TRY(
-        epf_concur(self, EPF_OK, hash, "their tensors' layers, bytes or dtypes, or their plans"));
-    return epf_concur(self, add_and_spread(self), 0, "nothing");
+    uint64_t hash = epf_hash_bytes(epf_hash_placement(self), &self->tensors.hash, sizeof(uint64_t));
+    EPF_TRY(epf_workers_agree(self, EPF_OK, hash,
+                              "their tensors' layers, bytes or dtypes, or their plans"));
+    return epf_workers_agree(self, reduce_and_broadcast(self), 0, "nothing");
 }
 
 bool epf_is_aborted(epf_rebalancer *self) {
     const epf_rebalancer_config *config = &self->config;
     if (!self->meeting)
         return false;
-    if (config->interrupted && epf_now_ns() - self->asked >= INTERRUPTION_NS) {
-        self->asked = epf_now_ns();
+    if (config->interrupted && epf_now_ns() - self->polled_ns >= INTERRUPTION_NS) {
+        self->polled_ns = epf_now_ns();
         if (config->interrupted(config->interrupted_context))
             epf_rebalancer_abort(self);
     }
@@ -59,59 +59,59 @@ bool epf_is_aborted(epf_rebalancer *self) {
 
 epf_status epf_require_rebalancer_bootstrap(const epf_rebalancer *self,
                                             const epf_bootstrap *bootstrap) {
-    EPF_REQUIRE(bootstrap->rank == self->rank && bootstrap->ranks == self->floor.ranks,
+    EPF_REQUIRE(bootstrap->rank == self->rank && bootstrap->ranks == self->layout.ranks,
                 "the bootstrap is rank %d of %d; it must be the rebalancer's rank %d of %d",
-                bootstrap->rank, bootstrap->ranks, self->rank, self->floor.ranks);
+                bootstrap->rank, bootstrap->ranks, self->rank, self->layout.ranks);
     return EPF_OK;
 }
 
-static epf_status check_errand(epf_rebalancer *self, const errand *task,
-                               const epf_bootstrap *bootstrap) {
+static epf_status check_call(epf_rebalancer *self, const blocking_call *call,
+                             const epf_bootstrap *bootstrap) {
     EPF_TRY(epf_require_rebalancer_bootstrap(self, bootstrap));
     if (__atomic_load_n(&self->aborted, __ATOMIC_RELAXED))
         return EPF_FAIL(EPF_ERROR_ABORTED, "the rebalancer was aborted; it needs a reset");
-    EPF_REQUIRE(!self->started, "the thread is started; %s needs a stop first", task->call);
+    EPF_REQUIRE(!self->started, "the thread is started; %s needs a stop first", call->name);
     EPF_REQUIRE(self->config.source != EPF_WEIGHTS_FROM_CALLER,
-                "the caller is the source of the weights, so %s cannot move any", task->call);
-    EPF_REQUIRE(self->courier || !task->sums, "%s needs a rebalancer whose source is the peers",
-                task->call);
+                "the caller is the source of the weights, so %s cannot move any", call->name);
+    EPF_REQUIRE(self->channel || !call->sums, "%s needs a rebalancer whose source is the peers",
+                call->name);
     pthread_mutex_lock(&self->lock);
-    int32_t deaths = self->orders.deaths;
+    int32_t dead_count = self->requests.dead_count;
     pthread_mutex_unlock(&self->lock);
-    EPF_REQUIRE(deaths == 0, "%d ranks were dropped, but %s needs all", deaths, task->call);
+    EPF_REQUIRE(dead_count == 0, "%d ranks were dropped, but %s needs all", dead_count, call->name);
     return EPF_OK;
 }
 
-static epf_status run_on_device(epf_rebalancer *self, const errand *task, epf_meeting *meeting,
-                                epf_stream stream) {
-    const epf_live_device *device = &self->device;
-    epf_live_visit visit = {0};
-    epf_status status = device->platform->enter(device, &visit);
+static epf_status run_on_device(epf_rebalancer *self, const blocking_call *call,
+                                epf_meeting *meeting, epf_stream stream) {
+    const epf_migrate_device *device = &self->device;
+    epf_saved_context saved = {0};
+    epf_status status = device->backend->enter(device, &saved);
     if (status != EPF_OK)
         return epf_agree(meeting, status);
-    status = epf_agree(meeting, device->platform->wait(stream, task->call));
+    status = epf_agree(meeting, device->backend->wait(stream, call->name));
     if (status == EPF_OK) {
         self->meeting = meeting;
         self->stream = stream;
-        status = task->run(self);
+        status = call->run(self);
         self->meeting = NULL;
     }
-    device->platform->leave(device, &visit);
+    device->backend->leave(device, &saved);
     return status == EPF_ERROR_ABORTED
-               ? EPF_FAIL(status, "a rank was aborted or dropped during %s", task->call)
+               ? EPF_FAIL(status, "a rank was aborted or dropped during %s", call->name)
                : status;
 }
 
-static epf_status run_errand(epf_rebalancer *self, const errand *task,
-                             const epf_expert_tensor *tensors, int32_t count,
-                             const epf_bootstrap *bootstrap, epf_stream stream) {
+static epf_status run_call(epf_rebalancer *self, const blocking_call *call,
+                           const epf_expert_tensor *tensors, int32_t count,
+                           const epf_bootstrap *bootstrap, epf_stream stream) {
     EPF_REQUIRE(self, "rebalancer is NULL");
     epf_meeting meeting;
-    EPF_TRY(epf_meeting_open(&meeting, bootstrap, task->purpose));
-    epf_status status = check_errand(self, task, &meeting.bootstrap);
+    EPF_TRY(epf_meeting_open(&meeting, bootstrap, call->purpose));
+    epf_status status = check_call(self, call, &meeting.bootstrap);
     if (status == EPF_OK)
-        status = epf_read_tensors(self, tensors, count, task->sums, &self->tensors);
-    status = status == EPF_OK ? run_on_device(self, task, &meeting, stream)
+        status = epf_read_tensors(self, tensors, count, call->sums, &self->tensors);
+    status = status == EPF_OK ? run_on_device(self, call, &meeting, stream)
                               : epf_agree(&meeting, status);
     if (!self->started)
         epf_free_tensors(&self->tensors);
@@ -121,13 +121,14 @@ static epf_status run_errand(epf_rebalancer *self, const errand *task,
 
 epf_status epf_rebalancer_commit(epf_rebalancer *rebalancer, const epf_expert_tensor *tensors,
                                  int32_t count, const epf_bootstrap *bootstrap, epf_stream stream) {
-    static const errand task = {"epf_rebalancer_commit", "commit", false, sweep};
-    return run_errand(rebalancer, &task, tensors, count, bootstrap, stream);
+    static const blocking_call call = {"epf_rebalancer_commit", "commit", false, sweep};
+    return run_call(rebalancer, &call, tensors, count, bootstrap, stream);
 }
 
 epf_status epf_rebalancer_sum_replicas(epf_rebalancer *rebalancer, const epf_expert_tensor *tensors,
                                        int32_t count, const epf_bootstrap *bootstrap,
                                        epf_stream stream) {
-    static const errand task = {"epf_rebalancer_sum_replicas", "sum replicas", true, sum_replicas};
-    return run_errand(rebalancer, &task, tensors, count, bootstrap, stream);
+    static const blocking_call call = {"epf_rebalancer_sum_replicas", "sum replicas", true,
+                                       sum_replicas};
+    return run_call(rebalancer, &call, tensors, count, bootstrap, stream);
 }

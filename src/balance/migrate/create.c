@@ -12,7 +12,8 @@
 #define DEFAULT_CHANNEL_BYTES ((size_t)16 << 20)
 #define MOST_CHANNEL_BYTES ((size_t)1 << 40)
 
-_Static_assert(sizeof(epf_report) == EPF_REPORT_WORDS * sizeof(int32_t), "a report has no gaps");
+_Static_assert(sizeof(epf_step_report) == EPF_REPORT_WORDS * sizeof(int32_t),
+               "a report has no gaps");
 
 static epf_status require_count(const char *name, int32_t *value, int32_t otherwise) {
     EPF_REQUIRE(*value >= 0, "%s is %d; it must not be negative", name, *value);
@@ -20,7 +21,7 @@ static epf_status require_count(const char *name, int32_t *value, int32_t otherw
     return EPF_OK;
 }
 
-static epf_status read_floor(epf_rebalancer *self, const epf_balancer_config *shape, int ranks) {
+static epf_status read_layout(epf_rebalancer *self, const epf_balancer_config *shape, int ranks) {
     epf_rebalancer_config *config = &self->config;
     int32_t serving = shape->slots ? shape->slots : shape->experts;
     self->layers = shape->layers ? shape->layers : 1;
@@ -35,28 +36,28 @@ static epf_status read_floor(epf_rebalancer *self, const epf_balancer_config *sh
                 "%d slots and %d staging slots on each of %d ranks make %" PRId64
                 "; there may be at most %d",
                 serving, config->staging_slots, ranks, slots, EPF_MAX_EXPERTS);
-    self->floor = (epf_floor){.experts = shape->experts,
-                              .ranks = ranks,
-                              .serving = serving,
-                              .staging = config->staging_slots,
-                              .slots = (int32_t)slots,
-                              .dead = self->dead};
+    self->layout = (epf_slot_layout){.experts = shape->experts,
+                                     .ranks = ranks,
+                                     .serving = serving,
+                                     .staging = config->staging_slots,
+                                     .slots = (int32_t)slots,
+                                     .dead = self->dead};
     return EPF_OK;
 }
 
 static epf_status read_policy(epf_rebalancer *self) {
     epf_rebalancer_config *config = &self->config;
-    const epf_floor *floor = &self->floor;
+    const epf_slot_layout *layout = &self->layout;
     EPF_REQUIRE((unsigned)config->source <= EPF_WEIGHTS_FROM_CALLER,
                 "source is %d; it must be an epf_weight_source", (int)config->source);
     EPF_TRY(require_count("groups", &config->groups, 1));
-    EPF_REQUIRE(floor->experts % config->groups == 0, "groups is %d; it must divide the %d experts",
-                config->groups, floor->experts);
+    EPF_REQUIRE(layout->experts % config->groups == 0,
+                "groups is %d; it must divide the %d experts", config->groups, layout->experts);
     EPF_TRY(require_count("interval", &config->interval, 0));
     EPF_TRY(require_count("layers_at_once", &config->layers_at_once, 4));
     config->layers_at_once = (int32_t)epf_min(config->layers_at_once, self->layers);
     EPF_TRY(require_count("max_moved", &config->max_moved,
-                          (int32_t)epf_max(floor->serving / 10, floor->ranks)));
+                          (int32_t)epf_max(layout->serving / 10, layout->ranks)));
     EPF_TRY(require_count("handle_steps", &config->handle_steps, 0));
     EPF_REQUIRE(config->min_gain >= 0 && config->min_gain < 1,
                 "min_gain is %g; it must not be negative, and must be below 1", config->min_gain);
@@ -73,13 +74,13 @@ static epf_status read_policy(epf_rebalancer *self) {
 
 static epf_status allocate_tables(epf_rebalancer *self) {
     size_t layers = (size_t)self->layers, batch_layers = (size_t)self->config.layers_at_once;
-    size_t experts = (size_t)self->floor.experts, ranks = (size_t)self->floor.ranks;
-    size_t serving = (size_t)self->floor.serving, slots = (size_t)self->floor.slots;
-    epf_batch *batch = &self->batch;
+    size_t experts = (size_t)self->layout.experts, ranks = (size_t)self->layout.ranks;
+    size_t serving = (size_t)self->layout.serving, slots = (size_t)self->layout.slots;
+    epf_layer_batch *batch = &self->batch;
     if ((self->placement = calloc(layers * slots, sizeof *self->placement)) &&
-        (self->orders.install = calloc(layers * serving, sizeof *self->orders.install)) &&
+        (self->requests.install = calloc(layers * serving, sizeof *self->requests.install)) &&
         (self->all_layers = calloc(layers * experts, sizeof *self->all_layers)) &&
-        (self->cards = calloc(ranks, EPF_CARD_BYTES)) &&
+        (self->gathered = calloc(ranks, EPF_GATHERED_BYTES)) &&
         (batch->own_loads = calloc(batch_layers * experts, sizeof *batch->own_loads)) &&
         (batch->all_loads = calloc(ranks * batch_layers * experts, sizeof *batch->all_loads)) &&
         (batch->loads = calloc(batch_layers * experts, sizeof *batch->loads)) &&
@@ -92,28 +93,31 @@ static epf_status allocate_tables(epf_rebalancer *self) {
 }
 
 static void free_tables(const epf_rebalancer *self) {
-    const epf_batch *batch = &self->batch;
-    void *tables[] = {self->placement,  self->orders.install, self->all_layers, self->cards,
-                      batch->own_loads, batch->all_loads,     batch->loads,     batch->targets,
-                      batch->candidate, batch->next,          batch->moves};
+    const epf_layer_batch *batch = &self->batch;
+    void *tables[] = {self->placement,  self->requests.install,
+                      self->all_layers, self->gathered,
+                      batch->own_loads, batch->all_loads,
+                      batch->loads,     batch->targets,
+                      batch->candidate, batch->next,
+                      batch->moves};
     for (size_t at = 0; at < EPF_COUNT_OF(tables); at++)
         free(tables[at]);
 }
 
 // Groups must start on their nodes, since gathering them would pass the limit on moves.
 static epf_status make_default_plan(epf_rebalancer *self, int32_t nodes, int32_t *plan) {
-    const epf_floor *floor = &self->floor;
-    for (int slot = 0; slot < floor->serving; slot++)
-        plan[slot] = slot % floor->experts;
+    const epf_slot_layout *layout = &self->layout;
+    for (int slot = 0; slot < layout->serving; slot++)
+        plan[slot] = slot % layout->experts;
     if (self->config.groups == 1 || nodes <= 1)
         return EPF_OK;
-    for (int expert = 0; expert < floor->experts; expert++)
+    for (int expert = 0; expert < layout->experts; expert++)
         self->batch.loads[expert] = 1;
     return epf_plan(&(epf_plan_args){.size = sizeof(epf_plan_args),
                                      .layers = 1,
-                                     .experts = floor->experts,
-                                     .slots = floor->serving,
-                                     .ranks = floor->ranks,
+                                     .experts = layout->experts,
+                                     .slots = layout->serving,
+                                     .ranks = layout->ranks,
                                      .groups = self->config.groups,
                                      .nodes = nodes,
                                      .loads = self->batch.loads,
@@ -122,39 +126,39 @@ static epf_status make_default_plan(epf_rebalancer *self, int32_t nodes, int32_t
 
 // The balancer checks a resumed plan.
 static epf_status read_first_plan(epf_rebalancer *self, const epf_balancer_config *shape) {
-    const epf_floor *floor = &self->floor;
+    const epf_slot_layout *layout = &self->layout;
     const int32_t *given = shape->slot_to_expert;
     const int32_t *resumed = self->config.resumed_plan;
     int32_t *otherwise = self->batch.candidate;
     EPF_REQUIRE(!given || !resumed, "resumed_plan and slot_to_expert are both set; leave one NULL");
     if (resumed) {
         memcpy(self->placement, resumed,
-               (size_t)self->layers * (size_t)floor->slots * sizeof *resumed);
+               (size_t)self->layers * (size_t)layout->slots * sizeof *resumed);
         return EPF_OK;
     }
     if (given)
-        EPF_TRY(epf_check_targets(floor, self->layers, given, "slot_to_expert"));
+        EPF_TRY(epf_check_targets(layout, self->layers, given, "slot_to_expert"));
     else
         EPF_TRY(make_default_plan(self, shape->nodes, otherwise));
     for (size_t layer = 0; layer < (size_t)self->layers; layer++)
-        epf_spread_target(floor, given ? given + layer * (size_t)floor->serving : otherwise,
-                          self->placement + layer * (size_t)floor->slots);
+        epf_add_staging_slots(layout, given ? given + layer * (size_t)layout->serving : otherwise,
+                              self->placement + layer * (size_t)layout->slots);
     return EPF_OK;
 }
 
 static epf_status make_balancer(epf_rebalancer *self, epf_balancer_config shape) {
-    epf_floor *floor = &self->floor;
+    epf_slot_layout *layout = &self->layout;
     EPF_TRY(read_first_plan(self, &shape));
     shape.rank = self->rank;
-    shape.ranks = floor->ranks;
-    shape.slots = floor->slots;
+    shape.ranks = layout->ranks;
+    shape.slots = layout->slots;
     shape.slot_to_expert = self->placement;
     EPF_TRY(epf_balancer_create(&shape, &self->balancer));
     epf_rebalancer_config *config = &self->config;
     config->balancer = &self->balancer->config;
     config->interval = config->interval ? config->interval : config->balancer->window;
-    self->orders.next_sweep = config->interval;
-    floor->nodes = config->balancer->nodes;
+    self->requests.next_sweep = config->interval;
+    layout->nodes = config->balancer->nodes;
     return EPF_OK;
 }
 
@@ -164,7 +168,7 @@ static epf_status read_config(epf_rebalancer *self, const epf_rebalancer_config 
     self->rank = bootstrap->rank;
     EPF_TRY(epf_read_struct(&self->config, sizeof self->config, config, "epf_rebalancer_config"));
     EPF_TRY(epf_read_struct(&shape, sizeof shape, self->config.balancer, "config.balancer"));
-    EPF_TRY(read_floor(self, &shape, bootstrap->ranks));
+    EPF_TRY(read_layout(self, &shape, bootstrap->ranks));
     EPF_TRY(read_policy(self));
     EPF_TRY(allocate_tables(self));
     EPF_TRY(make_balancer(self, shape));
@@ -173,17 +177,18 @@ static epf_status read_config(epf_rebalancer *self, const epf_rebalancer_config 
     return epf_require_transport(self->config.transport, shape.backend);
 }
 
-static epf_status open_mailbox(epf_rebalancer *self) {
-    epf_live_device *device = &self->device;
-    epf_mail *mail = &device->mail;
-    size_t ranks = (size_t)self->floor.ranks;
-    EPF_TRY(device->platform->open(device, sizeof(epf_mailbox) + ranks * sizeof(epf_letter)));
-    mail->rank = self->rank;
-    mail->ranks = self->floor.ranks;
-    mail->inbox = (epf_letter *)(mail->box + 1);
-    mail->control = self->balancer->memory.control;
-    return device->platform->upload(device, &mail->desk->report.present, &(uint32_t){1},
-                                    sizeof(uint32_t));
+static epf_status open_control_plane(epf_rebalancer *self) {
+    epf_migrate_device *device = &self->device;
+    epf_control_plane *plane = &device->plane;
+    size_t ranks = (size_t)self->layout.ranks;
+    EPF_TRY(device->backend->open(device, sizeof(epf_control_shared) +
+                                              ranks * sizeof(epf_control_message)));
+    plane->rank = self->rank;
+    plane->ranks = self->layout.ranks;
+    plane->received = (epf_control_message *)(plane->shared + 1);
+    plane->balancer = self->balancer->memory.control;
+    return device->backend->upload(device, &plane->state->report.present, &(uint32_t){1},
+                                   sizeof(uint32_t));
 }
 
 typedef struct setting {
@@ -199,7 +204,7 @@ static epf_status require_same_config(const epf_rebalancer *self, epf_meeting *m
         {"layers", shape->layers},
         {"experts", shape->experts},
         {"identity_experts", shape->identity_experts},
-        {"slots", self->floor.serving},
+        {"slots", self->layout.serving},
         {"nodes", shape->nodes},
         {"window", shape->window},
         {"decay", shape->decay},
@@ -222,7 +227,7 @@ static epf_status require_same_config(const epf_rebalancer *self, epf_meeting *m
         mine[at] = settings[at].value;
     EPF_TRY(epf_gather(meeting, EPF_OK, mine, sizeof mine));
     const double(*all)[EPF_COUNT_OF(settings)] = meeting->gathered;
-    for (int rank = 1; rank < self->floor.ranks; rank++)
+    for (int rank = 1; rank < self->layout.ranks; rank++)
         for (size_t at = 0; at < EPF_COUNT_OF(settings); at++)
             if (all[rank][at] != all[0][at])
                 return EPF_FAIL(EPF_ERROR_MISMATCH, "%s is %.15g on rank %d, but %.15g on rank 0",
@@ -239,7 +244,7 @@ static epf_status choose_transport(const epf_rebalancer *self, epf_meeting *meet
     const epf_host *hosts = meeting->gathered;
     EPF_TRY(epf_gather(meeting, epf_identify_host(&mine), &mine, sizeof mine));
     *transport = EPF_TRANSPORT_PEER_MEMORY;
-    for (int rank = 1; rank < self->floor.ranks; rank++)
+    for (int rank = 1; rank < self->layout.ranks; rank++)
         if (!epf_is_same_host(&hosts[0], &hosts[rank]))
             *transport = self->config.balancer->backend == EPF_BACKEND_CUDA ? EPF_TRANSPORT_NCCL
                                                                             : EPF_TRANSPORT_MPI;
@@ -252,8 +257,8 @@ static epf_status open_channel(epf_rebalancer *self, epf_meeting *meeting) {
         return EPF_OK;
     EPF_TRY(choose_transport(self, meeting, &transport));
     epf_status status = transport == EPF_TRANSPORT_PEER_MEMORY
-                            ? epf_shared_courier_create(meeting, self, &self->courier)
-                            : epf_network_courier_create(meeting, self, transport, &self->courier);
+                            ? epf_peer_channel_create(meeting, self, &self->channel)
+                            : epf_network_channel_create(meeting, self, transport, &self->channel);
     if (status != EPF_ERROR_UNAVAILABLE)
         return status;
     return EPF_FAIL(status,
@@ -263,23 +268,23 @@ static epf_status open_channel(epf_rebalancer *self, epf_meeting *meeting) {
 }
 
 static epf_status join(epf_rebalancer *self, epf_meeting *meeting) {
-    epf_live_device *device = &self->device;
+    epf_migrate_device *device = &self->device;
     device->index = self->config.balancer->device;
-    device->platform = &epf_live_host;
+    device->backend = &epf_migrate_cpu;
 #if EPF_WITH_CUDA
     if (self->config.balancer->backend == EPF_BACKEND_CUDA)
-        device->platform = &epf_live_cuda;
+        device->backend = &epf_migrate_cuda;
 #endif
-    epf_live_visit visit = {0};
-    epf_status status = device->platform->enter(device, &visit);
+    epf_saved_context saved = {0};
+    epf_status status = device->backend->enter(device, &saved);
     if (status != EPF_OK)
         return epf_agree(meeting, status);
-    status = epf_agree(meeting, open_mailbox(self));
+    status = epf_agree(meeting, open_control_plane(self));
     if (status == EPF_OK)
         status = require_same_config(self, meeting);
     if (status == EPF_OK)
         status = open_channel(self, meeting);
-    device->platform->leave(device, &visit);
+    device->backend->leave(device, &saved);
     return status;
 }
 
@@ -324,13 +329,13 @@ void epf_rebalancer_destroy(epf_rebalancer *rebalancer) {
     char message[EPF_MESSAGE_BYTES];
     memcpy(message, epf_last_error(), sizeof message);
     epf_end_thread(rebalancer);
-    epf_live_device *device = &rebalancer->device;
-    epf_live_visit visit = {0};
-    if (device->platform && device->platform->enter(device, &visit) == EPF_OK) {
-        device->platform->close(device);
-        if (rebalancer->courier)
-            rebalancer->courier->destroy(rebalancer->courier);
-        device->platform->leave(device, &visit);
+    epf_migrate_device *device = &rebalancer->device;
+    epf_saved_context saved = {0};
+    if (device->backend && device->backend->enter(device, &saved) == EPF_OK) {
+        device->backend->close(device);
+        if (rebalancer->channel)
+            rebalancer->channel->destroy(rebalancer->channel);
+        device->backend->leave(device, &saved);
     }
     epf_balancer_destroy(rebalancer->balancer);
     free_tables(rebalancer);

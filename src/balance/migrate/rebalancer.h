@@ -6,7 +6,7 @@
 #ifndef EPF_BALANCE_MIGRATE_REBALANCER_H
 #define EPF_BALANCE_MIGRATE_REBALANCER_H
 
-#include "balance/migrate/courier.h"
+#include "balance/migrate/channel.h"
 #include "balance/migrate/rounds.h"
 #include "balance/route/balancer.h"
 
@@ -20,18 +20,18 @@ typedef struct epf_tensor_list {
 } epf_tensor_list;
 
 // What other threads ask of the worker.
-typedef struct epf_orders {
+typedef struct epf_requests {
     bool stopping;
     bool dead[EPF_MAX_RANKS];
-    int32_t deaths;
+    int32_t dead_count;
     bool repairing;     // no sweep has succeeded since the latest death
     int64_t next_sweep; // in counted steps
     uint64_t installs_asked, installs_ended;
     int32_t *install; // [layers, serving]; the worker's while one is pending
-} epf_orders;
+} epf_requests;
 
 // The layers in hand, and room for their work.
-typedef struct epf_batch {
+typedef struct epf_layer_batch {
     int32_t first_layer, layers;
     float *own_loads, *all_loads; // [layers, E] and [ranks, layers, E]
     double *loads;                // [layers, E]
@@ -40,14 +40,14 @@ typedef struct epf_batch {
     int32_t *next;                // [layers, slots]
     epf_move *moves;              // [layers * slots]
     int32_t move_count;
-} epf_batch;
+} epf_layer_batch;
 
-typedef enum epf_handover {
-    EPF_HANDOVER_NONE,
-    EPF_HANDOVER_OPEN, // the caller has the batch's moves
-    EPF_HANDOVER_DONE,
-    EPF_HANDOVER_FAILED
-} epf_handover;
+typedef enum epf_caller_copy {
+    EPF_CALLER_COPY_NONE,
+    EPF_CALLER_COPY_OPEN, // the caller has the batch's moves
+    EPF_CALLER_COPY_DONE,
+    EPF_CALLER_COPY_FAILED
+} epf_caller_copy;
 
 struct epf_rebalancer {
     epf_rebalancer_config config; // with its defaults; `balancer` is the balancer's own
@@ -56,42 +56,42 @@ struct epf_rebalancer {
     // Any thread writes these two, and the worker and its transport read them while they wait,
     // relaxed: they guard no data.
     uint64_t timeout_ns, aborted;
-    epf_floor floor; // its `dead` is the worker's
-    epf_live_device device;
-    epf_courier *courier; // NULL unless weights come from peers
+    epf_slot_layout layout; // its `dead` is the worker's
+    epf_migrate_device device;
+    epf_weight_channel *channel; // NULL unless weights come from peers
     pthread_t thread;
     bool started; // and not yet joined
 
     // The worker's alone.
     epf_meeting *meeting; // during a commit, in place of the mail
     epf_stream stream;    // of that commit
-    int64_t asked;        // when the config's `interrupted` last was
+    int64_t polled_ns;    // when the config's `interrupted` last was
     epf_tensor_list tensors;
     bool dead[EPF_MAX_RANKS]; // as the sweep found the orders
-    int32_t deaths;
-    uint64_t last_piece; // the highest number that this rank has given a piece
+    int32_t dead_count;
+    uint64_t last_chunk; // the highest number that this rank has given a piece
     int64_t free_from;   // the step from which no handle names a staging slot
     double *all_layers;  // [layers, E]: room to read this rank's loads
-    void *cards;         // room for a small card from each rank
-    epf_batch batch;
+    void *gathered;      // room for a small card from each rank
+    epf_layer_batch batch;
 
     // `lock` guards the rest, and `wake` tells the worker of a change. Only the worker writes
     // `placement`, so it reads that freely.
     pthread_mutex_t lock;
     pthread_cond_t wake;
-    epf_orders orders;
+    epf_requests requests;
     int32_t *placement; // [layers, slots]: the plan in force
     uint64_t vote;      // non-zero: the letter that may have made the batch's `next` that plan
-    epf_handover handover;
+    epf_caller_copy caller_copy;
     epf_rebalancer_state state; // but for what the mailbox and the orders tell
     epf_status error;
-    char message[EPF_MESSAGE_BYTES];
+    char error_text[EPF_MESSAGE_BYTES];
 };
 
-#define EPF_CARD_BYTES 64
+#define EPF_GATHERED_BYTES 64
 
 // FNV-1a. It only has to tell honest mistakes apart.
-static inline uint64_t epf_hash(uint64_t hash, const void *data, size_t bytes) {
+static inline uint64_t epf_hash_bytes(uint64_t hash, const void *data, size_t bytes) {
     for (size_t at = 0; at < bytes; at++) {
         // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): it cannot split words
         hash = (hash ^ ((const uint8_t *)data)[at]) * UINT64_C(0x100000001b3) + 1;
@@ -101,8 +101,9 @@ static inline uint64_t epf_hash(uint64_t hash, const void *data, size_t bytes) {
 
 // For the worker, or while there is none.
 static inline uint64_t epf_hash_placement(const epf_rebalancer *self) {
-    return epf_hash(0, self->placement,
-                    (size_t)self->layers * (size_t)self->floor.slots * sizeof *self->placement);
+    return epf_hash_bytes(0, self->placement,
+                          (size_t)self->layers * (size_t)self->layout.slots *
+                              sizeof *self->placement);
 }
 
 static inline int64_t epf_rebalancer_timeout_ns(const epf_rebalancer *self) {
@@ -123,10 +124,10 @@ epf_status epf_read_tensors(const epf_rebalancer *self, const epf_expert_tensor 
                             int32_t count, bool floats, epf_tensor_list *list);
 void epf_free_tensors(epf_tensor_list *list);
 
-// ---- control.c ----
+// ---- requests.c ----
 
 // Checks a caller's [layers, serving]. `name` is the argument's.
-epf_status epf_check_targets(const epf_floor *floor, int32_t layers, const int32_t *targets,
+epf_status epf_check_targets(const epf_slot_layout *layout, int32_t layers, const int32_t *targets,
                              const char *name);
 
 // ---- thread.c ----
@@ -136,27 +137,28 @@ typedef bool epf_condition(const epf_rebalancer *self, int64_t value);
 // The worker sleeps until `condition`, which is tested under the lock, or else a stop.
 epf_status epf_sleep_until(epf_rebalancer *self, epf_condition *condition, int64_t value);
 // Whether a stop, a death or an abort has come since the sweep began.
-bool epf_is_outdated(epf_rebalancer *self);
+bool epf_is_cancelled(epf_rebalancer *self);
 // Under the lock.
 bool epf_sweep_is_due(const epf_rebalancer *self);
 void epf_end_thread(epf_rebalancer *self);
 
-// ---- letters.c ----
+// ---- consensus.c ----
 
-typedef enum epf_topic {
-    EPF_TOPIC_INTENT = 1,
-    EPF_TOPIC_LOADS,
-    EPF_TOPIC_TARGETS,
-    EPF_TOPIC_VOTE
-} epf_topic;
+typedef enum epf_control_tag {
+    EPF_CONTROL_PROPOSAL = 1,
+    EPF_CONTROL_LOADS,
+    EPF_CONTROL_TARGETS,
+    EPF_CONTROL_VOTE
+} epf_control_tag;
 
 // Gathers `bytes`, a multiple of 4, from each rank. Dead ranks' parts mean nothing.
-epf_status epf_share(epf_rebalancer *self, epf_topic topic, const void *mine, void *all,
-                     size_t bytes);
+epf_status epf_workers_allgather(epf_rebalancer *self, epf_control_tag tag, const void *mine,
+                                 void *all, size_t bytes);
 
 // Fails on all ranks if `status` does on any, or if their hashes differ, which `what` names. It
-// also brings their `last_piece` in line.
-epf_status epf_concur(epf_rebalancer *self, epf_status status, uint64_t hash, const char *what);
+// also brings their `last_chunk` in line.
+epf_status epf_workers_agree(epf_rebalancer *self, epf_status status, uint64_t hash,
+                             const char *what);
 
 // The batch's `next` becomes the plan in force on all ranks if each one's `status` is EPF_OK.
 epf_status epf_vote_to_switch(epf_rebalancer *self, epf_status status);
@@ -170,6 +172,6 @@ epf_status epf_make_moves(epf_rebalancer *self, const epf_move *moves, int32_t c
 // ---- sweep.c ----
 
 // EPF_ERROR_MISMATCH with `*hopeless` set: the ranks have different plans in force.
-epf_status epf_sweep(epf_rebalancer *self, bool *hopeless);
+epf_status epf_sweep(epf_rebalancer *self, bool *fatal);
 
 #endif

@@ -9,24 +9,24 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef struct standing {
+typedef struct plan_version {
     int64_t present; // 1; a masked rank's part is zeros
     int64_t status;
     int64_t rounds, moved_slots;
     uint64_t placement_hash;
-} standing;
+} plan_version;
 
 // Fills the meeting's `gathered`, and fails on all ranks if `status` does on any.
 static epf_status compare(epf_rebalancer *self, epf_meeting *meeting, epf_status status) {
-    const standing *all = meeting->gathered;
+    const plan_version *all = meeting->gathered;
     // No thread runs unless `status` is a failure, and peers then read nothing else.
-    standing mine = {.present = 1, .status = status};
+    plan_version mine = {.present = 1, .status = status};
     if (status == EPF_OK)
-        mine = (standing){1, status, self->state.rounds, self->state.moved_slots,
-                          epf_hash_placement(self)};
+        mine = (plan_version){1, status, self->state.rounds, self->state.moved_slots,
+                              epf_hash_placement(self)};
     EPF_TRY(epf_allgather(meeting, &mine, meeting->gathered, sizeof mine));
     EPF_TRY(status);
-    for (int rank = 0; rank < self->floor.ranks; rank++)
+    for (int rank = 0; rank < self->layout.ranks; rank++)
         if (all[rank].status != EPF_OK)
             return EPF_FAIL(EPF_ERROR_PEER, "rank %d failed to reset the rebalancer: %s", rank,
                             epf_status_name((epf_status)all[rank].status));
@@ -34,13 +34,13 @@ static epf_status compare(epf_rebalancer *self, epf_meeting *meeting, epf_status
 }
 
 // The first rank with the latest plan. `*differs` tells whether any has another.
-static epf_status find_latest(const epf_rebalancer *self, const standing *all, int *latest,
+static epf_status find_latest(const epf_rebalancer *self, const plan_version *all, int *latest,
                               bool *differs) {
     *latest = 0;
-    for (int rank = 0; rank < self->floor.ranks; rank++)
+    for (int rank = 0; rank < self->layout.ranks; rank++)
         if (!all[*latest].present || all[rank].rounds > all[*latest].rounds)
             *latest = rank;
-    for (int rank = 0; rank < self->floor.ranks; rank++) {
+    for (int rank = 0; rank < self->layout.ranks; rank++) {
         if (!all[rank].present || all[rank].placement_hash == all[*latest].placement_hash)
             continue;
         if (all[rank].rounds != all[*latest].rounds - 1)
@@ -56,7 +56,7 @@ static epf_status find_latest(const epf_rebalancer *self, const standing *all, i
 // `room` holds a whole plan, and then a layer from each rank.
 static epf_status fetch_plan(const epf_rebalancer *self, epf_meeting *meeting, int from,
                              int32_t *room) {
-    size_t slots = (size_t)self->floor.slots, layers = (size_t)self->layers;
+    size_t slots = (size_t)self->layout.slots, layers = (size_t)self->layers;
     int32_t *all = room + layers * slots;
     for (size_t layer = 0; layer < layers; layer++) {
         EPF_TRY(epf_allgather(meeting, self->placement + layer * slots, all, slots * sizeof *all));
@@ -65,26 +65,26 @@ static epf_status fetch_plan(const epf_rebalancer *self, epf_meeting *meeting, i
     return EPF_OK;
 }
 
-static epf_status take_plan(epf_rebalancer *self, const int32_t *plan, standing latest,
+static epf_status take_plan(epf_rebalancer *self, const int32_t *plan, plan_version latest,
                             epf_stream stream) {
     EPF_TRY(epf_balancer_stage(self->balancer, 0, self->layers, plan));
     EPF_TRY(epf_balancer_switch_now(self->balancer, stream));
     pthread_mutex_lock(&self->lock);
-    memcpy(self->placement, plan, (size_t)self->layers * (size_t)self->floor.slots * sizeof *plan);
+    memcpy(self->placement, plan, (size_t)self->layers * (size_t)self->layout.slots * sizeof *plan);
     self->state.rounds = latest.rounds;
     self->state.moved_slots = latest.moved_slots;
     pthread_mutex_unlock(&self->lock);
-    return self->device.platform->wait(stream, "epf_rebalancer_reset");
+    return self->device.backend->wait(stream, "epf_rebalancer_reset");
 }
 
 static epf_status reset(epf_rebalancer *self, epf_meeting *meeting, epf_stream stream) {
     __atomic_store_n(&self->aborted, 0, __ATOMIC_RELAXED);
     epf_status status = epf_rebalancer_stop(self, stream);
-    size_t rows = (size_t)self->layers + (size_t)self->floor.ranks;
-    int32_t *room = malloc(rows * (size_t)self->floor.slots * sizeof *room);
+    size_t rows = (size_t)self->layers + (size_t)self->layout.ranks;
+    int32_t *room = malloc(rows * (size_t)self->layout.slots * sizeof *room);
     if (!room && status == EPF_OK)
         status = epf_system_failure("allocating room for the ranks' plans");
-    const standing *all = meeting->gathered;
+    const plan_version *all = meeting->gathered;
     int latest = 0;
     bool differs = false;
     status = compare(self, meeting, status);
@@ -103,16 +103,16 @@ static epf_status reset(epf_rebalancer *self, epf_meeting *meeting, epf_stream s
 epf_status epf_rebalancer_reset(epf_rebalancer *rebalancer, const epf_bootstrap *bootstrap,
                                 epf_stream stream) {
     EPF_REQUIRE(rebalancer, "rebalancer is NULL");
-    const epf_live_device *device = &rebalancer->device;
+    const epf_migrate_device *device = &rebalancer->device;
     epf_meeting meeting;
     EPF_TRY(epf_meeting_open(&meeting, bootstrap, "reset the rebalancer"));
-    epf_live_visit visit = {0};
+    epf_saved_context saved = {0};
     epf_status status = epf_require_rebalancer_bootstrap(rebalancer, &meeting.bootstrap);
     if (status == EPF_OK) {
-        status = device->platform->enter(device, &visit);
+        status = device->backend->enter(device, &saved);
         if (status == EPF_OK) {
             status = reset(rebalancer, &meeting, stream);
-            device->platform->leave(device, &visit);
+            device->backend->leave(device, &saved);
         } else {
             status = compare(rebalancer, &meeting, status);
         }

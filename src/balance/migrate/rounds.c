@@ -5,24 +5,28 @@
 
 #include <string.h>
 
-void epf_spread_target(const epf_floor *floor, const int32_t *target, int32_t *placement) {
-    for (int rank = 0; rank < floor->ranks; rank++) {
-        int at = epf_first_serving(floor, rank), end = epf_first_serving(floor, rank + 1);
-        for (int slot = epf_first_slot(floor, rank); slot < epf_first_slot(floor, rank + 1); slot++)
+void epf_add_staging_slots(const epf_slot_layout *layout, const int32_t *target,
+                           int32_t *placement) {
+    for (int rank = 0; rank < layout->ranks; rank++) {
+        int at = epf_first_serving(layout, rank), end = epf_first_serving(layout, rank + 1);
+        for (int slot = epf_first_slot(layout, rank); slot < epf_first_slot(layout, rank + 1);
+             slot++)
             placement[slot] = at < end ? target[at++] : EPF_NO_EXPERT;
     }
 }
 
-bool epf_squeeze_placement(const epf_floor *floor, const int32_t *placement, int32_t *target) {
+bool epf_remove_staging_slots(const epf_slot_layout *layout, const int32_t *placement,
+                              int32_t *target) {
     bool exact = true;
-    for (int rank = 0; rank < floor->ranks; rank++) {
-        int at = epf_first_serving(floor, rank), end = epf_first_serving(floor, rank + 1);
-        for (int slot = epf_first_slot(floor, rank); slot < epf_first_slot(floor, rank + 1); slot++)
-            if (placement[slot] != EPF_NO_EXPERT && (floor->dead[rank] || at == end))
+    for (int rank = 0; rank < layout->ranks; rank++) {
+        int at = epf_first_serving(layout, rank), end = epf_first_serving(layout, rank + 1);
+        for (int slot = epf_first_slot(layout, rank); slot < epf_first_slot(layout, rank + 1);
+             slot++)
+            if (placement[slot] != EPF_NO_EXPERT && (layout->dead[rank] || at == end))
                 exact = false;
             else if (placement[slot] != EPF_NO_EXPERT)
                 target[at++] = placement[slot];
-        exact = exact && (at == end || floor->dead[rank]);
+        exact = exact && (at == end || layout->dead[rank]);
         while (at < end)
             target[at++] = EPF_NO_EXPERT;
     }
@@ -30,7 +34,7 @@ bool epf_squeeze_placement(const epf_floor *floor, const int32_t *placement, int
 }
 
 typedef struct round {
-    const epf_floor *floor;
+    const epf_slot_layout *layout;
     const int32_t *placement, *target;
     int32_t *next;
     int16_t live[EPF_MAX_EXPERTS];    // replicas on live ranks, in `next`
@@ -41,25 +45,25 @@ typedef struct round {
 
 // A sign of 1 takes `rank` in hand.
 static void count_surplus(round *work, int rank, int sign) {
-    const epf_floor *floor = work->floor;
-    for (int slot = epf_first_slot(floor, rank); slot < epf_first_slot(floor, rank + 1); slot++)
+    const epf_slot_layout *layout = work->layout;
+    for (int slot = epf_first_slot(layout, rank); slot < epf_first_slot(layout, rank + 1); slot++)
         if (work->next[slot] != EPF_NO_EXPERT)
             work->surplus[work->next[slot]] += sign;
-    for (int at = epf_first_serving(floor, rank); at < epf_first_serving(floor, rank + 1); at++)
+    for (int at = epf_first_serving(layout, rank); at < epf_first_serving(layout, rank + 1); at++)
         if (work->target[at] != EPF_NO_EXPERT)
             work->surplus[work->target[at]] -= sign;
 }
 
 // The nearest live replica, and among those the one whose rank has least to send.
 static void choose_source(round *work, epf_move *move) {
-    const epf_floor *floor = work->floor;
-    int node_ranks = floor->ranks / floor->nodes, least = INT32_MAX;
+    const epf_slot_layout *layout = work->layout;
+    int node_ranks = layout->ranks / layout->nodes, least = INT32_MAX;
     move->from_rank = move->from_slot = -1;
-    for (int rank = 0; rank < floor->ranks; rank++) {
-        int first = epf_first_slot(floor, rank), end = epf_first_slot(floor, rank + 1);
+    for (int rank = 0; rank < layout->ranks; rank++) {
+        int first = epf_first_slot(layout, rank), end = epf_first_slot(layout, rank + 1);
         int distance = (rank != move->to_rank) + (rank / node_ranks != move->to_rank / node_ranks);
         int cost = distance * EPF_MAX_EXPERTS + work->sent[rank];
-        for (int slot = first; slot < end && cost < least && !floor->dead[rank]; slot++) {
+        for (int slot = first; slot < end && cost < least && !layout->dead[rank]; slot++) {
             if (work->placement[slot] == move->expert) {
                 least = cost;
                 move->from_rank = rank;
@@ -73,9 +77,9 @@ static void choose_source(round *work, epf_move *move) {
 
 // Of the experts that the rank in hand awaits, the one that lacks most of its replicas.
 static int most_needed(const round *work, int rank) {
-    const epf_floor *floor = work->floor;
+    const epf_slot_layout *layout = work->layout;
     int best = EPF_NO_EXPERT;
-    for (int at = epf_first_serving(floor, rank); at < epf_first_serving(floor, rank + 1); at++) {
+    for (int at = epf_first_serving(layout, rank); at < epf_first_serving(layout, rank + 1); at++) {
         int expert = work->target[at];
         if (expert != EPF_NO_EXPERT && work->surplus[expert] < 0 &&
             (best == EPF_NO_EXPERT ||
@@ -86,8 +90,8 @@ static int most_needed(const round *work, int rank) {
 }
 
 static int fill_free_slots(round *work, int layer, int rank, epf_move *moves) {
-    int first = epf_first_slot(work->floor, rank), count = 0;
-    for (int slot = first; slot < epf_first_slot(work->floor, rank + 1); slot++) {
+    int first = epf_first_slot(work->layout, rank), count = 0;
+    for (int slot = first; slot < epf_first_slot(work->layout, rank + 1); slot++) {
         int expert = work->next[slot] == EPF_NO_EXPERT ? most_needed(work, rank) : EPF_NO_EXPERT;
         if (expert == EPF_NO_EXPERT)
             continue;
@@ -104,7 +108,7 @@ static int fill_free_slots(round *work, int layer, int rank, epf_move *moves) {
 // Frees slots whose experts can spare a replica. A replica whose successor has yet to arrive goes
 // only `for_room`: if its rank awaits an expert and has no other free slot.
 static void free_slots(round *work, int rank, bool for_room) {
-    int first = epf_first_slot(work->floor, rank), end = epf_first_slot(work->floor, rank + 1);
+    int first = epf_first_slot(work->layout, rank), end = epf_first_slot(work->layout, rank + 1);
     bool has_room = for_room && most_needed(work, rank) == EPF_NO_EXPERT;
     for (int slot = first; for_room && slot < end; slot++)
         has_room = has_room || work->next[slot] == EPF_NO_EXPERT;
@@ -121,39 +125,39 @@ static void free_slots(round *work, int rank, bool for_room) {
 }
 
 static void count_replicas(round *work, int rank) {
-    const epf_floor *floor = work->floor;
-    for (int slot = epf_first_slot(floor, rank); slot < epf_first_slot(floor, rank + 1); slot++)
+    const epf_slot_layout *layout = work->layout;
+    for (int slot = epf_first_slot(layout, rank); slot < epf_first_slot(layout, rank + 1); slot++)
         if (work->next[slot] != EPF_NO_EXPERT)
             work->live[work->next[slot]]++;
-    for (int at = epf_first_serving(floor, rank); at < epf_first_serving(floor, rank + 1); at++)
+    for (int at = epf_first_serving(layout, rank); at < epf_first_serving(layout, rank + 1); at++)
         if (work->target[at] != EPF_NO_EXPERT)
             work->wanted[work->target[at]]++;
 }
 
 // A lost expert keeps its dead slot until it is restored, since the balancer wants one for each.
 static void forget_dead_slots(const round *work, int rank) {
-    const epf_floor *floor = work->floor;
-    for (int slot = epf_first_slot(floor, rank); slot < epf_first_slot(floor, rank + 1); slot++)
+    const epf_slot_layout *layout = work->layout;
+    for (int slot = epf_first_slot(layout, rank); slot < epf_first_slot(layout, rank + 1); slot++)
         if (work->next[slot] != EPF_NO_EXPERT && work->live[work->next[slot]] > 0)
             work->next[slot] = EPF_NO_EXPERT;
 }
 
-int epf_next_round(const epf_floor *floor, int layer, const int32_t *placement,
+int epf_next_round(const epf_slot_layout *layout, int layer, const int32_t *placement,
                    const int32_t *target, int32_t *next, epf_move *moves) {
     enum {
         FILL,
         FREE,
         MAKE_ROOM
     };
-    round work = {.floor = floor, .placement = placement, .target = target, .next = next};
-    memcpy(next, placement, (size_t)floor->slots * sizeof *next);
-    for (int rank = 0; rank < floor->ranks; rank++)
-        if (!floor->dead[rank])
+    round work = {.layout = layout, .placement = placement, .target = target, .next = next};
+    memcpy(next, placement, (size_t)layout->slots * sizeof *next);
+    for (int rank = 0; rank < layout->ranks; rank++)
+        if (!layout->dead[rank])
             count_replicas(&work, rank);
     int count = 0;
     for (int pass = FILL; pass <= MAKE_ROOM; pass++) {
-        for (int rank = 0; rank < floor->ranks; rank++) {
-            if (floor->dead[rank])
+        for (int rank = 0; rank < layout->ranks; rank++) {
+            if (layout->dead[rank])
                 continue;
             count_surplus(&work, rank, 1);
             if (pass == FILL)
@@ -163,20 +167,20 @@ int epf_next_round(const epf_floor *floor, int layer, const int32_t *placement,
             count_surplus(&work, rank, -1);
         }
     }
-    for (int rank = 0; rank < floor->ranks; rank++)
-        if (floor->dead[rank])
+    for (int rank = 0; rank < layout->ranks; rank++)
+        if (layout->dead[rank])
             forget_dead_slots(&work, rank);
     return count;
 }
 
-int epf_moves_to_first_replicas(const epf_floor *floor, int layer, const int32_t *placement,
+int epf_moves_to_first_replicas(const epf_slot_layout *layout, int layer, const int32_t *placement,
                                 epf_move *moves) {
     int16_t first_rank[EPF_MAX_EXPERTS], first_slot[EPF_MAX_EXPERTS];
     memset(first_rank, -1, sizeof first_rank);
     int count = 0;
-    for (int rank = 0; rank < floor->ranks; rank++) {
-        int first = epf_first_slot(floor, rank);
-        for (int slot = 0; first + slot < epf_first_slot(floor, rank + 1); slot++) {
+    for (int rank = 0; rank < layout->ranks; rank++) {
+        int first = epf_first_slot(layout, rank);
+        for (int slot = 0; first + slot < epf_first_slot(layout, rank + 1); slot++) {
             int expert = placement[first + slot];
             if (expert != EPF_NO_EXPERT && first_rank[expert] >= 0) {
                 moves[count++] =

@@ -10,37 +10,39 @@
 
 #include <epflow/rebalancer.h>
 
-typedef struct epf_floor {
+typedef struct epf_slot_layout {
     int32_t experts, ranks, nodes;
     int32_t serving, staging, slots; // slots = serving + ranks * staging
     const bool *dead;                // [ranks]
-} epf_floor;
+} epf_slot_layout;
 
 // Both are also right for `rank` equal to the number of ranks.
-static inline int epf_first_serving(const epf_floor *floor, int rank) {
-    return epf_run_start(floor->serving, floor->ranks, rank);
+static inline int epf_first_serving(const epf_slot_layout *layout, int rank) {
+    return epf_run_start(layout->serving, layout->ranks, rank);
 }
 
-static inline int epf_first_slot(const epf_floor *floor, int rank) {
-    return epf_first_serving(floor, rank) + rank * floor->staging;
+static inline int epf_first_slot(const epf_slot_layout *layout, int rank) {
+    return epf_first_serving(layout, rank) + rank * layout->staging;
 }
 
 // Each rank's staging slots come last.
-void epf_spread_target(const epf_floor *floor, const int32_t *target, int32_t *placement);
+void epf_add_staging_slots(const epf_slot_layout *layout, const int32_t *target,
+                           int32_t *placement);
 
 // Gives what the live ranks hold, as far as it fits. True if it fits exactly, which it may not
 // after a dropped round or a death.
-bool epf_squeeze_placement(const epf_floor *floor, const int32_t *placement, int32_t *target);
+bool epf_remove_staging_slots(const epf_slot_layout *layout, const int32_t *placement,
+                              int32_t *target);
 
 // Writes the placement after one more round, and its moves: at most `slots`. Every expert must have
 // a live slot in `target`. Gives the number of moves; `next` may differ from `placement` without
 // any, and equals it only when the target is reached.
-int epf_next_round(const epf_floor *floor, int layer, const int32_t *placement,
+int epf_next_round(const epf_slot_layout *layout, int layer, const int32_t *placement,
                    const int32_t *target, int32_t *next, epf_move *moves);
 
 // Writes a move from each further replica to its expert's first, in the order of slots, and gives
 // their number.
-int epf_moves_to_first_replicas(const epf_floor *floor, int layer, const int32_t *placement,
+int epf_moves_to_first_replicas(const epf_slot_layout *layout, int layer, const int32_t *placement,
                                 epf_move *moves);
 
 #endif

@@ -71,7 +71,7 @@ epf_status epf_read_tensors(const epf_rebalancer *self, const epf_expert_tensor 
         EPF_TRY(read_tensor(self, tensors, at, floats, &tensor));
         list->tensors[places[tensor.layer]++] = tensor;
         uint64_t shape[] = {(uint64_t)tensor.layer, tensor.bytes, floats ? tensor.dtype : 0};
-        list->hash = epf_hash(list->hash, shape, sizeof shape);
+        list->hash = epf_hash_bytes(list->hash, shape, sizeof shape);
     }
     return EPF_OK;
 }

@@ -9,18 +9,18 @@
 
 // A step tells the thread nothing, since on a GPU it could not. So the thread naps and looks, for a
 // time that grows with the wait.
-#define SHORTEST_NAP_NS 100000
-#define LONGEST_NAP_NS (20 * EPF_NS_PER_MS)
+#define SHORTEST_SLEEP_NS 100000
+#define LONGEST_SLEEP_NS (20 * EPF_NS_PER_MS)
 
 epf_status epf_sleep_until(epf_rebalancer *self, epf_condition *condition, int64_t value) {
     int64_t start = epf_now_ns();
     pthread_mutex_lock(&self->lock);
     bool met = condition(self, value);
-    while (!met && !self->orders.stopping) {
+    while (!met && !self->requests.stopping) {
         struct timespec until;
         clock_gettime(CLOCK_MONOTONIC, &until);
-        int64_t end =
-            until.tv_nsec + epf_min(SHORTEST_NAP_NS + (epf_now_ns() - start) / 4, LONGEST_NAP_NS);
+        int64_t end = until.tv_nsec +
+                      epf_min(SHORTEST_SLEEP_NS + (epf_now_ns() - start) / 4, LONGEST_SLEEP_NS);
         until.tv_sec += end / EPF_NS_PER_SECOND;
         until.tv_nsec = end % EPF_NS_PER_SECOND;
         pthread_cond_timedwait(&self->wake, &self->lock, &until);
@@ -30,30 +30,31 @@ epf_status epf_sleep_until(epf_rebalancer *self, epf_condition *condition, int64
     return met ? EPF_OK : EPF_ERROR_ABORTED;
 }
 
-bool epf_is_outdated(epf_rebalancer *self) {
+bool epf_is_cancelled(epf_rebalancer *self) {
     pthread_mutex_lock(&self->lock);
-    bool outdated = self->orders.stopping || self->orders.deaths != self->deaths;
+    bool cancelled = self->requests.stopping || self->requests.dead_count != self->dead_count;
     pthread_mutex_unlock(&self->lock);
-    return outdated || epf_is_aborted(self);
+    return cancelled || epf_is_aborted(self);
 }
 
 bool epf_sweep_is_due(const epf_rebalancer *self) {
-    return (!self->config.installs_only || self->orders.repairing) &&
-           (int64_t)epf_mail_acquire(&self->device.box->counted_steps) >= self->orders.next_sweep;
+    return (!self->config.installs_only || self->requests.repairing) &&
+           (int64_t)epf_control_acquire(&self->device.shared->counted_steps) >=
+               self->requests.next_sweep;
 }
 
 static bool has_work(const epf_rebalancer *self, int64_t unused) {
     (void)unused;
-    const epf_orders *orders = &self->orders;
-    return !orders->stopping &&
-           (epf_sweep_is_due(self) || orders->installs_asked > orders->installs_ended);
+    const epf_requests *requests = &self->requests;
+    return !requests->stopping &&
+           (epf_sweep_is_due(self) || requests->installs_asked > requests->installs_ended);
 }
 
 static void note_error(epf_rebalancer *self, epf_status status) {
     pthread_mutex_lock(&self->lock);
     if (status != EPF_OK && status != EPF_ERROR_ABORTED && self->error == EPF_OK) {
         self->error = status;
-        snprintf(self->message, sizeof self->message, "%s", epf_last_error());
+        snprintf(self->error_text, sizeof self->error_text, "%s", epf_last_error());
     }
     pthread_mutex_unlock(&self->lock);
 }
@@ -66,13 +67,12 @@ static void set_running(epf_rebalancer *self, bool running) {
 
 static void *work(void *argument) {
     epf_rebalancer *self = argument;
-    epf_live_visit visit = {0};
+    epf_saved_context saved = {0};
     // The thread never leaves, since that would make CUDA start on its default device.
-    epf_status entered = self->device.platform->enter(&self->device, &visit);
+    epf_status entered = self->device.backend->enter(&self->device, &saved);
     note_error(self, entered);
-    for (bool hopeless = entered != EPF_OK;
-         !hopeless && epf_sleep_until(self, has_work, 0) == EPF_OK;)
-        note_error(self, epf_sweep(self, &hopeless));
+    for (bool fatal = entered != EPF_OK; !fatal && epf_sleep_until(self, has_work, 0) == EPF_OK;)
+        note_error(self, epf_sweep(self, &fatal));
     set_running(self, false);
     return NULL;
 }
@@ -94,8 +94,8 @@ static epf_status spawn(epf_rebalancer *self) {
     return status;
 }
 
-static epf_status require_a_way(const epf_rebalancer *self) {
-    if (!self->courier || self->courier->beside_steps)
+static epf_status require_background_source(const epf_rebalancer *self) {
+    if (!self->channel || self->channel->overlaps_steps)
         return EPF_OK;
     for (int32_t at = 0; at < self->tensors.layer_starts[self->layers]; at++)
         EPF_REQUIRE(self->tensors.tensors[at].host,
@@ -111,7 +111,7 @@ epf_status epf_rebalancer_start(epf_rebalancer *rebalancer, const epf_expert_ten
     EPF_REQUIRE(!rebalancer->started, "the rebalancer is started already");
     epf_status status = epf_read_tensors(rebalancer, tensors, count, false, &rebalancer->tensors);
     if (status == EPF_OK)
-        status = require_a_way(rebalancer);
+        status = require_background_source(rebalancer);
     if (status == EPF_OK)
         status = spawn(rebalancer);
     if (status != EPF_OK)
@@ -121,7 +121,7 @@ epf_status epf_rebalancer_start(epf_rebalancer *rebalancer, const epf_expert_ten
 
 static void set_stopping(epf_rebalancer *self, bool stopping) {
     pthread_mutex_lock(&self->lock);
-    self->orders.stopping = stopping;
+    self->requests.stopping = stopping;
     pthread_cond_signal(&self->wake);
     pthread_mutex_unlock(&self->lock);
 }
@@ -137,28 +137,29 @@ void epf_end_thread(epf_rebalancer *self) {
 }
 
 // Ranks' threads have got different distances, so their letters are numbered afresh.
-static epf_status empty_mailbox(epf_rebalancer *self) {
-    epf_live_device *device = &self->device;
-    epf_mailbox *box = device->box;
-    uint64_t *numbers[] = {&box->posted, &box->delivered, &box->switched, &box->settled};
+static epf_status reset_control_plane(epf_rebalancer *self) {
+    epf_migrate_device *device = &self->device;
+    epf_control_shared *shared = device->shared;
+    uint64_t *numbers[] = {&shared->posted, &shared->delivered, &shared->switched,
+                           &shared->acknowledged};
     for (size_t at = 0; at < EPF_COUNT_OF(numbers); at++)
-        epf_mail_release(numbers[at], 0);
-    epf_desk desk = {.reported_steps = box->reported_steps, .report.present = 1};
-    return device->platform->upload(device, device->mail.desk, &desk, sizeof desk);
+        epf_control_release(numbers[at], 0);
+    epf_control_state cleared = {.reported_steps = shared->reported_steps, .report.present = 1};
+    return device->backend->upload(device, device->plane.state, &cleared, sizeof cleared);
 }
 
 epf_status epf_rebalancer_stop(epf_rebalancer *rebalancer, epf_stream stream) {
     EPF_REQUIRE(rebalancer, "rebalancer is NULL");
-    const epf_live_device *device = &rebalancer->device;
-    epf_live_visit visit = {0};
-    EPF_TRY(device->platform->enter(device, &visit));
+    const epf_migrate_device *device = &rebalancer->device;
+    epf_saved_context saved = {0};
+    EPF_TRY(device->backend->enter(device, &saved));
     // With no step left to run, the thread sees how its last vote ended.
-    epf_status status = device->platform->wait(stream, "epf_rebalancer_stop");
+    epf_status status = device->backend->wait(stream, "epf_rebalancer_stop");
     if (status == EPF_OK) {
         epf_end_thread(rebalancer);
-        status = empty_mailbox(rebalancer);
+        status = reset_control_plane(rebalancer);
     }
-    device->platform->leave(device, &visit);
+    device->backend->leave(device, &saved);
     return status;
 }
 
@@ -166,8 +167,8 @@ epf_status epf_rebalancer_end_step(epf_rebalancer *rebalancer, const int32_t *re
                                    epf_stream stream) {
     EPF_REQUIRE(rebalancer, "rebalancer is NULL");
     EPF_TRY(epf_check_alignment("reports", reports, EPF_INT32));
-    epf_mail mail = rebalancer->device.mail;
-    mail.reports = (const epf_report *)reports;
-    EPF_TRY(rebalancer->device.platform->end_step(&rebalancer->device, &mail, stream));
+    epf_control_plane plane = rebalancer->device.plane;
+    plane.reports = (const epf_step_report *)reports;
+    EPF_TRY(rebalancer->device.backend->end_step(&rebalancer->device, &plane, stream));
     return epf_balancer_end_step(rebalancer->balancer, NULL, stream);
 }

@@ -16,55 +16,56 @@ static char *slot_of(const epf_expert_tensor *tensor, int32_t slot) {
 }
 
 // Moves on to the first place from the piece's own at which there is something to carry.
-static void settle(const epf_consignment *goods, epf_piece *piece) {
-    const epf_rebalancer *self = goods->owner;
-    for (; piece->move < goods->end; piece->move++, piece->tensor = 0) {
-        int32_t tensors = piece->move->from_rank < 0 ? 0 : tensor_count(self, piece->move);
-        for (; piece->tensor < tensors; piece->tensor++, piece->offset = 0) {
-            size_t left = tensor_of(self, piece->move, piece->tensor)->bytes - piece->offset;
-            piece->bytes = left < self->courier->piece_bytes ? left : self->courier->piece_bytes;
-            if (piece->bytes)
+static void skip_empty(const epf_transfer *transfer, epf_chunk *chunk) {
+    const epf_rebalancer *self = transfer->owner;
+    for (; chunk->move < transfer->end; chunk->move++, chunk->tensor = 0) {
+        int32_t tensors = chunk->move->from_rank < 0 ? 0 : tensor_count(self, chunk->move);
+        for (; chunk->tensor < tensors; chunk->tensor++, chunk->offset = 0) {
+            size_t left = tensor_of(self, chunk->move, chunk->tensor)->bytes - chunk->offset;
+            chunk->bytes = left < self->channel->chunk_bytes ? left : self->channel->chunk_bytes;
+            if (chunk->bytes)
                 return;
         }
     }
-    piece->bytes = 0;
+    chunk->bytes = 0;
 }
 
-epf_piece epf_first_piece(const epf_consignment *goods) {
-    epf_piece piece = {.number = goods->first_number, .move = goods->moves};
-    settle(goods, &piece);
-    return piece;
+epf_chunk epf_first_chunk(const epf_transfer *transfer) {
+    epf_chunk chunk = {.number = transfer->first_number, .move = transfer->moves};
+    skip_empty(transfer, &chunk);
+    return chunk;
 }
 
-void epf_next_piece(const epf_consignment *goods, epf_piece *piece) {
-    piece->offset += piece->bytes;
-    piece->number++;
-    settle(goods, piece);
+void epf_next_chunk(const epf_transfer *transfer, epf_chunk *chunk) {
+    chunk->offset += chunk->bytes;
+    chunk->number++;
+    skip_empty(transfer, chunk);
 }
 
-epf_status epf_pack_piece(const epf_consignment *goods, const epf_piece *piece, void *to) {
-    const epf_live_device *device = &goods->owner->device;
-    const epf_expert_tensor *tensor = tensor_of(goods->owner, piece->move, piece->tensor);
-    return device->platform->copy(
-        device, to, slot_of(tensor, piece->move->from_slot) + piece->offset, piece->bytes);
+epf_status epf_pack_chunk(const epf_transfer *transfer, const epf_chunk *chunk, void *to) {
+    const epf_migrate_device *device = &transfer->owner->device;
+    const epf_expert_tensor *tensor = tensor_of(transfer->owner, chunk->move, chunk->tensor);
+    return device->backend->copy(
+        device, to, slot_of(tensor, chunk->move->from_slot) + chunk->offset, chunk->bytes);
 }
 
-epf_status epf_unpack_piece(const epf_consignment *goods, const epf_piece *piece,
+epf_status epf_unpack_chunk(const epf_transfer *transfer, const epf_chunk *chunk,
                             const void *from) {
-    const epf_live_device *device = &goods->owner->device;
-    const epf_expert_tensor *tensor = tensor_of(goods->owner, piece->move, piece->tensor);
-    char *to = slot_of(tensor, piece->move->to_slot) + piece->offset;
-    return goods->adds ? device->platform->add(device, to, from, piece->bytes, tensor->dtype)
-                       : device->platform->copy(device, to, from, piece->bytes);
+    const epf_migrate_device *device = &transfer->owner->device;
+    const epf_expert_tensor *tensor = tensor_of(transfer->owner, chunk->move, chunk->tensor);
+    char *to = slot_of(tensor, chunk->move->to_slot) + chunk->offset;
+    return transfer->adds ? device->backend->add(device, to, from, chunk->bytes, tensor->dtype)
+                          : device->backend->copy(device, to, from, chunk->bytes);
 }
 
 static epf_status move_between_ranks(epf_rebalancer *self, const epf_move *moves, int32_t count,
                                      bool adds) {
-    epf_consignment goods = {self, moves, moves + count, adds, self->last_piece + 1, 0};
-    for (epf_piece piece = epf_first_piece(&goods); piece.bytes; epf_next_piece(&goods, &piece))
-        self->last_piece = piece.number;
-    goods.last_number = self->last_piece;
-    return self->courier->carry(self->courier, &goods);
+    epf_transfer transfer = {self, moves, moves + count, adds, self->last_chunk + 1, 0};
+    for (epf_chunk chunk = epf_first_chunk(&transfer); chunk.bytes;
+         epf_next_chunk(&transfer, &chunk))
+        self->last_chunk = chunk.number;
+    transfer.last_number = self->last_chunk;
+    return self->channel->run(self->channel, &transfer);
 }
 
 static epf_status move_from_host(epf_rebalancer *self, const epf_move *move) {
@@ -75,18 +76,18 @@ static epf_status move_from_host(epf_rebalancer *self, const epf_move *move) {
                             "expert %d of layer %d has no live replica, and no host copy to be "
                             "restored from",
                             move->expert, move->layer);
-        if (epf_is_outdated(self))
+        if (epf_is_cancelled(self))
             return EPF_ERROR_ABORTED;
         const char *from =
             (const char *)tensor->host + (size_t)move->expert * tensor->host_stride_bytes;
-        EPF_TRY(self->device.platform->upload(&self->device, slot_of(tensor, move->to_slot), from,
-                                              tensor->bytes));
+        EPF_TRY(self->device.backend->upload(&self->device, slot_of(tensor, move->to_slot), from,
+                                             tensor->bytes));
     }
     return EPF_OK;
 }
 
 epf_status epf_make_moves(epf_rebalancer *self, const epf_move *moves, int32_t count, bool adds) {
-    bool from_peers = self->courier && (self->meeting || self->courier->beside_steps);
+    bool from_peers = self->channel && (self->meeting || self->channel->overlaps_steps);
     if (from_peers)
         EPF_TRY(move_between_ranks(self, moves, count, adds));
     for (const epf_move *move = moves; move < moves + count; move++)

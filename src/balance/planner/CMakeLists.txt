@@ -1,1 +1,1 @@
-epflow_sources(board.c fresh.c groups.c inputs.c measure.c plan.c repair.c)
+epflow_sources(fresh.c groups.c inputs.c measure.c placement.c plan.c repair.c)

@@ -1,6 +1,6 @@
 // What planning and measuring both take: its rules, and how slots map to ranks.
-#ifndef EPF_PLANNER_INPUTS_H
-#define EPF_PLANNER_INPUTS_H
+#ifndef EPF_BALANCE_PLANNER_INPUTS_H
+#define EPF_BALANCE_PLANNER_INPUTS_H
 
 #include "core/common.h"
 

@@ -19,28 +19,28 @@
 // slots are always searched whole.
 #define WORK 2500000
 #define MOVES_AHEAD 1000
-#define LEAST_WINDOW 256
+#define LEAST_SLICE 256
 // Whatever its window, a move takes one more unit of work for this many slots of the zone.
 #define SLOTS_PER_UNIT 32
 // The relief on more replicas' ranks than this is estimated from this many.
 #define MOST_REPLICAS 64
 
 typedef struct repair {
-    epf_board *board;
+    epf_placement *plan;
     double level;
     int32_t max_moved;
     bool swaps_only; // set by the first split, which a handover would only undo
     int64_t work;    // what is left
-    int32_t window;  // counts the windows that were searched, which take turns
+    int32_t slice;   // counts the windows that were searched, which take turns
 } repair;
 
 // `slot` takes `expert`, and with an `other` slot, hands it its own expert in return.
-typedef struct move {
+typedef struct local_move {
     int32_t slot, other, expert;
-    double worth;
-} move;
+    double score;
+} local_move;
 
-static double strain(const repair *state, double load) {
+static double penalty(const repair *state, double load) {
     double excess = load - state->level;
     excess = (excess + fabs(excess)) / 2;
     return excess * excess;
@@ -48,15 +48,15 @@ static double strain(const repair *state, double load) {
 
 // How far the strain falls if `shift` is added to the load of every replica of `expert`.
 static double relief_of_shift(const repair *state, int32_t expert, double shift) {
-    const epf_board *board = state->board;
+    const epf_placement *plan = state->plan;
     double relief = 0;
-    int32_t slot = board->first_replica[expert];
+    int32_t slot = plan->first_replica[expert];
     for (int32_t seen = 0; slot != EPF_NO_SLOT && seen < MOST_REPLICAS; seen++) {
-        double load = board->rank_load[board->slot_rank[slot]];
-        relief += strain(state, load) - strain(state, load + shift);
-        slot = board->next_replica[slot];
+        double load = plan->rank_load[plan->slot_rank[slot]];
+        relief += penalty(state, load) - penalty(state, load + shift);
+        slot = plan->next_replica[slot];
     }
-    return slot == EPF_NO_SLOT ? relief : relief * board->replicas[expert] / MOST_REPLICAS;
+    return slot == EPF_NO_SLOT ? relief : relief * plan->replicas[expert] / MOST_REPLICAS;
 }
 
 // One side of handing a slot to another expert: a load on the slot's rank, and the relief
@@ -68,113 +68,115 @@ typedef struct side {
 // All replicas of an expert give the same relief elsewhere, so `vacate` works it out once for each
 // expert. This must come between a change of the board and the next `vacate`.
 static void forget_reliefs(const repair *state, int32_t first_slot, int32_t end_slot) {
-    const epf_board *board = state->board;
+    const epf_placement *plan = state->plan;
     for (int32_t slot = first_slot; slot < end_slot; slot++)
-        if (board->slot_expert[slot] != EPF_NO_EXPERT)
-            board->scratch.spare_reliefs[board->slot_expert[slot]] = NAN;
+        if (plan->slot_expert[slot] != EPF_NO_EXPERT)
+            plan->scratch.spare_reliefs[plan->slot_expert[slot]] = NAN;
 }
 
 // `load` is what the rank is left with. An expert in the slot must have another replica.
 static side vacate(const repair *state, int32_t slot) {
-    const epf_board *board = state->board;
-    int32_t expert = board->slot_expert[slot];
-    double load = board->rank_load[board->slot_rank[slot]];
+    const epf_placement *plan = state->plan;
+    int32_t expert = plan->slot_expert[slot];
+    double load = plan->rank_load[plan->slot_rank[slot]];
     if (expert == EPF_NO_EXPERT)
-        return (side){load, strain(state, load)};
-    double rise = board->slot_load[slot] / (board->replicas[expert] - 1);
-    double *elsewhere = &board->scratch.spare_reliefs[expert];
+        return (side){load, penalty(state, load)};
+    double rise = plan->slot_load[slot] / (plan->replicas[expert] - 1);
+    double *elsewhere = &plan->scratch.spare_reliefs[expert];
     if (isnan(*elsewhere))
         *elsewhere = relief_of_shift(state, expert, rise);
-    return (side){load - board->slot_load[slot], *elsewhere + strain(state, load + rise)};
+    return (side){load - plan->slot_load[slot], *elsewhere + penalty(state, load + rise)};
 }
 
 // `load` is what the expert's new replica brings.
 static side replicate(const repair *state, int32_t expert) {
-    const epf_board *board = state->board;
-    double share = board->load[expert] / (board->replicas[expert] + 1);
-    if (board->replicas[expert] == 0)
+    const epf_placement *plan = state->plan;
+    double share = plan->load[expert] / (plan->replicas[expert] + 1);
+    if (plan->replicas[expert] == 0)
         return (side){share, 0};
-    double old_share = board->slot_load[board->first_replica[expert]];
+    double old_share = plan->slot_load[plan->first_replica[expert]];
     return (side){share, relief_of_shift(state, expert, share - old_share)};
 }
 
-static double relief_of_handover(const repair *state, side vacated, side replica) {
-    return vacated.relief + replica.relief - strain(state, vacated.load + replica.load);
+static double relief_of_reassignment(const repair *state, side vacated, side replica) {
+    return vacated.relief + replica.relief - penalty(state, vacated.load + replica.load);
 }
 
-// What putting `expert`, which is not on the slot's rank, into `slot` adds to `board->moved`.
-static int32_t cost_of(const epf_board *board, int32_t slot, int32_t expert) {
-    int32_t rank = board->slot_rank[slot];
-    const epf_holding *leaving = epf_board_holding(board, rank, board->slot_expert[slot]);
-    return (epf_board_holding(board, rank, expert)->before == 0) - (leaving->now > leaving->before);
+// What putting `expert`, which is not on the slot's rank, into `slot` adds to `plan->moved`.
+static int32_t cost_of(const epf_placement *plan, int32_t slot, int32_t expert) {
+    int32_t rank = plan->slot_rank[slot];
+    const epf_replica_count *leaving = epf_placement_count(plan, rank, plan->slot_expert[slot]);
+    return (epf_placement_count(plan, rank, expert)->before == 0) -
+           (leaving->now > leaving->before);
 }
 
 static double price_of(int32_t cost) {
     return cost > 0 ? cost : FREE_COST;
 }
 
-static void offer(const repair *state, move *best, move candidate, double relief) {
-    const epf_board *board = state->board;
-    int32_t cost = cost_of(board, candidate.slot, candidate.expert);
+static void consider(const repair *state, local_move *best, local_move candidate, double relief) {
+    const epf_placement *plan = state->plan;
+    int32_t cost = cost_of(plan, candidate.slot, candidate.expert);
     if (candidate.other != EPF_NO_SLOT)
-        cost += cost_of(board, candidate.other, board->slot_expert[candidate.slot]);
+        cost += cost_of(plan, candidate.other, plan->slot_expert[candidate.slot]);
     double price = price_of(cost);
-    if (relief <= best->worth * price || board->moved + cost > state->max_moved)
+    if (relief <= best->score * price || plan->moved + cost > state->max_moved)
         return;
     if (candidate.other == EPF_NO_SLOT
-            ? epf_board_holds(board, board->slot_rank[candidate.slot], candidate.expert)
-            : !epf_board_can_swap(board, candidate.slot, candidate.other))
+            ? epf_placement_holds(plan, plan->slot_rank[candidate.slot], candidate.expert)
+            : !epf_placement_can_swap(plan, candidate.slot, candidate.other))
         return;
     *best = candidate;
-    best->worth = relief / price;
+    best->score = relief / price;
 }
 
 // How far two ranks may lie to either side of `middle` and have less than `allowed` strain.
 static double widest_spread(const repair *state, double middle, double allowed) {
     double excess = middle - state->level;
-    if (allowed <= 2 * strain(state, middle))
+    if (allowed <= 2 * penalty(state, middle))
         return 0;
-    return allowed < 4 * strain(state, middle) ? sqrt(allowed / 2 - excess * excess)
-                                               : sqrt(allowed) - excess;
+    return allowed < 4 * penalty(state, middle) ? sqrt(allowed / 2 - excess * excess)
+                                                : sqrt(allowed) - excess;
 }
 
-static void offer_swaps(const repair *state, int32_t heavy, int32_t light, move *best) {
-    const epf_board *board = state->board;
+static void consider_swaps(const repair *state, int32_t heavy, int32_t light, local_move *best) {
+    const epf_placement *plan = state->plan;
     // Each rank that is still as it was pays for one slot; the other may pay nothing.
-    int32_t cost = (board->arrivals[heavy] == 0) + (board->arrivals[light] == 0);
-    if (board->moved + cost > state->max_moved)
+    int32_t cost = (plan->new_replicas[heavy] == 0) + (plan->new_replicas[light] == 0);
+    if (plan->moved + cost > state->max_moved)
         return;
-    double middle = (board->rank_load[heavy] + board->rank_load[light]) / 2;
-    double before = strain(state, board->rank_load[heavy]) + strain(state, board->rank_load[light]);
-    double widest = widest_spread(state, middle, before - best->worth * price_of(cost));
+    double middle = (plan->rank_load[heavy] + plan->rank_load[light]) / 2;
+    double before = penalty(state, plan->rank_load[heavy]) + penalty(state, plan->rank_load[light]);
+    double widest = widest_spread(state, middle, before - best->score * price_of(cost));
     if (widest <= 0)
         return;
-    int32_t first = board->first_slot[light], end = board->first_slot[light + 1];
-    for (int32_t slot = board->first_slot[heavy]; slot < board->first_slot[heavy + 1]; slot++) {
-        double ideal_load = board->slot_load[slot] - (board->rank_load[heavy] - middle);
+    int32_t first = plan->first_slot[light], end = plan->first_slot[light + 1];
+    for (int32_t slot = plan->first_slot[heavy]; slot < plan->first_slot[heavy + 1]; slot++) {
+        double ideal_load = plan->slot_load[slot] - (plan->rank_load[heavy] - middle);
         for (int32_t other = first; other < end; other++) {
-            double spread = fabs(board->slot_load[other] - ideal_load);
+            double spread = fabs(plan->slot_load[other] - ideal_load);
             if (spread < widest)
-                offer(state, best, (move){slot, other, board->slot_expert[other], 0},
-                      before - strain(state, middle + spread) - strain(state, middle - spread));
+                consider(state, best, (local_move){slot, other, plan->slot_expert[other], 0},
+                         before - penalty(state, middle + spread) -
+                             penalty(state, middle - spread));
         }
     }
 }
 
 // Offers each spare replica in a run of slots to each of `experts`.
-static void offer_handovers(const repair *state, int32_t first_slot, int32_t end_slot,
-                            const int32_t *experts, int32_t expert_count, move *best) {
-    const epf_board *board = state->board;
-    int32_t *spares = board->scratch.spare_slots, spare_count = 0;
+static void consider_reassignments(const repair *state, int32_t first_slot, int32_t end_slot,
+                                   const int32_t *experts, int32_t expert_count, local_move *best) {
+    const epf_placement *plan = state->plan;
+    int32_t *spares = plan->scratch.spare_slots, spare_count = 0;
     for (int32_t slot = first_slot; slot < end_slot; slot++) {
         spares[spare_count] = slot;
         spare_count +=
-            (board->replicas[board->slot_expert[slot]] > 1) &
-            (board->moved < state->max_moved || board->arrivals[board->slot_rank[slot]] > 0);
+            (plan->replicas[plan->slot_expert[slot]] > 1) &
+            (plan->moved < state->max_moved || plan->new_replicas[plan->slot_rank[slot]] > 0);
     }
     if (spare_count == 0)
         return;
-    double *loads = board->scratch.new_loads, *reliefs = board->scratch.new_reliefs;
+    double *loads = plan->scratch.new_loads, *reliefs = plan->scratch.new_reliefs;
     double most_relief = 0;
     for (int32_t at = 0; at < expert_count; at++) {
         side replica = replicate(state, experts[at]);
@@ -185,57 +187,60 @@ static void offer_handovers(const repair *state, int32_t first_slot, int32_t end
     forget_reliefs(state, first_slot, end_slot);
     for (const int32_t *slot = spares; slot < spares + spare_count; slot++) {
         side vacated = vacate(state, *slot);
-        if (vacated.relief + most_relief <= best->worth * FREE_COST)
+        if (vacated.relief + most_relief <= best->score * FREE_COST)
             continue;
         for (int32_t at = 0; at < expert_count; at++) {
-            double relief = relief_of_handover(state, vacated, (side){loads[at], reliefs[at]});
-            if (relief > best->worth * FREE_COST)
-                offer(state, best, (move){*slot, EPF_NO_SLOT, experts[at], 0}, relief);
+            double relief = relief_of_reassignment(state, vacated, (side){loads[at], reliefs[at]});
+            if (relief > best->score * FREE_COST)
+                consider(state, best, (local_move){*slot, EPF_NO_SLOT, experts[at], 0}, relief);
         }
     }
 }
 
 // One of `parts` runs of the zone's ranks, with one of as many runs of its experts.
-static epf_zone window_of(const epf_board *board, const epf_zone *zone, int32_t part,
-                          int32_t parts) {
-    int32_t first = zone->first_rank + epf_run_start(epf_zone_ranks(zone), parts, part);
-    int32_t end = zone->first_rank + epf_run_start(epf_zone_ranks(zone), parts, part + 1);
-    int32_t skipped = epf_run_start(zone->expert_count, parts, part);
-    return (epf_zone){.first_rank = first,
-                      .end_rank = end,
-                      .first_slot = board->first_slot[first],
-                      .end_slot = board->first_slot[end],
-                      .experts = zone->experts + skipped,
-                      .expert_count = epf_run_start(zone->expert_count, parts, part + 1) - skipped};
+static epf_domain slice_of(const epf_placement *plan, const epf_domain *domain, int32_t part,
+                           int32_t parts) {
+    int32_t first = domain->first_rank + epf_run_start(epf_domain_ranks(domain), parts, part);
+    int32_t end = domain->first_rank + epf_run_start(epf_domain_ranks(domain), parts, part + 1);
+    int32_t skipped = epf_run_start(domain->expert_count, parts, part);
+    return (epf_domain){.first_rank = first,
+                        .end_rank = end,
+                        .first_slot = plan->first_slot[first],
+                        .end_slot = plan->first_slot[end],
+                        .experts = domain->experts + skipped,
+                        .expert_count =
+                            epf_run_start(domain->expert_count, parts, part + 1) - skipped};
 }
 
 // Makes the best move that involves the heaviest rank; false if none is worth making.
 static bool relieve_heaviest(repair *state) {
-    epf_board *board = state->board;
-    int32_t heavy = epf_board_heaviest(board, &board->whole);
-    int32_t first = board->first_slot[heavy], end = board->first_slot[heavy + 1];
-    const epf_zone *zone = &board->zones[board->rank_zone[heavy]];
-    int64_t most_slots = epf_max(state->work / MOVES_AHEAD, LEAST_WINDOW);
-    int32_t parts =
-        (int32_t)epf_min(epf_div_up(epf_zone_slots(zone), most_slots), epf_zone_ranks(zone));
-    move best = {.slot = EPF_NO_SLOT, .worth = MIN_RELIEF * strain(state, board->rank_load[heavy])};
+    epf_placement *plan = state->plan;
+    int32_t heavy = epf_placement_heaviest(plan, &plan->whole);
+    int32_t first = plan->first_slot[heavy], end = plan->first_slot[heavy + 1];
+    const epf_domain *domain = &plan->domains[plan->rank_domain[heavy]];
+    int64_t most_slots = epf_max(state->work / MOVES_AHEAD, LEAST_SLICE);
+    int32_t parts = (int32_t)epf_min(epf_div_up(epf_domain_slots(domain), most_slots),
+                                     epf_domain_ranks(domain));
+    local_move best = {.slot = EPF_NO_SLOT,
+                       .score = MIN_RELIEF * penalty(state, plan->rank_load[heavy])};
     for (int32_t tried = 0; tried < parts && best.slot == EPF_NO_SLOT; tried++) {
-        epf_zone window = window_of(board, zone, state->window++ % parts, parts);
-        state->work -= epf_zone_slots(&window) + epf_zone_slots(zone) / SLOTS_PER_UNIT;
+        epf_domain slice = slice_of(plan, domain, state->slice++ % parts, parts);
+        state->work -= epf_domain_slots(&slice) + epf_domain_slots(domain) / SLOTS_PER_UNIT;
         if (!state->swaps_only) {
-            offer_handovers(state, first, end, window.experts, window.expert_count, &best);
-            offer_handovers(state, window.first_slot, window.end_slot, &board->slot_expert[first],
-                            epf_min(end - first, zone->expert_count), &best);
+            consider_reassignments(state, first, end, slice.experts, slice.expert_count, &best);
+            consider_reassignments(state, slice.first_slot, slice.end_slot,
+                                   &plan->slot_expert[first],
+                                   epf_min(end - first, domain->expert_count), &best);
         }
-        for (int32_t rank = window.first_rank; rank < window.end_rank; rank++)
-            offer_swaps(state, heavy, rank, &best);
+        for (int32_t rank = slice.first_rank; rank < slice.end_rank; rank++)
+            consider_swaps(state, heavy, rank, &best);
     }
     if (best.slot == EPF_NO_SLOT)
         return false;
     if (best.other == EPF_NO_SLOT)
-        epf_board_set(board, best.slot, best.expert);
+        epf_placement_set(plan, best.slot, best.expert);
     else
-        epf_board_swap(board, best.slot, best.other);
+        epf_placement_swap(plan, best.slot, best.other);
     return true;
 }
 
@@ -243,130 +248,130 @@ static bool relieve_heaviest(repair *state) {
 // of an expert whose replicas stay lighter than it was, even if the strain rises until swaps
 // follow.
 static bool split_heaviest_replica(const repair *state) {
-    epf_board *board = state->board;
-    int32_t heavy = epf_board_heaviest(board, &board->whole), heaviest = board->first_slot[heavy];
-    const epf_zone *zone = &board->zones[board->rank_zone[heavy]];
-    for (int32_t slot = heaviest; slot < board->first_slot[heavy + 1]; slot++)
-        if (board->slot_load[slot] > board->slot_load[heaviest])
+    epf_placement *plan = state->plan;
+    int32_t heavy = epf_placement_heaviest(plan, &plan->whole), heaviest = plan->first_slot[heavy];
+    const epf_domain *domain = &plan->domains[plan->rank_domain[heavy]];
+    for (int32_t slot = heaviest; slot < plan->first_slot[heavy + 1]; slot++)
+        if (plan->slot_load[slot] > plan->slot_load[heaviest])
             heaviest = slot;
-    int32_t expert = board->slot_expert[heaviest], best = EPF_NO_SLOT;
+    int32_t expert = plan->slot_expert[heaviest], best = EPF_NO_SLOT;
     side replica = replicate(state, expert);
     double most_relief = -INFINITY;
-    forget_reliefs(state, zone->first_slot, zone->end_slot);
-    for (int32_t slot = zone->first_slot; slot < zone->end_slot; slot++) {
-        int32_t tenant = board->slot_expert[slot];
-        if (board->load[tenant] >= board->slot_load[heaviest] * (board->replicas[tenant] - 1) ||
-            epf_board_holds(board, board->slot_rank[slot], expert) ||
-            board->moved + cost_of(board, slot, expert) > state->max_moved)
+    forget_reliefs(state, domain->first_slot, domain->end_slot);
+    for (int32_t slot = domain->first_slot; slot < domain->end_slot; slot++) {
+        int32_t occupant = plan->slot_expert[slot];
+        if (plan->load[occupant] >= plan->slot_load[heaviest] * (plan->replicas[occupant] - 1) ||
+            epf_placement_holds(plan, plan->slot_rank[slot], expert) ||
+            plan->moved + cost_of(plan, slot, expert) > state->max_moved)
             continue;
-        double relief = relief_of_handover(state, vacate(state, slot), replica);
+        double relief = relief_of_reassignment(state, vacate(state, slot), replica);
         if (relief > most_relief) {
             best = slot;
             most_relief = relief;
         }
     }
     if (best != EPF_NO_SLOT)
-        epf_board_set(board, best, expert);
+        epf_placement_set(plan, best, expert);
     return best != EPF_NO_SLOT;
 }
 
 // Gives `slot` to the expert that relieves most, among those that its rank has fewest of.
 static void refill(const repair *state, int32_t slot) {
-    epf_board *board = state->board;
-    int32_t rank = board->slot_rank[slot], best = EPF_NO_EXPERT, fewest = INT32_MAX;
-    const epf_zone *zone = &board->zones[board->rank_zone[rank]];
+    epf_placement *plan = state->plan;
+    int32_t rank = plan->slot_rank[slot], best = EPF_NO_EXPERT, fewest = INT32_MAX;
+    const epf_domain *domain = &plan->domains[plan->rank_domain[rank]];
     forget_reliefs(state, slot, slot + 1);
     side vacated = vacate(state, slot);
     double most_relief = 0;
-    for (int32_t at = 0; at < zone->expert_count; at++) {
-        int32_t expert = zone->experts[at], held = epf_board_holding(board, rank, expert)->now;
+    for (int32_t at = 0; at < domain->expert_count; at++) {
+        int32_t expert = domain->experts[at], held = epf_placement_count(plan, rank, expert)->now;
         if (held > fewest)
             continue;
-        double relief = relief_of_handover(state, vacated, replicate(state, expert));
+        double relief = relief_of_reassignment(state, vacated, replicate(state, expert));
         if (held < fewest || relief > most_relief) {
             best = expert;
             fewest = held;
             most_relief = relief;
         }
     }
-    if (fewest == 0 || board->slot_expert[slot] == EPF_NO_EXPERT)
-        epf_board_set(board, slot, best);
+    if (fewest == 0 || plan->slot_expert[slot] == EPF_NO_EXPERT)
+        epf_placement_set(plan, slot, best);
 }
 
-static bool is_duplicate(const epf_board *board, int32_t slot) {
-    return epf_board_holding(board, board->slot_rank[slot], board->slot_expert[slot])->now > 1;
+static bool is_duplicate(const epf_placement *plan, int32_t slot) {
+    return epf_placement_count(plan, plan->slot_rank[slot], plan->slot_expert[slot])->now > 1;
 }
 
-void epf_repair_improve(epf_board *board, int32_t max_moved, double bound) {
-    repair state = {.board = board, .level = bound, .work = WORK};
-    for (int32_t slot = 0; slot < board->slots && board->moved < max_moved; slot++)
-        if (is_duplicate(board, slot))
+void epf_repair_improve(epf_placement *plan, int32_t max_moved, double bound) {
+    repair state = {.plan = plan, .level = bound, .work = WORK};
+    for (int32_t slot = 0; slot < plan->slots && plan->moved < max_moved; slot++)
+        if (is_duplicate(plan, slot))
             refill(&state, slot);
 
-    int32_t *best = board->scratch.placement;
-    double goal = bound * (1 + TOLERANCE), best_peak = epf_board_peak(board, &board->whole);
-    state.max_moved = epf_max(max_moved, board->moved);
-    epf_board_save(board, &board->whole, best);
-    for (int32_t round = 0; round < 2 * board->slots && best_peak > goal && state.work > -WORK;
+    int32_t *best = plan->scratch.slot_map;
+    double goal = bound * (1 + TOLERANCE), best_peak = epf_placement_peak(plan, &plan->whole);
+    state.max_moved = epf_max(max_moved, plan->moved);
+    epf_placement_save(plan, &plan->whole, best);
+    for (int32_t round = 0; round < 2 * plan->slots && best_peak > goal && state.work > -WORK;
          round++) {
         if (!relieve_heaviest(&state)) {
-            if (board->moved >= state.max_moved || !split_heaviest_replica(&state))
+            if (plan->moved >= state.max_moved || !split_heaviest_replica(&state))
                 break;
             state.swaps_only = true;
         }
-        double peak = epf_board_peak(board, &board->whole);
+        double peak = epf_placement_peak(plan, &plan->whole);
         if (peak < best_peak - MIN_GAIN) {
             best_peak = peak;
-            epf_board_save(board, &board->whole, best);
+            epf_placement_save(plan, &plan->whole, best);
         }
     }
-    epf_board_restore(board, &board->whole, best);
+    epf_placement_restore(plan, &plan->whole, best);
 }
 
 // An empty slot if there is one, since it must be written anyway; then a duplicate; then a spare.
 static void restore_expert(const repair *state, int32_t expert) {
-    epf_board *board = state->board;
-    const epf_zone *zone = &board->zones[board->expert_zone[expert]];
+    epf_placement *plan = state->plan;
+    const epf_domain *domain = &plan->domains[plan->expert_domain[expert]];
     side replica = replicate(state, expert);
     int32_t best = EPF_NO_SLOT, best_kind = 0;
     double most_relief = 0;
-    forget_reliefs(state, zone->first_slot, zone->end_slot);
-    for (int32_t slot = zone->first_slot; slot < zone->end_slot; slot++) {
-        int32_t tenant = board->slot_expert[slot];
-        if (tenant != EPF_NO_EXPERT && board->replicas[tenant] == 1)
+    forget_reliefs(state, domain->first_slot, domain->end_slot);
+    for (int32_t slot = domain->first_slot; slot < domain->end_slot; slot++) {
+        int32_t occupant = plan->slot_expert[slot];
+        if (occupant != EPF_NO_EXPERT && plan->replicas[occupant] == 1)
             continue;
-        int32_t kind = tenant == EPF_NO_EXPERT ? 3 : is_duplicate(board, slot) ? 2 : 1;
+        int32_t kind = occupant == EPF_NO_EXPERT ? 3 : is_duplicate(plan, slot) ? 2 : 1;
         if (kind < best_kind)
             continue;
-        double relief = relief_of_handover(state, vacate(state, slot), replica);
+        double relief = relief_of_reassignment(state, vacate(state, slot), replica);
         if (kind > best_kind || relief > most_relief) {
             best = slot;
             best_kind = kind;
             most_relief = relief;
         }
     }
-    epf_board_set(board, best, expert);
+    epf_placement_set(plan, best, expert);
 }
 
-void epf_repair_begin(epf_board *board) {
-    int32_t *kept = board->scratch.placement;
-    for (int32_t slot = 0; slot < board->slots; slot++) {
-        int32_t expert = board->previous[slot];
-        bool at_home = expert != EPF_NO_EXPERT &&
-                       board->expert_zone[expert] == board->rank_zone[board->slot_rank[slot]];
-        kept[slot] = at_home ? expert : EPF_NO_EXPERT;
+void epf_repair_begin(epf_placement *plan) {
+    int32_t *kept = plan->scratch.slot_map;
+    for (int32_t slot = 0; slot < plan->slots; slot++) {
+        int32_t expert = plan->previous[slot];
+        bool in_domain = expert != EPF_NO_EXPERT &&
+                         plan->expert_domain[expert] == plan->rank_domain[plan->slot_rank[slot]];
+        kept[slot] = in_domain ? expert : EPF_NO_EXPERT;
     }
-    epf_board_load(board, kept);
+    epf_placement_assign(plan, kept);
 
     // At level 0 every rank strains, so the lightest ones attract the heaviest experts.
-    repair state = {.board = board, .level = 0};
-    epf_heap missing = {board->scratch.by_expert, 0};
-    for (int32_t expert = 0; expert < board->experts; expert++)
-        if (board->replicas[expert] == 0)
-            epf_heap_push(&missing, -board->load[expert], expert);
+    repair state = {.plan = plan, .level = 0};
+    epf_heap missing = {plan->scratch.by_expert, 0};
+    for (int32_t expert = 0; expert < plan->experts; expert++)
+        if (plan->replicas[expert] == 0)
+            epf_heap_push(&missing, -plan->load[expert], expert);
     while (missing.count > 0)
         restore_expert(&state, epf_heap_pop(&missing).id);
-    for (int32_t slot = 0; slot < board->slots; slot++)
-        if (board->slot_expert[slot] == EPF_NO_EXPERT)
+    for (int32_t slot = 0; slot < plan->slots; slot++)
+        if (plan->slot_expert[slot] == EPF_NO_EXPERT)
             refill(&state, slot);
 }

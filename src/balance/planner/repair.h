@@ -1,14 +1,14 @@
 // Planning from the previous plan, with few moves.
-#ifndef EPF_PLANNER_REPAIR_H
-#define EPF_PLANNER_REPAIR_H
+#ifndef EPF_BALANCE_PLANNER_REPAIR_H
+#define EPF_BALANCE_PLANNER_REPAIR_H
 
-#include "balance/planner/board.h"
+#include "balance/planner/placement.h"
 
 // Loads the previous plan and makes the moves that the constraint in force leaves no choice about:
 // afterwards every expert is in its zone and nowhere else, and no slot is empty.
-void epf_repair_begin(epf_board *board);
+void epf_repair_begin(epf_placement *plan);
 
-// Lightens the heaviest rank towards `bound` while `board->moved` stays within `max_moved`.
-void epf_repair_improve(epf_board *board, int32_t max_moved, double bound);
+// Lightens the heaviest rank towards `bound` while `plan->moved` stays within `max_moved`.
+void epf_repair_improve(epf_placement *plan, int32_t max_moved, double bound);
 
 #endif

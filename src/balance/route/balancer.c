@@ -83,7 +83,7 @@ static size_t lay_out(epf_balancer *balancer) {
     memory->decayed_loads = take(block, &used, layers * experts * sizeof(double));
     memory->counts = take(block, &used, counts);
     memory->history = take(block, &used, (size_t)config->window * counts);
-    memory->turns = take(block, &used, counts);
+    memory->cursors = take(block, &used, counts);
     memory->pins = take(block, &used, counts);
     return used;
 }

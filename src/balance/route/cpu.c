@@ -8,11 +8,11 @@
 typedef uint64_t __attribute__((may_alias)) word;
 
 // What a call knows of an expert.
-typedef struct visit {
+typedef struct expert_state {
     int64_t token; // the latest that chose it
     int32_t slot;  // that token's
-    uint16_t turn;
-} visit;
+    uint16_t cursor;
+} expert_state;
 
 static epf_status open_cpu(epf_balancer *balancer, size_t bytes) {
     balancer->block = calloc(1, bytes);
@@ -44,38 +44,39 @@ static void count_ids(const epf_balancer_call *call, int64_t tokens) {
     }
 }
 
-static int32_t choose_slot(const epf_balancer_call *call, visit *visits, int64_t token,
+static int32_t choose_slot(const epf_balancer_call *call, expert_state *states, int64_t token,
                            int64_t id) {
     if (id < 0 || id >= call->experts)
         return epf_slot_of_other_id(call, id);
-    visit *seen = &visits[id];
+    expert_state *seen = &states[id];
     if (seen->token != token) {
         epf_replica_run run = call->runs[id];
-        uint16_t next = (uint16_t)(seen->turn + 1);
-        *seen = (visit){token, call->replicas[run.first + seen->turn], next < run.count ? next : 0};
+        uint16_t next = (uint16_t)(seen->cursor + 1);
+        *seen = (expert_state){token, call->replicas[run.first + seen->cursor],
+                               next < run.count ? next : 0};
     }
     return seen->slot;
 }
 
-static void choose_slots(const epf_balancer_call *call, int64_t real_tokens, visit *visits) {
-    if (call->turns)
-        memcpy(call->pin, call->turns, (size_t)call->experts * sizeof *call->pin);
+static void choose_slots(const epf_balancer_call *call, int64_t real_tokens, expert_state *states) {
+    if (call->cursors)
+        memcpy(call->pin, call->cursors, (size_t)call->experts * sizeof *call->pin);
     for (int expert = 0; expert < call->experts; expert++) {
-        uint32_t turn = call->pin[expert];
+        uint32_t cursor = call->pin[expert];
         uint32_t count = call->runs[expert].count;
-        visits[expert] =
-            (visit){.token = -1, .turn = (uint16_t)(turn < count ? turn : turn % count)};
+        states[expert] = (expert_state){
+            .token = -1, .cursor = (uint16_t)(cursor < count ? cursor : cursor % count)};
     }
     for (int64_t token = 0; token < call->tokens; token++) {
         for (int k = 0; k < call->topk; k++) {
             int64_t id = epf_load_id(call->ids, call->ids_dtype, token * call->ids_stride + k);
             epf_store_id(call->slots, call->ids_dtype, token * call->slots_stride + k,
-                         token < real_tokens ? choose_slot(call, visits, token, id)
+                         token < real_tokens ? choose_slot(call, states, token, id)
                                              : EPF_NO_EXPERT);
         }
     }
-    for (int expert = 0; call->turns && expert < call->experts; expert++)
-        call->turns[expert] = visits[expert].turn;
+    for (int expert = 0; call->cursors && expert < call->experts; expert++)
+        call->cursors[expert] = states[expert].cursor;
 }
 
 static epf_status route_cpu(const epf_balancer *balancer, const epf_gate_problem *gate,
@@ -142,7 +143,7 @@ static epf_status force_switch_cpu(const epf_balancer *balancer, epf_stream stre
 }
 
 const epf_balancer_backend epf_balancer_cpu = {
-    .scratch_bytes_per_expert = sizeof(visit),
+    .scratch_bytes_per_expert = sizeof(expert_state),
     .open = open_cpu,
     .close = close_cpu,
     .fetch = copy_words,

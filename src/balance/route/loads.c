@@ -10,13 +10,13 @@
 #define CHUNK 4096
 
 // What ranks tell each other first, so that none waits for a gather that another will not make.
-typedef struct intent {
+typedef struct load_request {
     int32_t layers, experts;
     int32_t arrays; // a bit for each one asked for
-} intent;
+} load_request;
 
-static epf_status require_same_intent(epf_meeting *meeting, epf_status status, intent mine) {
-    const intent *all = meeting->gathered;
+static epf_status require_same_request(epf_meeting *meeting, epf_status status, load_request mine) {
+    const load_request *all = meeting->gathered;
     EPF_TRY(epf_gather(meeting, status, &mine, sizeof mine));
     for (int rank = 0; rank < meeting->bootstrap.ranks; rank++)
         if (memcmp(&all[rank], &mine, sizeof mine) != 0)
@@ -65,8 +65,9 @@ epf_status epf_balancer_get_loads(epf_balancer *balancer, const epf_balancer_loa
     double *all = malloc((size_t)meeting.bootstrap.ranks * CHUNK * sizeof *all);
     epf_status status = all ? read_own(balancer, &ours, count)
                             : epf_system_failure("allocating room for all ranks' loads");
-    intent mine = {config->layers, config->experts, (ours.window ? 1 : 0) | (ours.decayed ? 2 : 0)};
-    status = require_same_intent(&meeting, status, mine);
+    load_request mine = {config->layers, config->experts,
+                         (ours.window ? 1 : 0) | (ours.decayed ? 2 : 0)};
+    status = require_same_request(&meeting, status, mine);
     if (status == EPF_OK && all)
         status = sum_over_ranks(&meeting, ours.window, count, all);
     if (status == EPF_OK && all)

@@ -22,7 +22,7 @@ static slot_range slots_around(const epf_balancer_config *config, int run) {
 }
 
 // An expert uses the replicas that have its highest value of this.
-static uint8_t nearness_of(const epf_balancer_config *config, int slot) {
+static uint8_t locality_of(const epf_balancer_config *config, int slot) {
     slot_range own = slots_around(config, 1);
     slot_range node = slots_around(config, config->ranks / config->nodes);
     return 1 + (config->preference >= EPF_PREFER_NODE && slot >= node.first && slot < node.end) +
@@ -43,12 +43,12 @@ static epf_status build_table(const epf_balancer_config *config, int layer, cons
             expert, layer, slot, config->experts);
         if (expert == EPF_NO_EXPERT)
             continue;
-        uint8_t nearness = nearness_of(config, slot);
-        if (nearness > nearest[expert]) {
-            nearest[expert] = nearness;
+        uint8_t locality = locality_of(config, slot);
+        if (locality > nearest[expert]) {
+            nearest[expert] = locality;
             runs[expert].count = 0;
         }
-        runs[expert].count += nearness == nearest[expert];
+        runs[expert].count += locality == nearest[expert];
     }
 
     // Each rank's list is rotated by its number, so that ranks start at different replicas.
@@ -62,7 +62,7 @@ static epf_status build_table(const epf_balancer_config *config, int layer, cons
     }
     for (int slot = 0; slot < config->slots; slot++) {
         int expert = plan[slot];
-        if (expert != EPF_NO_EXPERT && nearness_of(config, slot) == nearest[expert])
+        if (expert != EPF_NO_EXPERT && locality_of(config, slot) == nearest[expert])
             replicas[runs[expert].first + next[expert]++ % runs[expert].count] = (uint16_t)slot;
     }
     return EPF_OK;

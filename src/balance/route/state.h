@@ -40,7 +40,7 @@ typedef struct epf_balancer_memory {
     double *decayed_loads;
     uint32_t *counts;  // [layers][E]: of the current step
     uint32_t *history; // [window][layers][E]: a ring of the counted steps
-    uint32_t *turns;   // [layers][E]: the replica that an expert's next token takes, modulo its run
+    uint32_t *cursors; // [layers][E]: the replica that an expert's next token takes, modulo its run
     uint32_t *pins;    // [layers][E]: for calls that bring none
     void *scratch;     // the back end's own
 } epf_balancer_memory;
@@ -56,9 +56,9 @@ typedef struct epf_balancer_call {
     int64_t ids_stride, slots_stride;
     const epf_replica_run *runs;
     const uint16_t *replicas;
-    uint32_t *counts; // NULL in a repeat
-    uint32_t *turns;  // NULL in a repeat, and without `slots`
-    uint32_t *pin;    // gets `turns` as the call finds them; without `turns`, stands in for them
+    uint32_t *counts;  // NULL in a repeat
+    uint32_t *cursors; // NULL in a repeat, and without `slots`
+    uint32_t *pin; // gets `cursors` as the call finds them; without `cursors`, stands in for them
 } epf_balancer_call;
 
 // Only the step's work may call this. It can be negative.

@@ -51,7 +51,7 @@ static epf_status route_checked(const epf_balancer *balancer, const epf_gate_pro
         .runs = runs,
         .replicas = (const void *)(runs + memory->experts),
         .counts = args->repeat ? NULL : memory->counts + row,
-        .turns = args->repeat || !args->slots ? NULL : memory->turns + row,
+        .cursors = args->repeat || !args->slots ? NULL : memory->cursors + row,
         .pin = args->pin ? (uint32_t *)args->pin : memory->pins + row,
     };
     return balancer->backend->route(balancer, gate, &call, stream);

@@ -7,8 +7,8 @@ constexpr int THREADS = 256;
 constexpr int MOST_BLOCKS = 2048;
 
 static __global__ void __launch_bounds__(THREADS)
-    handle_mail(const __grid_constant__ epf_mail mail) {
-    epf_mail_end_step(&mail, threadIdx.x, THREADS);
+    control_end_step(const __grid_constant__ epf_control_plane plane) {
+    epf_control_end_step(&plane, threadIdx.x, THREADS);
 }
 
 EPF_DEVICE uint16_t add_halves(uint32_t a, uint32_t b, epf_dtype dtype) {
@@ -32,10 +32,10 @@ static __global__ void __launch_bounds__(THREADS)
     }
 }
 
-epf_status epf_mail_end_step_cuda(const epf_mail *mail, epf_stream stream) {
-    void *parameters[] = {(void *)mail};
-    return epf_cuda_status(cudaLaunchKernel((const void *)handle_mail, 1, THREADS, parameters, 0,
-                                            (cudaStream_t)stream),
+epf_status epf_control_end_step_cuda(const epf_control_plane *plane, epf_stream stream) {
+    void *parameters[] = {(void *)plane};
+    return epf_cuda_status(cudaLaunchKernel((const void *)control_end_step, 1, THREADS, parameters,
+                                            0, (cudaStream_t)stream),
                            "launching the end of a step");
 }
 
@@ -48,9 +48,9 @@ epf_status epf_add_cuda(void *to, const void *from, int64_t elements, epf_dtype 
         "launching a sum of replicas");
 }
 
-epf_status epf_live_cuda_preload(void) {
+epf_status epf_migrate_cuda_preload(void) {
     cudaFuncAttributes attributes;
-    EPF_CUDA_TRY(cudaFuncGetAttributes(&attributes, (const void *)handle_mail));
+    EPF_CUDA_TRY(cudaFuncGetAttributes(&attributes, (const void *)control_end_step));
     EPF_CUDA_TRY(cudaFuncGetAttributes(&attributes, (const void *)add));
     return EPF_OK;
 }

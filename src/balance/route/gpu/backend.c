@@ -37,7 +37,7 @@ static epf_status allocate(epf_balancer *balancer, size_t bytes) {
     EPF_CUDA_TRY(cudaMalloc(&balancer->block, bytes));
     EPF_CUDA_TRY(cudaMemsetAsync(balancer->block, 0, bytes, stream));
     EPF_CUDA_TRY(
-        cudaMemsetAsync(balancer->block, 0xff, EPF_MAILBOX_WORDS * sizeof(int32_t), stream));
+        cudaMemsetAsync(balancer->block, 0xff, EPF_MAX_POSTED_IDS * sizeof(int32_t), stream));
     EPF_CUDA_TRY(cudaStreamSynchronize(stream));
     EPF_TRY(epf_route_cuda_preload());
     EPF_TRY(epf_gate_and_route_cuda_preload());
@@ -130,7 +130,7 @@ static epf_status force_switch_cuda(const epf_balancer *balancer, epf_stream str
 }
 
 const epf_balancer_backend epf_balancer_cuda = {
-    .scratch_bytes = EPF_MAILBOX_WORDS * sizeof(int32_t),
+    .scratch_bytes = EPF_MAX_POSTED_IDS * sizeof(int32_t),
     .scratch_bytes_per_expert = EPF_ROUTE_MAX_BLOCKS * sizeof(uint32_t),
     .open = open_cuda,
     .close = close_cuda,

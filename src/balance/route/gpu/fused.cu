@@ -10,7 +10,7 @@
 #include "gate/gpu/variants.cuh"
 
 // Beyond this, kernels that spread the tiles over blocks are quicker.
-constexpr int MOST_TILES = EPF_MAILBOX_WORDS / MOST_THREADS;
+constexpr int MOST_TILES = EPF_MAX_POSTED_IDS / MOST_THREADS;
 
 // Wider rows need more registers than a full block leaves a thread.
 EPF_INLINE constexpr int most_threads(int per_lane) {
@@ -18,11 +18,11 @@ EPF_INLINE constexpr int most_threads(int per_lane) {
 }
 
 EPF_DEVICE void route_posted_ids(const epf_balancer_call &call, const tiling &tile,
-                                 int32_t *mailbox) {
-    cursor at = open_cursor(call, tile, 0, (int)call.tokens);
+                                 int32_t *posted_ids) {
+    thread_choice at = first_choice(call, tile, 0, (int)call.tokens);
     block_tables tables =
-        open_tables(call, call.turns ? call.turns : call.pin, call.turns ? call.pin : NULL);
-    int32_t *word = mailbox + threadIdx.x;
+        open_tables(call, call.cursors ? call.cursors : call.pin, call.cursors ? call.pin : NULL);
+    int32_t *word = posted_ids + threadIdx.x;
     for (int ahead = -1; at.tokens > 0; at = next_tile(at, tile)) {
         int id = ahead;
         __syncthreads();
@@ -36,7 +36,7 @@ EPF_DEVICE void route_posted_ids(const epf_balancer_call &call, const tiling &ti
         word += tile.tokens * call.topk;
         if (at.token + tile.tokens < at.tokens)
             ahead = poll_word(word);
-        route_tile(call, tile, tables, at, id, call.turns);
+        route_tile(call, tile, tables, at, id, call.cursors);
     }
 }
 
@@ -44,11 +44,11 @@ template <int N, row_format FORMAT, rule_kind RULE>
 static __global__ void __launch_bounds__(most_threads(N), 1)
     gate_and_route(const __grid_constant__ epf_gate_problem problem, int group_shift,
                    const __grid_constant__ epf_balancer_call call,
-                   const __grid_constant__ tiling tile, int32_t *mailbox) {
+                   const __grid_constant__ tiling tile, int32_t *posted_ids) {
     if (blockIdx.x == gridDim.x - 1)
-        route_posted_ids(call, tile, mailbox);
+        route_posted_ids(call, tile, posted_ids);
     else if (warp_ballot(warp_id() < WARPS_PER_BLOCK))
-        gate_rows<N, FORMAT, RULE, true>(problem, group_shift, {0, (int)call.tokens}, mailbox);
+        gate_rows<N, FORMAT, RULE, true>(problem, group_shift, {0, (int)call.tokens}, posted_ids);
 }
 
 // Rows that are not in aligned quads are rare enough to take two kernels.

@@ -9,7 +9,7 @@ EPF_BEGIN_C
 
 // The scratch memory is a mailbox for the fused kernel's ids, in which every word is -1 between
 // launches, and then a row of E turns for each block of a large batch.
-#define EPF_MAILBOX_WORDS 4096
+#define EPF_MAX_POSTED_IDS 4096
 #define EPF_ROUTE_MAX_BLOCKS 128
 
 epf_status epf_route_cuda(const epf_balancer_call *call, void *scratch, epf_stream stream);

@@ -14,36 +14,39 @@ enum route_pass {
     SECOND
 };
 
-// Adds the moves of the spans before this block's to its turns. `teams` threads share an expert.
-EPF_DEVICE void skip_earlier_spans(int experts, const block_tables &tables, const uint32_t *moves) {
-    int teams = max(1u, blockDim.x / experts);
+// Adds the moves of the spans before this block's to its turns. `threads_each` threads share an
+// expert.
+EPF_DEVICE void skip_earlier_spans(int experts, const block_tables &tables,
+                                   const uint32_t *advances) {
+    int threads_each = max(1u, blockDim.x / experts);
     __syncthreads();
 #pragma unroll 1
-    for (int at = threadIdx.x; at < teams * experts; at += blockDim.x) {
+    for (int at = threadIdx.x; at < threads_each * experts; at += blockDim.x) {
         int expert = small_remainder(at, experts);
         if (tables.runs[expert].count == 1)
             continue;
         constexpr int IN_FLIGHT = 16;
         int end = blockIdx.x * experts;
         unsigned sum = 0;
-        for (int first = at; first < end; first += IN_FLIGHT * teams * experts) {
+        for (int first = at; first < end; first += IN_FLIGHT * threads_each * experts) {
 #pragma unroll
-            for (int load = 0, move = first; load < IN_FLIGHT; load++, move += teams * experts)
-                sum += move < end ? __ldg(moves + move) : 0;
+            for (int load = 0, from = first; load < IN_FLIGHT;
+                 load++, from += threads_each * experts)
+                sum += from < end ? __ldg(advances + from) : 0;
         }
         atomicAdd(&tables.maps[expert].x, sum);
     }
     __syncthreads();
 #pragma unroll 1
     for (int expert = threadIdx.x; expert < experts; expert += blockDim.x) {
-        tables.turns[expert] = (uint16_t)small_remainder(
-            tables.turns[expert] + tables.maps[expert].x, tables.runs[expert].count);
+        tables.cursors[expert] = (uint16_t)small_remainder(
+            tables.cursors[expert] + tables.maps[expert].x, tables.runs[expert].count);
         tables.maps[expert].x = 0;
     }
 }
 
 // Both words of an id, which are not looked at until its tile, so that nothing waits for them.
-EPF_DEVICE int2 load_id(const epf_balancer_call &call, cursor at) {
+EPF_DEVICE int2 load_id(const epf_balancer_call &call, thread_choice at) {
     int2 words = {};
     if (at.token < at.tokens)
         words.x = *(const int *)at.id;
@@ -60,28 +63,28 @@ EPF_DEVICE int narrow_id(const epf_balancer_call &call, int2 words) {
 template <route_pass PASS>
 static __global__ void __launch_bounds__(MOST_THREADS, 1)
     route_spans(const __grid_constant__ epf_balancer_call call, const __grid_constant__ tiling tile,
-                int span, uint32_t *moves) {
+                int span, uint32_t *advances) {
     int64_t first = (int64_t)blockIdx.x * span;
-    cursor at = open_cursor(call, tile, first, (int)epf_min(span, call.tokens - first));
+    thread_choice at = first_choice(call, tile, first, (int)epf_min(span, call.tokens - first));
     int2 ahead = load_id(call, at);
 
     block_tables tables;
-    uint32_t *final_turns = call.turns;
+    uint32_t *final_cursors = call.cursors;
     if (PASS == WHOLE) {
-        tables =
-            open_tables(call, call.turns ? call.turns : call.pin, call.turns ? call.pin : NULL);
+        tables = open_tables(call, call.cursors ? call.cursors : call.pin,
+                             call.cursors ? call.pin : NULL);
     } else if (PASS == FIRST) {
         // The second kernel's last block changes the turns, so all of its blocks start from the
         // pin.
-        for (int expert = threadIdx.x; blockIdx.x == 0 && call.turns && expert < call.experts;
+        for (int expert = threadIdx.x; blockIdx.x == 0 && call.cursors && expert < call.experts;
              expert += blockDim.x)
-            call.pin[expert] = call.turns[expert];
+            call.pin[expert] = call.cursors[expert];
         tables = open_tables(call, NULL, NULL);
-        final_turns = moves + blockIdx.x * call.experts;
+        final_cursors = advances + blockIdx.x * call.experts;
     } else {
         tables = open_tables(call, call.pin, NULL);
-        skip_earlier_spans(call.experts, tables, moves);
-        final_turns = blockIdx.x == gridDim.x - 1 ? call.turns : NULL;
+        skip_earlier_spans(call.experts, tables, advances);
+        final_cursors = blockIdx.x == gridDim.x - 1 ? call.cursors : NULL;
     }
 
     for (;; at = next_tile(at, tile)) {
@@ -90,7 +93,7 @@ static __global__ void __launch_bounds__(MOST_THREADS, 1)
         if (more)
             ahead = load_id(call, next_tile(at, tile));
         __syncthreads();
-        route_tile(call, tile, tables, at, id, final_turns);
+        route_tile(call, tile, tables, at, id, final_cursors);
         if (!more)
             return;
     }
@@ -106,8 +109,8 @@ static epf_status launch_pass(route_pass pass, epf_balancer_call call, tiling ti
         call.slots = NULL;
     if (pass == SECOND)
         call.counts = NULL;
-    uint32_t *moves = (uint32_t *)scratch + EPF_MAILBOX_WORDS;
-    void *parameters[] = {&call, &tile, &span, &moves};
+    uint32_t *advances = (uint32_t *)scratch + EPF_MAX_POSTED_IDS;
+    void *parameters[] = {&call, &tile, &span, &advances};
     return epf_cuda_status(cudaLaunchKernel(kernels[pass], (unsigned)epf_div_up(call.tokens, span),
                                             tile.threads, parameters,
                                             block_tables_bytes(call.experts, call.slot_count),

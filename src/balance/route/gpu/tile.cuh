@@ -38,7 +38,7 @@ static tiling tiling_of(const epf_balancer_call *call, int least_threads, int mo
 struct block_tables {
     uint4 *maps;
     epf_replica_run *runs;
-    uint16_t *turns;
+    uint16_t *cursors;
     uint16_t *replicas;
 };
 
@@ -52,20 +52,20 @@ EPF_DEVICE block_tables open_tables(const epf_balancer_call &call, const uint32_
                                     uint32_t *pin) {
     extern __shared__ uint4 shared_maps[];
     epf_replica_run *runs = (epf_replica_run *)(shared_maps + call.experts);
-    uint16_t *turns = (uint16_t *)(runs + call.experts);
-    block_tables tables = {shared_maps, runs, turns, turns + call.experts};
+    uint16_t *cursors = (uint16_t *)(runs + call.experts);
+    block_tables tables = {shared_maps, runs, cursors, cursors + call.experts};
     int at = threadIdx.x;
 #pragma unroll 1
     for (; at < call.experts; at += blockDim.x) {
-        uint32_t turn = start ? start[at] : 0;
+        uint32_t cursor = start ? start[at] : 0;
         epf_replica_run run = call.runs[at];
         uint16_t replica = call.replicas[at]; // here, so that it shares their trip to memory
         tables.maps[at] = {};
         tables.runs[at] = run;
-        tables.turns[at] = (uint16_t)turn;
+        tables.cursors[at] = (uint16_t)cursor;
         tables.replicas[at] = replica;
         if (pin)
-            pin[at] = turn;
+            pin[at] = cursor;
     }
 #pragma unroll 1
     for (; at < call.slot_count; at += blockDim.x)
@@ -79,7 +79,7 @@ EPF_DEVICE unsigned small_remainder(unsigned value, unsigned divisor) {
 }
 
 // A thread's choice, which moves on by a tile at a time through its block's span of tokens.
-struct cursor {
+struct thread_choice {
     int token;       // within the tile; beyond any span, for a thread without a choice
     int tokens;      // from the tile's start to the span's end
     int real_tokens; // the same, without padding
@@ -87,8 +87,8 @@ struct cursor {
     char *slot;
 };
 
-EPF_DEVICE cursor open_cursor(const epf_balancer_call &call, const tiling &tile, int64_t first,
-                              int tokens) {
+EPF_DEVICE thread_choice first_choice(const epf_balancer_call &call, const tiling &tile,
+                                      int64_t first, int tokens) {
     int token = threadIdx.x * tile.reciprocal >> RECIPROCAL_BITS;
     int column_bytes = (threadIdx.x - token * call.topk) * tile.id_bytes;
     return {token < tile.tokens ? token : INT32_MAX / 2, tokens,
@@ -97,7 +97,7 @@ EPF_DEVICE cursor open_cursor(const epf_balancer_call &call, const tiling &tile,
             (char *)call.slots + (first + token) * tile.slots_row_bytes + column_bytes};
 }
 
-EPF_DEVICE cursor next_tile(cursor at, const tiling &tile) {
+EPF_DEVICE thread_choice next_tile(thread_choice at, const tiling &tile) {
     return {at.token, at.tokens - tile.tokens, at.real_tokens - tile.tokens,
             at.id + tile.tokens * tile.ids_row_bytes, at.slot + tile.tokens * tile.slots_row_bytes};
 }
@@ -108,18 +108,19 @@ EPF_DEVICE unsigned bits_below(unsigned word, int bit) {
 
 EPF_DEVICE int slot_of_expert(const block_tables &tables, int expert, int token) {
     epf_replica_run run = tables.runs[expert];
-    unsigned turn = tables.turns[expert];
+    unsigned cursor = tables.cursors[expert];
     // Lanes that need no map all read the same one, which spares the banks.
     uint4 map = tables.maps[run.count > 1 ? expert : 0];
-    turn += bits_below(map.x, token) + bits_below(map.y, token - 32) +
-            bits_below(map.z, token - 64) + bits_below(map.w, token - 96);
-    return tables.replicas[run.first + small_remainder(turn, run.count)];
+    cursor += bits_below(map.x, token) + bits_below(map.y, token - 32) +
+              bits_below(map.z, token - 64) + bits_below(map.w, token - 96);
+    return tables.replicas[run.first + small_remainder(cursor, run.count)];
 }
 
 // The whole block calls this, with a barrier since it last wrote the tables. After the span's last
-// tile the turns go to `final_turns`, if there is one.
+// tile the turns go to `final_cursors`, if there is one.
 EPF_DEVICE void route_tile(const epf_balancer_call &call, const tiling &tile,
-                           const block_tables &tables, cursor at, int id, uint32_t *final_turns) {
+                           const block_tables &tables, thread_choice at, int id,
+                           uint32_t *final_cursors) {
     id = at.token < at.real_tokens ? id : EPF_NO_EXPERT;
     bool is_expert = (unsigned)id < (unsigned)call.experts;
     unsigned bit = 1u << (at.token & (WARP - 1));
@@ -142,13 +143,14 @@ EPF_DEVICE void route_tile(const epf_balancer_call &call, const tiling &tile,
     for (int expert = threadIdx.x; expert < call.experts; expert += blockDim.x) {
         uint4 map = tables.maps[expert];
         unsigned tokens = __popc(map.x) + __popc(map.y) + __popc(map.z) + __popc(map.w);
-        unsigned turn = small_remainder(tables.turns[expert] + tokens, tables.runs[expert].count);
+        unsigned cursor =
+            small_remainder(tables.cursors[expert] + tokens, tables.runs[expert].count);
         if (call.counts)
             atomicAdd(&call.counts[expert], tokens);
-        if (last && final_turns)
-            final_turns[expert] = turn;
+        if (last && final_cursors)
+            final_cursors[expert] = cursor;
         if (!last) {
-            tables.turns[expert] = (uint16_t)turn;
+            tables.cursors[expert] = (uint16_t)cursor;
             tables.maps[expert] = {};
         }
     }

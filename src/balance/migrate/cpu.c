@@ -1,33 +1,35 @@
 // A rebalancer on the CPU.
-#include "balance/migrate/platform.h"
+#include "balance/migrate/backend.h"
 #include "core/dtype.h"
 
 #include <stdlib.h>
 
-static epf_status end_step(const epf_live_device *device, const epf_mail *mail, epf_stream stream) {
+static epf_status end_step(const epf_migrate_device *device, const epf_control_plane *plane,
+                           epf_stream stream) {
     (void)device, (void)stream;
-    epf_mail_end_step(mail, 0, 1);
+    epf_control_end_step(plane, 0, 1);
     return EPF_OK;
 }
 
-static epf_status enter(const epf_live_device *device, epf_live_visit *visit) {
-    (void)device, (void)visit;
+static epf_status enter(const epf_migrate_device *device, epf_saved_context *saved) {
+    (void)device, (void)saved;
     return EPF_OK;
 }
 
-static void leave(const epf_live_device *device, const epf_live_visit *visit) {
-    (void)device, (void)visit;
+static void leave(const epf_migrate_device *device, const epf_saved_context *saved) {
+    (void)device, (void)saved;
 }
 
-static epf_status open_host(epf_live_device *device, size_t box_bytes) {
-    device->box = device->mail.box = calloc(1, box_bytes);
-    device->mail.desk = calloc(1, sizeof(epf_desk));
-    return device->box && device->mail.desk ? EPF_OK : epf_system_failure("allocating a mailbox");
+static epf_status open_cpu(epf_migrate_device *device, size_t shared_bytes) {
+    device->shared = device->plane.shared = calloc(1, shared_bytes);
+    device->plane.state = calloc(1, sizeof(epf_control_state));
+    return device->shared && device->plane.state ? EPF_OK
+                                                 : epf_system_failure("allocating a mailbox");
 }
 
-static void close_host(epf_live_device *device) {
-    free(device->box);
-    free(device->mail.desk);
+static void close_cpu(epf_migrate_device *device) {
+    free(device->shared);
+    free(device->plane.state);
 }
 
 static epf_status wait_for_stream(epf_stream stream, const char *call) {
@@ -35,7 +37,7 @@ static epf_status wait_for_stream(epf_stream stream, const char *call) {
     return EPF_OK;
 }
 
-static epf_status copy(const epf_live_device *device, void *to, const void *from, size_t bytes) {
+static epf_status copy(const epf_migrate_device *device, void *to, const void *from, size_t bytes) {
     (void)device;
     memcpy(to, from, bytes);
     return EPF_OK;
@@ -49,7 +51,7 @@ static inline __attribute__((always_inline)) void add_as(void *to, const void *f
                         epf_load_float(to, dtype, at) + epf_load_float(from, dtype, at));
 }
 
-static epf_status add(const epf_live_device *device, void *to, const void *from, size_t bytes,
+static epf_status add(const epf_migrate_device *device, void *to, const void *from, size_t bytes,
                       epf_dtype dtype) {
     (void)device;
     if (dtype == EPF_FLOAT32)
@@ -61,13 +63,13 @@ static epf_status add(const epf_live_device *device, void *to, const void *from,
     return EPF_OK;
 }
 
-const epf_live_platform epf_live_host = {
+const epf_migrate_backend epf_migrate_cpu = {
     .memory = &epf_host_memory,
     .end_step = end_step,
     .enter = enter,
     .leave = leave,
-    .open = open_host,
-    .close = close_host,
+    .open = open_cpu,
+    .close = close_cpu,
     .wait = wait_for_stream,
     .copy = copy,
     .upload = copy,

@@ -12,20 +12,20 @@
         pthread_mutex_unlock(&(self)->lock);                                                       \
     } while (0)
 
-epf_status epf_check_targets(const epf_floor *floor, int32_t layers, const int32_t *targets,
+epf_status epf_check_targets(const epf_slot_layout *layout, int32_t layers, const int32_t *targets,
                              const char *name) {
-    for (int32_t layer = 0; layer < layers; layer++, targets += floor->serving) {
+    for (int32_t layer = 0; layer < layers; layer++, targets += layout->serving) {
         bool held[EPF_MAX_EXPERTS] = {0};
-        for (int slot = 0, rank = 0; slot < floor->serving; slot++) {
-            while (slot >= epf_first_serving(floor, rank + 1))
+        for (int slot = 0, rank = 0; slot < layout->serving; slot++) {
+            while (slot >= epf_first_serving(layout, rank + 1))
                 rank++;
-            EPF_REQUIRE(targets[slot] >= EPF_NO_EXPERT && targets[slot] < floor->experts,
+            EPF_REQUIRE(targets[slot] >= EPF_NO_EXPERT && targets[slot] < layout->experts,
                         "%s is %d in layer %d, slot %d; it must be -1 or one of the %d experts",
-                        name, targets[slot], layer, slot, floor->experts);
-            if (targets[slot] != EPF_NO_EXPERT && !floor->dead[rank])
+                        name, targets[slot], layer, slot, layout->experts);
+            if (targets[slot] != EPF_NO_EXPERT && !layout->dead[rank])
                 held[targets[slot]] = true;
         }
-        for (int expert = 0; expert < floor->experts; expert++)
+        for (int expert = 0; expert < layout->experts; expert++)
             EPF_REQUIRE(held[expert],
                         "%s gives expert %d no slot on a live rank in layer %d; each needs one",
                         name, expert, layer);
@@ -35,16 +35,16 @@ epf_status epf_check_targets(const epf_floor *floor, int32_t layers, const int32
 
 epf_status epf_rebalancer_get_info(const epf_rebalancer *rebalancer, epf_rebalancer_info *info) {
     EPF_REQUIRE(rebalancer, "rebalancer is NULL");
-    const epf_floor *floor = &rebalancer->floor;
-    int first = epf_first_slot(floor, rebalancer->rank);
+    const epf_slot_layout *layout = &rebalancer->layout;
+    int first = epf_first_slot(layout, rebalancer->rank);
     epf_rebalancer_info ours = {
         .size = sizeof ours,
         .balancer = rebalancer->balancer,
-        .slots = floor->slots,
+        .slots = layout->slots,
         .first_slot = first,
-        .local_slots = epf_first_slot(floor, rebalancer->rank + 1) - first,
+        .local_slots = epf_first_slot(layout, rebalancer->rank + 1) - first,
         .report_count = EPF_REPORT_WORDS,
-        .report = (const int32_t *)&rebalancer->device.mail.desk->report,
+        .report = (const int32_t *)&rebalancer->device.plane.state->report,
     };
     return epf_write_struct(info, &ours, sizeof ours, "epf_rebalancer_info");
 }
@@ -52,13 +52,14 @@ epf_status epf_rebalancer_get_info(const epf_rebalancer *rebalancer, epf_rebalan
 epf_status epf_rebalancer_get_plan(epf_rebalancer *rebalancer, int32_t *slot_to_expert) {
     EPF_REQUIRE(rebalancer, "rebalancer is NULL");
     EPF_REQUIRE(slot_to_expert, "slot_to_expert is NULL; it must hold [layers, slots]");
-    const epf_batch *batch = &rebalancer->batch;
-    size_t slots = (size_t)rebalancer->floor.slots;
+    const epf_layer_batch *batch = &rebalancer->batch;
+    size_t slots = (size_t)rebalancer->layout.slots;
     pthread_mutex_lock(&rebalancer->lock);
     memcpy(slot_to_expert, rebalancer->placement,
            (size_t)rebalancer->layers * slots * sizeof *slot_to_expert);
     // The thread may not have woken since the switch.
-    if (rebalancer->vote && epf_mail_acquire(&rebalancer->device.box->switched) == rebalancer->vote)
+    if (rebalancer->vote &&
+        epf_control_acquire(&rebalancer->device.shared->switched) == rebalancer->vote)
         memcpy(slot_to_expert + (size_t)batch->first_layer * slots, batch->next,
                (size_t)batch->layers * slots * sizeof *slot_to_expert);
     pthread_mutex_unlock(&rebalancer->lock);
@@ -73,15 +74,15 @@ epf_status epf_rebalancer_get_moves(epf_rebalancer *rebalancer, const epf_move *
                 "the rebalancer moves the weights itself, since its source is not the caller");
     pthread_mutex_lock(&rebalancer->lock);
     *moves = rebalancer->batch.moves;
-    *count = rebalancer->handover == EPF_HANDOVER_OPEN ? rebalancer->batch.move_count : 0;
+    *count = rebalancer->caller_copy == EPF_CALLER_COPY_OPEN ? rebalancer->batch.move_count : 0;
     pthread_mutex_unlock(&rebalancer->lock);
     return EPF_OK;
 }
 
 static epf_status finish_moves(epf_rebalancer *self, bool succeeded) {
-    EPF_REQUIRE(self->handover == EPF_HANDOVER_OPEN,
+    EPF_REQUIRE(self->caller_copy == EPF_CALLER_COPY_OPEN,
                 "no round waits for the caller; epf_rebalancer_get_moves tells when one does");
-    self->handover = succeeded ? EPF_HANDOVER_DONE : EPF_HANDOVER_FAILED;
+    self->caller_copy = succeeded ? EPF_CALLER_COPY_DONE : EPF_CALLER_COPY_FAILED;
     return EPF_OK;
 }
 
@@ -93,15 +94,15 @@ epf_status epf_rebalancer_finish_moves(epf_rebalancer *rebalancer, bool succeede
 }
 
 static epf_status install(epf_rebalancer *self, const int32_t *targets) {
-    epf_orders *orders = &self->orders;
-    EPF_REQUIRE(orders->installs_asked <= orders->installs_ended,
+    epf_requests *requests = &self->requests;
+    EPF_REQUIRE(requests->installs_asked <= requests->installs_ended,
                 "an install is pending; it must end first, which epf_rebalancer_get_state tells");
-    epf_floor floor = self->floor;
-    floor.dead = orders->dead;
-    EPF_TRY(epf_check_targets(&floor, self->layers, targets, "slot_to_expert"));
-    memcpy(orders->install, targets,
-           (size_t)self->layers * (size_t)floor.serving * sizeof *targets);
-    orders->installs_asked++;
+    epf_slot_layout layout = self->layout;
+    layout.dead = requests->dead;
+    EPF_TRY(epf_check_targets(&layout, self->layers, targets, "slot_to_expert"));
+    memcpy(requests->install, targets,
+           (size_t)self->layers * (size_t)layout.serving * sizeof *targets);
+    requests->installs_asked++;
     return EPF_OK;
 }
 
@@ -114,24 +115,24 @@ epf_status epf_rebalancer_install(epf_rebalancer *rebalancer, const int32_t *slo
 }
 
 static epf_status drop_ranks(epf_rebalancer *self, const bool *dead) {
-    const epf_floor *floor = &self->floor;
-    epf_orders *orders = &self->orders;
+    const epf_slot_layout *layout = &self->layout;
+    epf_requests *requests = &self->requests;
     EPF_REQUIRE(!dead[self->rank], "dead_ranks names this rank, %d; it must not", self->rank);
     int live_slots = 0;
-    for (int rank = 0; rank < floor->ranks; rank++)
-        if (!dead[rank] && !orders->dead[rank])
-            live_slots += epf_first_serving(floor, rank + 1) - epf_first_serving(floor, rank);
-    EPF_REQUIRE(live_slots >= floor->experts,
+    for (int rank = 0; rank < layout->ranks; rank++)
+        if (!dead[rank] && !requests->dead[rank])
+            live_slots += epf_first_serving(layout, rank + 1) - epf_first_serving(layout, rank);
+    EPF_REQUIRE(live_slots >= layout->experts,
                 "dead_ranks leaves %d slots to serve from; the %d experts need one each",
-                live_slots, floor->experts);
-    for (int rank = 0; rank < floor->ranks; rank++) {
-        if (!dead[rank] || orders->dead[rank])
+                live_slots, layout->experts);
+    for (int rank = 0; rank < layout->ranks; rank++) {
+        if (!dead[rank] || requests->dead[rank])
             continue;
-        orders->dead[rank] = orders->repairing = true;
-        orders->deaths++;
-        orders->next_sweep = 0;
-        uint64_t *word = &self->device.box->dead[rank / 64];
-        epf_mail_release(word, *word | UINT64_C(1) << rank % 64);
+        requests->dead[rank] = requests->repairing = true;
+        requests->dead_count++;
+        requests->next_sweep = 0;
+        uint64_t *word = &self->device.shared->dead[rank / 64];
+        epf_control_release(word, *word | UINT64_C(1) << rank % 64);
     }
     return EPF_OK;
 }
@@ -146,13 +147,14 @@ epf_status epf_rebalancer_drop_ranks(epf_rebalancer *rebalancer, const bool *dea
 
 epf_status epf_rebalancer_get_state(epf_rebalancer *rebalancer, epf_rebalancer_state *state) {
     EPF_REQUIRE(rebalancer, "rebalancer is NULL");
-    const epf_mailbox *box = rebalancer->device.box;
+    const epf_control_shared *shared = rebalancer->device.shared;
     pthread_mutex_lock(&rebalancer->lock);
     epf_rebalancer_state ours = rebalancer->state;
-    ours.install_pending = rebalancer->orders.installs_asked > rebalancer->orders.installs_ended;
+    ours.install_pending =
+        rebalancer->requests.installs_asked > rebalancer->requests.installs_ended;
     pthread_mutex_unlock(&rebalancer->lock);
-    ours.steps = (int64_t)epf_mail_acquire(&box->steps);
-    ours.reported_steps = (int64_t)epf_mail_acquire(&box->reported_steps);
+    ours.steps = (int64_t)epf_control_acquire(&shared->steps);
+    ours.reported_steps = (int64_t)epf_control_acquire(&shared->reported_steps);
     return epf_write_struct(state, &ours, sizeof ours, "epf_rebalancer_state");
 }
 
@@ -161,7 +163,7 @@ epf_status epf_rebalancer_check(epf_rebalancer *rebalancer) {
     pthread_mutex_lock(&rebalancer->lock);
     epf_status status = rebalancer->error;
     if (status != EPF_OK)
-        epf_set_message("%s", rebalancer->message);
+        epf_set_message("%s", rebalancer->error_text);
     rebalancer->error = EPF_OK;
     pthread_mutex_unlock(&rebalancer->lock);
     return status;
