@@ -91,7 +91,7 @@ static PyObject *rebalancer_create(PyObject *module, PyObject *const *objects, P
                   shape.layers, shape.slots + (int64_t)bootstrap.ranks * config.staging_slots)
             .data;
 
-    // A rank with bad arguments still meets the others, with a config that makes them all fail.
+    // A rank with bad arguments still joins the collective, with a config that makes them all fail.
     epy_exception reason = epy_set_aside();
     epf_rebalancer *made = NULL;
     PyThreadState *thread = PyEval_SaveThread();

@@ -155,7 +155,7 @@ static void random_call(balancer_rig *rig, int64_t most_tokens, uint64_t *seed) 
         return;
     }
 
-    // With a pin, the routing can be repeated after another call has moved the turns.
+    // With a pin, the routing can be repeated after another call has moved the cursors.
     bool pinned = one_in(seed, 2);
     int32_t *pin = device_alloc(test_backend, (size_t)rig->config.experts * sizeof *pin);
     args.pin = pinned ? pin : NULL;

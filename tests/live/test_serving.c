@@ -114,7 +114,7 @@ static void weights_come_from_the_host_copy(void) {
     run_ranks((rank_run){.function = follow_from_the_host, .ranks = 3});
 }
 
-// Two layers' loads take two letters.
+// Two layers' loads take two messages.
 static void follow_with_groups(rank_context *self) {
     live_shape shape = small_shape();
     shape.balancer.experts = 192;
@@ -235,7 +235,7 @@ static void a_stop_at_any_step_leaves_a_sound_plan(void) {
     run_ranks((rank_run){.function = stop_and_start, .ranks = 3});
 }
 
-// Tiny pieces make a round last long.
+// Tiny chunks make a round last long.
 static live_model *step_into_a_long_round(rank_context *self) {
     live_shape shape = small_shape();
     shape.rebalancer.channel_bytes = 1024;

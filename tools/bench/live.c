@@ -34,7 +34,7 @@ typedef struct experiment {
 static void barrier(const epf_bootstrap *bootstrap) {
     char all[EPF_MAX_RANKS];
     if (bootstrap->allgather(bootstrap->context, "", all, 1) != 0)
-        bench_fail("the ranks failed to meet: %s", epf_last_error());
+        bench_fail("the ranks' barrier failed: %s", epf_last_error());
 }
 
 static epf_rebalancer_state state_of(const live_model *model) {

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 #define SCALES_BYTES 37
-// A prime, so that a piece that lands at the wrong offset shows.
+// A prime, so that a chunk that lands at the wrong offset shows.
 #define PERIOD_BYTES 4093
 // Between slots, so that strides are put to use.
 #define GAP_BYTES 256

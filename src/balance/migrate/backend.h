@@ -11,7 +11,7 @@ typedef struct epf_migrate_device {
     const epf_migrate_backend *backend;
     int32_t index;
     epf_control_plane plane;
-    epf_control_shared *shared; // at the host's address, with the inbox after it
+    epf_control_shared *shared; // at the host's address, with `plane.received` after it
     // CUDA only: the stream of all copies, and the pinned memory that the host copy passes through.
     epf_stream stream;
     void *bounce;

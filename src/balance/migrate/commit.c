@@ -24,7 +24,7 @@ static int32_t list_replicas(epf_rebalancer *self, int32_t first_layer) {
     return count;
 }
 
-// A job ends only once peers have taken its pieces, so the next may follow with no agreement.
+// A transfer ends only once peers have taken its chunks, so the next may follow with no agreement.
 static epf_status reduce_and_broadcast(epf_rebalancer *self) {
     epf_move *moves = self->batch.moves;
     for (int32_t first = 0; first < self->layers; first += self->config.layers_at_once) {

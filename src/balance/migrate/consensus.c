@@ -1,7 +1,7 @@
-// How the ranks' workers keep in step: by mail in the background, and by the bootstrap in a commit.
+// How the ranks' workers agree: over the control plane, or in a commit over the bootstrap.
 //
-// A death can leave workers at different points of a sweep. So each letter names its topic, and
-// workers whose letters differ in that all begin again.
+// A rank's death can leave workers at different points of a sweep. So each message has a header
+// with its tag, and workers whose headers differ all begin again.
 #include "balance/migrate/rebalancer.h"
 
 #include <string.h>
@@ -16,7 +16,7 @@ static bool is_acknowledged(const epf_rebalancer *self, int64_t number) {
     return epf_control_acquire(&self->device.shared->acknowledged) == (uint64_t)number;
 }
 
-// A posted letter cannot be taken back, so only a stop ends the wait for its delivery.
+// A posted message cannot be taken back, so only a stop ends the wait for its delivery.
 static epf_status exchange_messages(epf_rebalancer *self, uint32_t header, bool votes_to_switch,
                                     const char *mine, char *all, size_t bytes, size_t stride) {
     epf_control_shared *shared = self->device.shared;
@@ -70,7 +70,7 @@ typedef struct rank_status {
     uint64_t hash, last_chunk;
     int64_t status;
 } rank_status;
-_Static_assert(sizeof(rank_status) <= EPF_GATHERED_BYTES, "a verdict must fit the room for cards");
+_Static_assert(sizeof(rank_status) <= EPF_GATHERED_BYTES, "a status must fit `gathered`");
 
 // Gives this rank's own failure, or else names a peer that has one.
 static epf_status first_failure(const epf_rebalancer *self, epf_status own) {

@@ -1,12 +1,12 @@
-// An all-gather between the ranks' threads that rides on their steps, for both back ends.
+// An all-gather between the ranks' background threads, piggybacked on steps, for both back ends.
 //
-// A thread posts a numbered letter. The end of a step puts it into the rank's report, which the
+// A thread posts a numbered message. The end of a step puts it into the rank's report, which the
 // next steps' routing carries to all ranks. The step in which all reports hold that number delivers
-// the letters to every thread. All ranks see the same reports, so that is the same step everywhere,
-// and if the letters are votes for a switch of plans, it is the step after which all switch.
+// the messages to every thread. All ranks see the same reports, so it is the same step everywhere,
+// and if the messages are votes for a switch of plans, it is the step after which all switch.
 //
 // A rank whose routing failed sees no reports in that step, and catches up in the next. So a report
-// keeps its letter until it is *settled*: until all reports say that it has been delivered.
+// keeps its message until it is acknowledged: until all reports say that it has been delivered.
 #ifndef EPF_BALANCE_MIGRATE_CONTROL_PLANE_H
 #define EPF_BALANCE_MIGRATE_CONTROL_PLANE_H
 
@@ -27,7 +27,7 @@ typedef struct epf_control_message {
     uint32_t words[EPF_CONTROL_WORDS];
 } epf_control_message;
 
-// What the exchange carries. Letters are numbered from 1, modulo 2^32.
+// What the exchange carries. Messages are numbered from 1, modulo 2^32.
 typedef struct epf_step_report {
     uint32_t present; // 1; a routing that failed gives zeros
     uint32_t posted;
@@ -44,7 +44,7 @@ typedef struct epf_control_shared {
     uint64_t dead[EPF_MAX_RANKS / 64];
 
     // The end of a step writes the rest, and host threads acquire it. `delivered` is released after
-    // `received` and `switched`, which holds the latest letter that made a switch.
+    // `received` and `switched`, which holds the latest message that made a switch.
     uint64_t delivered, switched, acknowledged;
     uint64_t steps, counted_steps, reported_steps;
 } epf_control_shared;
@@ -62,7 +62,7 @@ typedef struct epf_control_plane {
     epf_control_shared *shared;
     epf_control_message *received; // [ranks], beside `shared`
     epf_control_state *state;
-    const epf_step_report *reports; // [ranks], or NULL: those of the step in hand
+    const epf_step_report *reports; // [ranks], or NULL: the current step's
     epf_balancer_control *balancer;
 } epf_control_plane;
 

@@ -24,7 +24,7 @@ static epf_status open_cpu(epf_migrate_device *device, size_t shared_bytes) {
     device->shared = device->plane.shared = calloc(1, shared_bytes);
     device->plane.state = calloc(1, sizeof(epf_control_state));
     return device->shared && device->plane.state ? EPF_OK
-                                                 : epf_system_failure("allocating a mailbox");
+                                                 : epf_system_failure("allocating a rebalancer");
 }
 
 static void close_cpu(epf_migrate_device *device) {

@@ -1,8 +1,8 @@
-// The courier over a network transport, of which it opens an instance of its own. All ranks cut a
-// consignment alike into *waves*, in which none sends or receives more pieces than it has trays,
-// and each wave is one shipment.
+// The weight channel over a network transport, of which it opens an instance of its own. All ranks
+// cut a transfer alike into batches, in which none sends or receives more chunks than it has
+// buffers. Each batch is one group of sends and receives.
 //
-// It does not run beside steps: NCCL's kernels wait for their peers, and two communicators at work
+// It does not overlap steps: NCCL's kernels wait for their peers, and two communicators at work
 // together can deadlock; and MPI need not allow a second thread.
 #include "balance/migrate/rebalancer.h"
 #include "comm/choice.h"
@@ -14,7 +14,7 @@
 #define BUFFERS 4 // each way
 #define YIELDING_NS (5 * EPF_NS_PER_MS)
 #define SLEEP_NS 100000
-// All ranks have just met when the transport opens.
+// All ranks have just passed a barrier when the transport opens.
 #define LEAST_MEETING_NS (10 * EPF_NS_PER_SECOND)
 
 typedef struct network_channel {
@@ -61,7 +61,7 @@ static epf_alarm_cause pause_between_looks(const epf_site *site, int64_t *began)
 typedef struct chunk_batch {
     epf_message sends[BUFFERS], receives[BUFFERS];
     epf_shipment shipment;
-    // What this rank unpacks, and from where. Its pieces for itself stay in their outgoing trays.
+    // What this rank unpacks, and from where. Its chunks for itself stay in their outgoing buffers.
     epf_chunk incoming[BUFFERS];
     const char *incoming_data[BUFFERS];
     uint8_t sent[EPF_MAX_RANKS], received[EPF_MAX_RANKS];
@@ -136,7 +136,7 @@ static epf_status run_batches(const network_channel *self, const epf_transfer *t
     return EPF_OK;
 }
 
-// After any failure this rank's messages would meet the wrong ones, so the alarm stays raised.
+// After any failure this rank's messages would match the wrong ones, so the alarm stays raised.
 static epf_status run(epf_weight_channel *channel, const epf_transfer *transfer) {
     network_channel *self = (network_channel *)channel;
     epf_status status = run_batches(self, transfer);

@@ -1,9 +1,9 @@
-// The courier for ranks of one host. Weights lie in the caller's memory, which peers cannot map. So
-// a sender packs each piece into a tray in memory that they can, and the receiver unpacks it from
-// there. The threads signal through host memory, and no kernel ever waits.
+// The weight channel over peer memory. Weights lie in the caller's memory, which peers cannot map.
+// So a sender packs each chunk into a buffer that they can, and the receiver copies it from there
+// (GPUs: over NVLink or PCIe). The threads signal through host memory, and no kernel ever waits.
 //
-// The lowest piece that is not yet unpacked is its receiver's next, and is in a tray or its
-// sender's next with every tray free. So some rank can always go on.
+// It cannot deadlock: the lowest chunk that is not yet unpacked is its receiver's next, and is in a
+// buffer or its sender's next with every buffer free.
 #include "balance/migrate/rebalancer.h"
 #include "comm/peer_memory.h"
 
@@ -15,10 +15,10 @@
 #define LONGEST_SLEEP_NS EPF_NS_PER_MS
 
 typedef struct flags {
-    // The number of the piece in each tray. The owner releases it once its copy is complete, and
+    // The number of the chunk in each buffer. The owner releases it once its copy is complete, and
     // the receiver acquires it. The receiver releases EMPTY after its own copy, for the owner.
     uint64_t numbers[BUFFERS];
-    // The last number of a consignment that the owner has given up. The owner writes it and peers
+    // The last number of a transfer that the owner has given up. The owner writes it and peers
     // read it, relaxed: it guards no data.
     uint64_t abandoned;
 } flags;
@@ -27,7 +27,7 @@ typedef struct peer_channel {
     epf_weight_channel channel;
     int rank;
     epf_peer_memory *flags, *buffers;
-    // Of the consignment in hand.
+    // Of the current transfer.
     const epf_transfer *transfer;
     epf_chunk sending, receiving;
     int receivers[BUFFERS];
@@ -72,7 +72,7 @@ static epf_status try_to_receive(peer_channel *self, bool *progress) {
         return EPF_OK;
     int sender = chunk->move->from_rank;
     EPF_TRY(epf_unpack_chunk(self->transfer, chunk, buffer_of(self, sender, buffer)));
-    // By exchange, so that a rank that was given up on and wakes late frees no other piece's tray.
+    // Compare and swap, so that a rank that timed out and wakes late frees no other chunk's buffer.
     __atomic_compare_exchange_n(&flags_of(self, sender)->numbers[buffer],
                                 &(uint64_t){chunk->number}, EMPTY, false, __ATOMIC_RELEASE,
                                 __ATOMIC_RELAXED);
@@ -81,7 +81,7 @@ static epf_status try_to_receive(peer_channel *self, bool *progress) {
     return EPF_OK;
 }
 
-// The rank that is to unpack the lowest piece in this rank's trays, or -1.
+// The rank that is to unpack the lowest chunk in this rank's buffers, or -1.
 static int awaited_receiver(const peer_channel *self) {
     const flags *own = flags_of(self, self->rank);
     uint64_t lowest = UINT64_MAX;
@@ -115,7 +115,7 @@ static epf_status exchange_chunks(peer_channel *self) {
         int sender = self->receiving.bytes ? self->receiving.move->from_rank : -1;
         if (receiver < 0 && sender < 0 && !self->sending.bytes)
             return EPF_OK;
-        // The peer reports why it quit, if that was an error.
+        // The peer reports why it gave up, if that was an error.
         if (has_abandoned(self, sender) || has_abandoned(self, receiver))
             break;
         int64_t waited = epf_now_ns() - latest, timeout_ns = epf_rebalancer_timeout_ns(owner);
@@ -131,7 +131,7 @@ static epf_status exchange_chunks(peer_channel *self) {
 static epf_status run(epf_weight_channel *channel, const epf_transfer *transfer) {
     peer_channel *self = (peer_channel *)channel;
     flags *own = flags_of(self, self->rank);
-    for (int buffer = 0; buffer < BUFFERS; buffer++) // a failed call may have left pieces
+    for (int buffer = 0; buffer < BUFFERS; buffer++) // a failed call may have left chunks
         __atomic_store_n(&own->numbers[buffer], EMPTY, __ATOMIC_RELAXED);
     self->transfer = transfer;
     self->sending = self->receiving = epf_first_chunk(transfer);

@@ -1,7 +1,7 @@
 // A rebalancer on the host, and what the files of this folder give each other.
 //
 // The *worker* is the background thread, or the caller's thread during a commit. All ranks' workers
-// run the same sweep, and keep in step by sharing what they know. Within the worker,
+// run the same sweep, and stay in lockstep through all-gathers. Within the worker,
 // EPF_ERROR_ABORTED is no error and has no message: it means "begin again", or "end" after a stop.
 #ifndef EPF_BALANCE_MIGRATE_REBALANCER_H
 #define EPF_BALANCE_MIGRATE_REBALANCER_H
@@ -30,7 +30,7 @@ typedef struct epf_requests {
     int32_t *install; // [layers, serving]; the worker's while one is pending
 } epf_requests;
 
-// The layers in hand, and room for their work.
+// The layers that are being rebalanced, and their workspace.
 typedef struct epf_layer_batch {
     int32_t first_layer, layers;
     float *own_loads, *all_loads; // [layers, E] and [ranks, layers, E]
@@ -63,16 +63,16 @@ struct epf_rebalancer {
     bool started; // and not yet joined
 
     // The worker's alone.
-    epf_meeting *meeting; // during a commit, in place of the mail
+    epf_meeting *meeting; // during a commit, in place of the control plane
     epf_stream stream;    // of that commit
-    int64_t polled_ns;    // when the config's `interrupted` last was
+    int64_t polled_ns;    // when the config's `interrupted` was last called
     epf_tensor_list tensors;
-    bool dead[EPF_MAX_RANKS]; // as the sweep found the orders
+    bool dead[EPF_MAX_RANKS]; // as the sweep found them in `requests`
     int32_t dead_count;
-    uint64_t last_chunk; // the highest number that this rank has given a piece
+    uint64_t last_chunk; // the highest number that this rank has given a chunk
     int64_t free_from;   // the step from which no handle names a staging slot
     double *all_layers;  // [layers, E]: room to read this rank's loads
-    void *gathered;      // room for a small card from each rank
+    void *gathered;      // [ranks, EPF_GATHERED_BYTES]: the result of a small all-gather
     epf_layer_batch batch;
 
     // `lock` guards the rest, and `wake` tells the worker of a change. Only the worker writes
@@ -81,9 +81,9 @@ struct epf_rebalancer {
     pthread_cond_t wake;
     epf_requests requests;
     int32_t *placement; // [layers, slots]: the plan in force
-    uint64_t vote;      // non-zero: the letter that may have made the batch's `next` that plan
+    uint64_t vote;      // non-zero: the message that may have made the batch's `next` that plan
     epf_caller_copy caller_copy;
-    epf_rebalancer_state state; // but for what the mailbox and the orders tell
+    epf_rebalancer_state state; // but for what the control plane and `requests` tell
     epf_status error;
     char error_text[EPF_MESSAGE_BYTES];
 };
@@ -171,7 +171,7 @@ epf_status epf_make_moves(epf_rebalancer *self, const epf_move *moves, int32_t c
 
 // ---- sweep.c ----
 
-// EPF_ERROR_MISMATCH with `*hopeless` set: the ranks have different plans in force.
+// EPF_ERROR_MISMATCH with `*fatal` set: the ranks have different plans in force.
 epf_status epf_sweep(epf_rebalancer *self, bool *fatal);
 
 #endif

@@ -39,11 +39,11 @@ typedef struct round {
     int32_t *next;
     int16_t live[EPF_MAX_EXPERTS];    // replicas on live ranks, in `next`
     int16_t wanted[EPF_MAX_EXPERTS];  // the same in `target`
-    int16_t surplus[EPF_MAX_EXPERTS]; // on the rank in hand, `next` over `target`; else zero
+    int16_t surplus[EPF_MAX_EXPERTS]; // on the current rank, `next` over `target`; else zero
     int16_t sent[EPF_MAX_RANKS];
 } round;
 
-// A sign of 1 takes `rank` in hand.
+// A sign of 1 makes `rank` the current one, and -1 undoes that.
 static void count_surplus(round *work, int rank, int sign) {
     const epf_slot_layout *layout = work->layout;
     for (int slot = epf_first_slot(layout, rank); slot < epf_first_slot(layout, rank + 1); slot++)
@@ -75,7 +75,7 @@ static void choose_source(round *work, epf_move *move) {
         work->sent[move->from_rank]++;
 }
 
-// Of the experts that the rank in hand awaits, the one that lacks most of its replicas.
+// Of the experts that the current rank awaits, the one that lacks most of its replicas.
 static int most_needed(const round *work, int rank) {
     const epf_slot_layout *layout = work->layout;
     int best = EPF_NO_EXPERT;

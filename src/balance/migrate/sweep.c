@@ -13,7 +13,7 @@ typedef struct proposal {
     uint64_t installs_asked, installs_ended;
     uint64_t dead_hash, placement_hash, tensors_hash;
 } proposal;
-_Static_assert(sizeof(proposal) <= EPF_GATHERED_BYTES, "an intent must fit the room for cards");
+_Static_assert(sizeof(proposal) <= EPF_GATHERED_BYTES, "a proposal must fit `gathered`");
 
 typedef struct sweep_state {
     bool plans;
@@ -79,7 +79,7 @@ static epf_status agree_on_work(epf_rebalancer *self, sweep_state *work, bool *f
     return EPF_OK;
 }
 
-// A failure to read this rank's loads goes to `*read`, since peers still await its letters.
+// A failure to read this rank's loads goes to `*read`, since peers still await its messages.
 static epf_status sum_loads(epf_rebalancer *self, epf_status *read) {
     epf_layer_batch *batch = &self->batch;
     size_t experts = (size_t)self->layout.experts, count = (size_t)batch->layers * experts;

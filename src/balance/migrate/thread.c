@@ -7,8 +7,8 @@
 #include <string.h>
 #include <time.h>
 
-// A step tells the thread nothing, since on a GPU it could not. So the thread naps and looks, for a
-// time that grows with the wait.
+// A step tells the thread nothing, since on a GPU it could not. So the thread polls, and sleeps
+// for a time that grows with the wait.
 #define SHORTEST_SLEEP_NS 100000
 #define LONGEST_SLEEP_NS (20 * EPF_NS_PER_MS)
 
@@ -136,7 +136,7 @@ void epf_end_thread(epf_rebalancer *self) {
     epf_free_tensors(&self->tensors);
 }
 
-// Ranks' threads have got different distances, so their letters are numbered afresh.
+// Ranks' threads stop at different messages, so the numbering starts again.
 static epf_status reset_control_plane(epf_rebalancer *self) {
     epf_migrate_device *device = &self->device;
     epf_control_shared *shared = device->shared;

@@ -1,4 +1,4 @@
-// Carries out a list of moves: in pieces through the courier, or from the host copy.
+// Carries out a list of moves: in chunks through the channel, or from the host copy.
 #include "balance/migrate/rebalancer.h"
 
 static int32_t tensor_count(const epf_rebalancer *self, const epf_move *move) {
@@ -15,7 +15,7 @@ static char *slot_of(const epf_expert_tensor *tensor, int32_t slot) {
     return (char *)tensor->slots + (size_t)slot * tensor->slots_stride_bytes;
 }
 
-// Moves on to the first place from the piece's own at which there is something to carry.
+// Advances the chunk to the first offset, from its own on, that has bytes to send.
 static void skip_empty(const epf_transfer *transfer, epf_chunk *chunk) {
     const epf_rebalancer *self = transfer->owner;
     for (; chunk->move < transfer->end; chunk->move++, chunk->tensor = 0) {

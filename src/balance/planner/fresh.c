@@ -1,5 +1,5 @@
-// Each zone is planned alone: count replicas, pack them greedily, swap them until the heaviest rank
-// finds no relief, and if that leaves a gap to the bound, search among other replica counts.
+// Each domain is planned alone: count replicas, pack them greedily, swap them until the heaviest
+// rank finds no relief, and if that leaves a gap to the bound, search among other replica counts.
 #include "balance/planner/fresh.h"
 
 #include <math.h>
@@ -29,7 +29,7 @@ static double count_replicas(epf_placement *plan, const epf_domain *domain) {
             continue;
         counts[expert]++;
         spare--;
-        // Experts without load take turns.
+        // Experts without load get theirs round robin.
         double load = plan->load[expert];
         epf_heap_push(&heap, load > 0 ? -load / counts[expert] : counts[expert], expert);
     }

@@ -4,10 +4,10 @@
 
 #include "balance/planner/placement.h"
 
-// No placement of the zone's experts has a lighter heaviest rank.
+// No placement of the domain's experts has a lighter heaviest rank.
 double epf_fresh_bound(epf_placement *plan, const epf_domain *domain);
 
-// Fills the board under the constraint in force.
+// Fills every slot under the constraint in force.
 void epf_fresh_plan(epf_placement *plan);
 
 // Exchanges the whole contents of like ranks, so that more replicas stay where they were.

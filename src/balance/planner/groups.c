@@ -98,7 +98,7 @@ static void place_greedily(epf_placement *plan, const int32_t *heaviest_first, i
     }
 }
 
-// Branch and bound over all homes, heaviest group first.
+// Branch and bound over all assignments, heaviest group first.
 typedef struct search {
     epf_placement *plan;
     const int32_t *heaviest_first;

@@ -1,20 +1,20 @@
-// Choosing each group's home node. Every node takes the same number of groups, and a choice is as
-// good as the mean load of the ranks of its busiest node.
+// Assigning expert groups to nodes. Every node takes the same number of groups, and an assignment
+// is as good as the mean load of the ranks of its busiest node.
 #ifndef EPF_BALANCE_PLANNER_GROUPS_H
 #define EPF_BALANCE_PLANNER_GROUPS_H
 
 #include "balance/planner/placement.h"
 
-// Writes the best homes that it finds, and returns a figure that no homes can beat.
+// Writes the best assignment that it finds, and returns a lower bound for all assignments.
 double epf_groups_place(epf_placement *plan, int32_t *node_of);
 
-// The homes closest to the previous plan.
+// The assignment closest to the previous plan.
 void epf_groups_from_previous(epf_placement *plan, int32_t *node_of);
 
 // Makes up to `swaps` exchanges of two groups that relieve the busiest node. False if none does.
 bool epf_groups_improve(epf_placement *plan, int32_t *node_of, int32_t swaps);
 
-// A node's heaviest replica can outweigh its mean rank, when its busy experts compete for few spare
+// A node's heaviest replica can outweigh its mean rank, when its hot experts compete for few spare
 // slots. Then this exchanges groups to lower the nodes' bounds. False if it changed nothing.
 bool epf_groups_separate_hot_experts(epf_placement *plan, int32_t *node_of);
 

@@ -9,7 +9,7 @@
 
 #define EPF_NO_SLOT (-1)
 
-// Ranks, and the experts that must stay on them: a node, or without groups the whole board.
+// Ranks, and the experts that must stay on them: a node, or without groups all of them.
 typedef struct epf_domain {
     int32_t first_rank, end_rank;
     int32_t first_slot, end_slot;
@@ -83,7 +83,7 @@ void epf_placement_destroy(epf_placement *plan);
 void epf_placement_begin(epf_placement *plan, const epf_plan_shape *shape, const double *loads,
                          const int32_t *previous);
 
-// Ties each group to the node `homes[group]`, or with NULL frees all experts. Moves no replica.
+// Ties each group to the node `node_of[group]`, or with NULL frees all experts. Moves no replica.
 void epf_placement_constrain(epf_placement *plan, const int32_t *node_of);
 
 // Replaces the whole placement; NULL empties it.
@@ -93,7 +93,7 @@ void epf_placement_assign(epf_placement *plan, const int32_t *slot_map);
 void epf_placement_set(epf_placement *plan, int32_t slot, int32_t expert);
 void epf_placement_swap(epf_placement *plan, int32_t slot, int32_t other);
 
-// Copy a zone's part of the placement, at its own offset in `slot_map`, out and back.
+// Copy a domain's part of the placement, at its own offset in `slot_map`, out and back.
 void epf_placement_save(const epf_placement *plan, const epf_domain *domain, int32_t *slot_map);
 void epf_placement_restore(epf_placement *plan, const epf_domain *domain, const int32_t *slot_map);
 
@@ -114,7 +114,7 @@ EPF_INLINE bool epf_placement_holds(const epf_placement *plan, int32_t rank, int
     return epf_placement_count(plan, rank, expert)->now > 0;
 }
 
-// Whether neither expert would meet a replica of its own.
+// Whether neither expert would share a rank with a replica of its own.
 EPF_INLINE bool epf_placement_can_swap(const epf_placement *plan, int32_t slot, int32_t other) {
     return !epf_placement_holds(plan, plan->slot_rank[slot], plan->slot_expert[other]) &&
            !epf_placement_holds(plan, plan->slot_rank[other], plan->slot_expert[slot]);

@@ -7,9 +7,10 @@
 #include <math.h>
 #include <string.h>
 
-// A placement that moves whole groups, or starts afresh, must be this much better to be taken.
+// A placement that moves whole groups, or starts from scratch, must be this much better to be
+// taken.
 #define RESHUFFLE_GAIN 2e-3
-// Only a fresh plan this far from the bound is tried with other homes for its groups.
+// Only a fresh plan this far from the bound is tried with other nodes for its groups.
 #define SEPARATION_GAIN 1e-2
 
 typedef struct best_plan {
@@ -84,7 +85,7 @@ static void try_repair(epf_placement *plan, const int32_t *node_of, best_plan *b
     choose_if_better(plan, best);
 }
 
-// First as many exchanges of two groups as the limit pays for, then the best homes outright.
+// First as many exchanges of two groups as the limit pays for, then the best assignment outright.
 static void try_other_nodes(epf_placement *plan, best_plan *best) {
     int32_t swap_cost = 2 * (plan->slots / plan->groups);
     if (best->max_moved < 2 * (plan->experts / plan->groups))

@@ -1,6 +1,6 @@
 // The heaviest rank's load alone is too flat a guide: many useful moves leave it as it is. So the
-// search lowers the *strain*, the sum over ranks of the squared load above a level, and takes the
-// move that lowers it most for each slot rewritten. It keeps the best placement that it passes.
+// search lowers a penalty, the sum over ranks of the squared load above a level. It takes the move
+// with most *relief* (fall in the penalty) per slot rewritten, and keeps the best placement seen.
 #include "balance/planner/repair.h"
 
 #include <math.h>
@@ -8,19 +8,19 @@
 // No weights move to come closer to the bound than this, or to gain less than MIN_GAIN.
 #define TOLERANCE 1e-3
 #define MIN_GAIN 1e-4
-// A move must take this part of the heaviest rank's strain off the whole.
+// A move must take this part of the heaviest rank's penalty off the whole.
 #define MIN_RELIEF 0.01
 // A move that rewrites no further slot counts as this much of one.
 #define FREE_COST 0.5
 // A move's search costs as much as the slots that it looks at, and there can be as many moves as
-// slots. So it looks at no more than the work that is left over MOVES_AHEAD, or at LEAST_WINDOW
-// slots, and at the whole zone only if that finds nothing. It ends once it has done twice WORK.
+// slots. So it looks at no more than the work that is left over MOVES_AHEAD, or at LEAST_SLICE
+// slots, and at the whole domain only if that finds nothing. It ends once it has done twice WORK.
 // Work is counted in slots, not in time, so that all ranks make the same plan. Layers of up to 800
 // slots are always searched whole.
 #define WORK 2500000
 #define MOVES_AHEAD 1000
 #define LEAST_SLICE 256
-// Whatever its window, a move takes one more unit of work for this many slots of the zone.
+// Whatever its slice, a move takes one more unit of work for this many slots of the domain.
 #define SLOTS_PER_UNIT 32
 // The relief on more replicas' ranks than this is estimated from this many.
 #define MOST_REPLICAS 64
@@ -29,9 +29,9 @@ typedef struct repair {
     epf_placement *plan;
     double level;
     int32_t max_moved;
-    bool swaps_only; // set by the first split, which a handover would only undo
+    bool swaps_only; // set by the first split, which a reassignment would only undo
     int64_t work;    // what is left
-    int32_t slice;   // counts the windows that were searched, which take turns
+    int32_t slice;   // counts the slices that were searched, round robin
 } repair;
 
 // `slot` takes `expert`, and with an `other` slot, hands it its own expert in return.
@@ -46,7 +46,7 @@ static double penalty(const repair *state, double load) {
     return excess * excess;
 }
 
-// How far the strain falls if `shift` is added to the load of every replica of `expert`.
+// How far the penalty falls if `shift` is added to the load of every replica of `expert`.
 static double relief_of_shift(const repair *state, int32_t expert, double shift) {
     const epf_placement *plan = state->plan;
     double relief = 0;
@@ -59,14 +59,14 @@ static double relief_of_shift(const repair *state, int32_t expert, double shift)
     return slot == EPF_NO_SLOT ? relief : relief * plan->replicas[expert] / MOST_REPLICAS;
 }
 
-// One side of handing a slot to another expert: a load on the slot's rank, and the relief
+// One side of reassigning a slot to another expert: a load on the slot's rank, and the relief
 // elsewhere. Where both experts share a rank, the sides understate the relief, which is safe.
 typedef struct side {
     double load, relief;
 } side;
 
 // All replicas of an expert give the same relief elsewhere, so `vacate` works it out once for each
-// expert. This must come between a change of the board and the next `vacate`.
+// expert. This must come between a change of the plan and the next `vacate`.
 static void forget_reliefs(const repair *state, int32_t first_slot, int32_t end_slot) {
     const epf_placement *plan = state->plan;
     for (int32_t slot = first_slot; slot < end_slot; slot++)
@@ -130,7 +130,7 @@ static void consider(const repair *state, local_move *best, local_move candidate
     best->score = relief / price;
 }
 
-// How far two ranks may lie to either side of `middle` and have less than `allowed` strain.
+// How far two ranks may lie to either side of `middle` and have less than `allowed` penalty.
 static double widest_spread(const repair *state, double middle, double allowed) {
     double excess = middle - state->level;
     if (allowed <= 2 * penalty(state, middle))
@@ -163,7 +163,7 @@ static void consider_swaps(const repair *state, int32_t heavy, int32_t light, lo
     }
 }
 
-// Offers each spare replica in a run of slots to each of `experts`.
+// Considers reassigning each spare replica in a run of slots to each of `experts`.
 static void consider_reassignments(const repair *state, int32_t first_slot, int32_t end_slot,
                                    const int32_t *experts, int32_t expert_count, local_move *best) {
     const epf_placement *plan = state->plan;
@@ -197,7 +197,7 @@ static void consider_reassignments(const repair *state, int32_t first_slot, int3
     }
 }
 
-// One of `parts` runs of the zone's ranks, with one of as many runs of its experts.
+// One of `parts` runs of the domain's ranks, with one of as many runs of its experts.
 static epf_domain slice_of(const epf_placement *plan, const epf_domain *domain, int32_t part,
                            int32_t parts) {
     int32_t first = domain->first_rank + epf_run_start(epf_domain_ranks(domain), parts, part);
@@ -244,9 +244,8 @@ static bool relieve_heaviest(repair *state) {
     return true;
 }
 
-// The way out of a dead end: the heaviest replica of the busiest zone is split further, at the cost
-// of an expert whose replicas stay lighter than it was, even if the strain rises until swaps
-// follow.
+// Escapes a local optimum: the heaviest rank's heaviest replica is split further, at the cost of an
+// expert whose replicas stay lighter than it was, even if the penalty rises until swaps follow.
 static bool split_heaviest_replica(const repair *state) {
     epf_placement *plan = state->plan;
     int32_t heavy = epf_placement_heaviest(plan, &plan->whole), heaviest = plan->first_slot[heavy];
@@ -363,7 +362,7 @@ void epf_repair_begin(epf_placement *plan) {
     }
     epf_placement_assign(plan, kept);
 
-    // At level 0 every rank strains, so the lightest ones attract the heaviest experts.
+    // At level 0 every rank has a penalty, so the lightest ones attract the heaviest experts.
     repair state = {.plan = plan, .level = 0};
     epf_heap missing = {plan->scratch.by_expert, 0};
     for (int32_t expert = 0; expert < plan->experts; expert++)

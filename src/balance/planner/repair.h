@@ -5,7 +5,7 @@
 #include "balance/planner/placement.h"
 
 // Loads the previous plan and makes the moves that the constraint in force leaves no choice about:
-// afterwards every expert is in its zone and nowhere else, and no slot is empty.
+// afterwards every expert is in its domain and nowhere else, and no slot is empty.
 void epf_repair_begin(epf_placement *plan);
 
 // Lightens the heaviest rank towards `bound` while `plan->moved` stays within `max_moved`.

@@ -21,7 +21,7 @@ typedef struct epf_balancer_control {
 } epf_balancer_control;
 
 // A layer's table is E of these, then at most P slot ids of 16 bits: expert by expert, the
-// replicas that this rank sends to, in the order of its turns.
+// replicas that this rank sends to, in round-robin order.
 typedef struct __attribute__((aligned(4))) epf_replica_run {
     uint16_t first;
     uint16_t count;
@@ -40,7 +40,7 @@ typedef struct epf_balancer_memory {
     double *decayed_loads;
     uint32_t *counts;  // [layers][E]: of the current step
     uint32_t *history; // [window][layers][E]: a ring of the counted steps
-    uint32_t *cursors; // [layers][E]: the replica that an expert's next token takes, modulo its run
+    uint32_t *cursors; // [layers][E]: round robin; the next token's replica, modulo the run
     uint32_t *pins;    // [layers][E]: for calls that bring none
     void *scratch;     // the back end's own
 } epf_balancer_memory;

@@ -1,4 +1,4 @@
-// The mail at the end of a step, and the sum of two replicas' gradients.
+// The control plane's end of a step, and the sum of two replicas' gradients.
 #include "balance/migrate/gpu/launch.h"
 #include "core/dtype.h"
 #include "device/runtime.h"

@@ -1,7 +1,7 @@
-// Gating, counting and replica choice in one kernel. Turns are taken in token order, so one block
-// takes them all: the grid's last. It loads its tables while the others gate, a token a warp.
+// Gating, counting and replica choice in one kernel. Round robin goes in token order, so one block
+// does all of it: the grid's last. It loads its tables while the others gate, one token per warp.
 //
-// A gating warp posts each id to a word of the mailbox, and the last block polls that word and
+// A gating warp posts each id to a word of `posted_ids`, and the last block polls that word and
 // sets it back to -1 for the next launch. The word is the whole message, so relaxed order is
 // enough. The wait needs no deadline: it is for blocks of the same grid that wait for nothing.
 #include "balance/route/gpu/launch.h"

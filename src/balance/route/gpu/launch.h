@@ -7,8 +7,8 @@
 
 EPF_BEGIN_C
 
-// The scratch memory is a mailbox for the fused kernel's ids, in which every word is -1 between
-// launches, and then a row of E turns for each block of a large batch.
+// The scratch memory holds the ids that the fused kernel's blocks post, which are all -1 between
+// launches, and then a row of E cursors for each block of a large batch.
 #define EPF_MAX_POSTED_IDS 4096
 #define EPF_ROUTE_MAX_BLOCKS 128
 

@@ -1,6 +1,6 @@
 // Counting and replica choice alone. One block takes a small batch. A large one is cut into spans,
-// a block each, and takes two kernels: the first finds how far each span moves each turn, and the
-// second starts each span where those before it end.
+// a block each, and takes two kernels: the first finds how far each span advances each cursor, and
+// the second starts each span where those before it end.
 #include "balance/route/gpu/launch.h"
 #include "balance/route/gpu/tile.cuh"
 #include "device/runtime.h"
@@ -14,8 +14,7 @@ enum route_pass {
     SECOND
 };
 
-// Adds the moves of the spans before this block's to its turns. `threads_each` threads share an
-// expert.
+// Adds the earlier spans' advances to this block's cursors, with `threads_each` for each expert.
 EPF_DEVICE void skip_earlier_spans(int experts, const block_tables &tables,
                                    const uint32_t *advances) {
     int threads_each = max(1u, blockDim.x / experts);
@@ -74,8 +73,7 @@ static __global__ void __launch_bounds__(MOST_THREADS, 1)
         tables = open_tables(call, call.cursors ? call.cursors : call.pin,
                              call.cursors ? call.pin : NULL);
     } else if (PASS == FIRST) {
-        // The second kernel's last block changes the turns, so all of its blocks start from the
-        // pin.
+        // The second kernel's last block changes the cursors, so its blocks start from the pin.
         for (int expert = threadIdx.x; blockIdx.x == 0 && call.cursors && expert < call.experts;
              expert += blockDim.x)
             call.pin[expert] = call.cursors[expert];

@@ -1,6 +1,6 @@
 // Counting and replica choice by one block, a tile of tokens at a time, with a thread for each
-// choice. A token sets its bit in a map for each of its experts. The bits below its own then give
-// its place among that expert's tokens, so no atomic decides an order, and the map's sum is the
+// choice. A token sets its bit in a bitmap for each of its experts. The bits below its own then
+// give its index among that expert's tokens, so no atomic decides an order, and the popcount is the
 // expert's load. One SM issues all of a tile's instructions, so they are kept few.
 #ifndef EPF_BALANCE_ROUTE_GPU_TILE_CUH
 #define EPF_BALANCE_ROUTE_GPU_TILE_CUH
@@ -34,7 +34,7 @@ static tiling tiling_of(const epf_balancer_call *call, int least_threads, int mo
             call->slots ? call->slots_stride * id_bytes : 0};
 }
 
-// In dynamic shared memory. Only thread e % threads writes expert e's turn, or clears its map.
+// In dynamic shared memory. Only thread e % threads writes expert e's cursor, or clears its map.
 struct block_tables {
     uint4 *maps;
     epf_replica_run *runs;
@@ -47,7 +47,7 @@ static constexpr int block_tables_bytes(int experts, int slots) {
            slots * sizeof(uint16_t);
 }
 
-// Turns start from `start`, or from 0 without one, and are noted in `pin` if there is one.
+// Cursors start from `start`, or from 0 without one, and are noted in `pin` if there is one.
 EPF_DEVICE block_tables open_tables(const epf_balancer_call &call, const uint32_t *start,
                                     uint32_t *pin) {
     extern __shared__ uint4 shared_maps[];
@@ -117,7 +117,7 @@ EPF_DEVICE int slot_of_expert(const block_tables &tables, int expert, int token)
 }
 
 // The whole block calls this, with a barrier since it last wrote the tables. After the span's last
-// tile the turns go to `final_cursors`, if there is one.
+// tile the cursors go to `final_cursors`, if there is one.
 EPF_DEVICE void route_tile(const epf_balancer_call &call, const tiling &tile,
                            const block_tables &tables, thread_choice at, int id,
                            uint32_t *final_cursors) {
