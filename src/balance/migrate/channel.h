@@ -2,8 +2,7 @@
 #ifndef EPF_BALANCE_MIGRATE_CHANNEL_H
 #define EPF_BALANCE_MIGRATE_CHANNEL_H
 
-#include "balance/migrate/backend.h"
-#include "comm/bootstrap.h"
+#include "balance/migrate/rebalancer.h"
 
 // Moves between ranks, the same on all of them. Each rank must unpack its chunks in their order.
 typedef struct epf_transfer {
@@ -18,8 +17,8 @@ typedef struct epf_chunk {
     size_t bytes; // 0 past the last chunk
     uint64_t number;
     const epf_move *move;
-    int32_t tensor; // of the move's layer
-    size_t offset;  // in that tensor's expert
+    const epf_expert_tensor *tensor; // of the move's layer
+    size_t offset;                   // in that tensor's expert
 } epf_chunk;
 
 // All ranks' chunks: move by move, and tensor by tensor.
@@ -32,7 +31,6 @@ epf_status epf_pack_chunk(const epf_transfer *transfer, const epf_chunk *chunk, 
 epf_status epf_unpack_chunk(const epf_transfer *transfer, const epf_chunk *chunk, const void *from);
 
 // A channel's own struct begins with this. Calls come from one thread at a time, on the device.
-typedef struct epf_weight_channel epf_weight_channel;
 struct epf_weight_channel {
     size_t chunk_bytes; // the most; a multiple of 256
     // Otherwise it could deadlock against a step, and serves only the calls between steps.

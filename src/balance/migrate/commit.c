@@ -1,26 +1,18 @@
 // The calls between steps, in which the caller's thread is the worker.
 #include "balance/migrate/rebalancer.h"
 
-#define INTERRUPTION_NS (50 * EPF_NS_PER_MS)
-
 typedef struct blocking_call {
     const char *name, *purpose;
     bool sums;
     epf_status (*run)(epf_rebalancer *self);
 } blocking_call;
 
-static epf_status sweep(epf_rebalancer *self) {
-    bool fatal = false;
-    return epf_sweep(self, &fatal);
-}
-
 static int32_t list_replicas(epf_rebalancer *self, int32_t first_layer) {
     int32_t end = (int32_t)epf_min(first_layer + self->config.layers_at_once, self->layers);
     int32_t count = 0;
     for (int32_t layer = first_layer; layer < end; layer++)
-        count += epf_moves_to_first_replicas(
-            &self->layout, layer, self->placement + (size_t)layer * (size_t)self->layout.slots,
-            self->batch.moves + count);
+        count += epf_moves_to_first_replicas(&self->layout, layer, epf_plan_in_force(self, layer),
+                                             self->batch.moves + count);
     return count;
 }
 
@@ -43,18 +35,6 @@ static epf_status sum_replicas(epf_rebalancer *self) {
     EPF_TRY(epf_workers_agree(self, EPF_OK, hash,
                               "their tensors' layers, bytes or dtypes, or their plans"));
     return epf_workers_agree(self, reduce_and_broadcast(self), 0, "nothing");
-}
-
-bool epf_is_aborted(epf_rebalancer *self) {
-    const epf_rebalancer_config *config = &self->config;
-    if (!self->meeting)
-        return false;
-    if (config->interrupted && epf_now_ns() - self->polled_ns >= INTERRUPTION_NS) {
-        self->polled_ns = epf_now_ns();
-        if (config->interrupted(config->interrupted_context))
-            epf_rebalancer_abort(self);
-    }
-    return __atomic_load_n(&self->aborted, __ATOMIC_RELAXED);
 }
 
 epf_status epf_require_rebalancer_bootstrap(const epf_rebalancer *self,
@@ -121,7 +101,7 @@ static epf_status run_call(epf_rebalancer *self, const blocking_call *call,
 
 epf_status epf_rebalancer_commit(epf_rebalancer *rebalancer, const epf_expert_tensor *tensors,
                                  int32_t count, const epf_bootstrap *bootstrap, epf_stream stream) {
-    static const blocking_call call = {"epf_rebalancer_commit", "commit", false, sweep};
+    static const blocking_call call = {"epf_rebalancer_commit", "commit", false, epf_sweep};
     return run_call(rebalancer, &call, tensors, count, bootstrap, stream);
 }
 

@@ -113,7 +113,7 @@ static void end_vote(epf_rebalancer *self, bool switched) {
     pthread_mutex_lock(&self->lock);
     self->vote = 0;
     if (switched) {
-        memcpy(self->placement + (size_t)batch->first_layer * slots, batch->next,
+        memcpy(epf_plan_in_force(self, batch->first_layer), batch->next,
                (size_t)batch->layers * slots * sizeof *batch->next);
         self->state.rounds++;
         self->state.moved_slots += batch->move_count;
@@ -161,7 +161,6 @@ epf_status epf_vote_to_switch(epf_rebalancer *self, epf_status status) {
     // Plans stay staged until the next switch, which must not take these.
     if (staged && !switched)
         EPF_TRY(epf_balancer_stage(self->balancer, batch->first_layer, batch->layers,
-                                   self->placement +
-                                       (size_t)batch->first_layer * (size_t)self->layout.slots));
+                                   epf_plan_in_force(self, batch->first_layer)));
     return status;
 }

@@ -1,6 +1,5 @@
-// A rebalancer's creation and end. Whatever fails on one rank is agreed on by all before they go
-// on.
-#include "balance/migrate/rebalancer.h"
+// A rebalancer's creation and end. All ranks learn of one rank's failure before they go on.
+#include "balance/migrate/channel.h"
 #include "comm/choice.h"
 
 #include <epflow/planner.h>
@@ -142,7 +141,7 @@ static epf_status read_first_plan(epf_rebalancer *self, const epf_balancer_confi
         EPF_TRY(make_default_plan(self, shape->nodes, otherwise));
     for (size_t layer = 0; layer < (size_t)self->layers; layer++)
         epf_add_staging_slots(layout, given ? given + layer * (size_t)layout->serving : otherwise,
-                              self->placement + layer * (size_t)layout->slots);
+                              epf_plan_in_force(self, (int32_t)layer));
     return EPF_OK;
 }
 

@@ -4,7 +4,7 @@
 //
 // It does not overlap steps: NCCL's kernels wait for their peers, and two communicators at work
 // together can deadlock; and MPI need not allow a second thread.
-#include "balance/migrate/rebalancer.h"
+#include "balance/migrate/channel.h"
 #include "comm/choice.h"
 
 #include <sched.h>

@@ -4,7 +4,7 @@
 //
 // It cannot deadlock: the lowest chunk that is not yet unpacked is its receiver's next, and is in a
 // buffer or its sender's next with every buffer free.
-#include "balance/migrate/rebalancer.h"
+#include "balance/migrate/channel.h"
 #include "comm/peer_memory.h"
 
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-// A rebalancer on the host, and what the files of this folder give each other.
+// A rebalancer on the host, and what this folder's files export. Each calls only those before it.
 //
 // The *worker* is the background thread, or the caller's thread during a commit. All ranks' workers
 // run the same sweep, and stay in lockstep through all-gathers. Within the worker,
@@ -6,11 +6,12 @@
 #ifndef EPF_BALANCE_MIGRATE_REBALANCER_H
 #define EPF_BALANCE_MIGRATE_REBALANCER_H
 
-#include "balance/migrate/channel.h"
+#include "balance/migrate/backend.h"
 #include "balance/migrate/rounds.h"
 #include "balance/route/balancer.h"
+#include "comm/bootstrap.h"
 
-#include <pthread.h>
+typedef struct epf_weight_channel epf_weight_channel;
 
 // A caller's list, checked, with its strides filled in, and grouped by layer.
 typedef struct epf_tensor_list {
@@ -73,6 +74,7 @@ struct epf_rebalancer {
     int64_t free_from;   // the step from which no handle names a staging slot
     double *all_layers;  // [layers, E]: room to read this rank's loads
     void *gathered;      // [ranks, EPF_GATHERED_BYTES]: the result of a small all-gather
+    bool fatal;          // the ranks have different plans in force, so the thread gives up
     epf_layer_batch batch;
 
     // `lock` guards the rest, and `wake` tells the worker of a change. Only the worker writes
@@ -99,7 +101,11 @@ static inline uint64_t epf_hash_bytes(uint64_t hash, const void *data, size_t by
     return hash;
 }
 
-// For the worker, or while there is none.
+// Both are for the worker, or while there is none.
+static inline int32_t *epf_plan_in_force(const epf_rebalancer *self, int32_t layer) {
+    return self->placement + (size_t)layer * (size_t)self->layout.slots;
+}
+
 static inline uint64_t epf_hash_placement(const epf_rebalancer *self) {
     return epf_hash_bytes(0, self->placement,
                           (size_t)self->layers * (size_t)self->layout.slots *
@@ -110,12 +116,9 @@ static inline int64_t epf_rebalancer_timeout_ns(const epf_rebalancer *self) {
     return (int64_t)__atomic_load_n(&self->timeout_ns, __ATOMIC_RELAXED);
 }
 
-// ---- commit.c ----
-
-epf_status epf_require_rebalancer_bootstrap(const epf_rebalancer *self,
-                                            const epf_bootstrap *bootstrap);
-// Whether the worker is the caller's thread, and has been aborted or interrupted.
-bool epf_is_aborted(epf_rebalancer *self);
+static inline char *epf_slot_address(const epf_expert_tensor *tensor, int32_t slot) {
+    return (char *)tensor->slots + (size_t)slot * tensor->slots_stride_bytes;
+}
 
 // ---- tensors.c ----
 
@@ -129,18 +132,19 @@ void epf_free_tensors(epf_tensor_list *list);
 // Checks a caller's [layers, serving]. `name` is the argument's.
 epf_status epf_check_targets(const epf_slot_layout *layout, int32_t layers, const int32_t *targets,
                              const char *name);
-
-// ---- thread.c ----
+// Sets a flag that the lock guards, and wakes the worker.
+void epf_set_flag(epf_rebalancer *self, bool *flag, bool value);
 
 typedef bool epf_condition(const epf_rebalancer *self, int64_t value);
 
 // The worker sleeps until `condition`, which is tested under the lock, or else a stop.
 epf_status epf_sleep_until(epf_rebalancer *self, epf_condition *condition, int64_t value);
+// Whether the worker is the caller's thread, and has been aborted or interrupted.
+bool epf_is_aborted(epf_rebalancer *self);
 // Whether a stop, a death or an abort has come since the sweep began.
 bool epf_is_cancelled(epf_rebalancer *self);
 // Under the lock.
 bool epf_sweep_is_due(const epf_rebalancer *self);
-void epf_end_thread(epf_rebalancer *self);
 
 // ---- consensus.c ----
 
@@ -163,15 +167,17 @@ epf_status epf_workers_agree(epf_rebalancer *self, epf_status status, uint64_t h
 // The batch's `next` becomes the plan in force on all ranks if each one's `status` is EPF_OK.
 epf_status epf_vote_to_switch(epf_rebalancer *self, epf_status status);
 
-// ---- transfers.c ----
+// ---- transfers.c, over channel.h ----
 
 // Makes this rank's part of `moves`, which all ranks pass alike. With `adds`, what arrives is added
 // to the slot.
 epf_status epf_make_moves(epf_rebalancer *self, const epf_move *moves, int32_t count, bool adds);
 
-// ---- sweep.c ----
+// ---- sweep.c, thread.c and commit.c ----
 
-// EPF_ERROR_MISMATCH with `*fatal` set: the ranks have different plans in force.
-epf_status epf_sweep(epf_rebalancer *self, bool *fatal);
+epf_status epf_sweep(epf_rebalancer *self);
+void epf_end_thread(epf_rebalancer *self);
+epf_status epf_require_rebalancer_bootstrap(const epf_rebalancer *self,
+                                            const epf_bootstrap *bootstrap);
 
 #endif

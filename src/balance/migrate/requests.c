@@ -1,7 +1,14 @@
-// What any thread may ask of a rebalancer.
+// What any thread may ask of a rebalancer, and how the worker learns of it.
 #include "balance/migrate/rebalancer.h"
 
 #include <string.h>
+#include <time.h>
+
+// A step tells the thread nothing, since on a GPU it could not. So the thread polls, and sleeps
+// for a time that grows with the wait.
+#define SHORTEST_SLEEP_NS 100000
+#define LONGEST_SLEEP_NS (20 * EPF_NS_PER_MS)
+#define INTERRUPTION_NS (50 * EPF_NS_PER_MS)
 
 // Sets `status` to `work`, done under the lock, and lets the worker see what changed.
 #define LOCKED(status, self, work)                                                                 \
@@ -180,4 +187,51 @@ epf_status epf_rebalancer_set_timeout(epf_rebalancer *rebalancer, double seconds
 void epf_rebalancer_abort(epf_rebalancer *rebalancer) {
     if (rebalancer)
         __atomic_store_n(&rebalancer->aborted, 1, __ATOMIC_RELAXED);
+}
+
+void epf_set_flag(epf_rebalancer *self, bool *flag, bool value) {
+    LOCKED(*flag, self, value);
+}
+
+epf_status epf_sleep_until(epf_rebalancer *self, epf_condition *condition, int64_t value) {
+    int64_t start = epf_now_ns();
+    pthread_mutex_lock(&self->lock);
+    bool met = condition(self, value);
+    while (!met && !self->requests.stopping) {
+        struct timespec until;
+        clock_gettime(CLOCK_MONOTONIC, &until);
+        int64_t end = until.tv_nsec +
+                      epf_min(SHORTEST_SLEEP_NS + (epf_now_ns() - start) / 4, LONGEST_SLEEP_NS);
+        until.tv_sec += end / EPF_NS_PER_SECOND;
+        until.tv_nsec = end % EPF_NS_PER_SECOND;
+        pthread_cond_timedwait(&self->wake, &self->lock, &until);
+        met = condition(self, value);
+    }
+    pthread_mutex_unlock(&self->lock);
+    return met ? EPF_OK : EPF_ERROR_ABORTED;
+}
+
+bool epf_is_aborted(epf_rebalancer *self) {
+    const epf_rebalancer_config *config = &self->config;
+    if (!self->meeting)
+        return false;
+    if (config->interrupted && epf_now_ns() - self->polled_ns >= INTERRUPTION_NS) {
+        self->polled_ns = epf_now_ns();
+        if (config->interrupted(config->interrupted_context))
+            epf_rebalancer_abort(self);
+    }
+    return __atomic_load_n(&self->aborted, __ATOMIC_RELAXED);
+}
+
+bool epf_is_cancelled(epf_rebalancer *self) {
+    pthread_mutex_lock(&self->lock);
+    bool cancelled = self->requests.stopping || self->requests.dead_count != self->dead_count;
+    pthread_mutex_unlock(&self->lock);
+    return cancelled || epf_is_aborted(self);
+}
+
+bool epf_sweep_is_due(const epf_rebalancer *self) {
+    return (!self->config.installs_only || self->requests.repairing) &&
+           (int64_t)epf_control_acquire(&self->device.shared->counted_steps) >=
+               self->requests.next_sweep;
 }

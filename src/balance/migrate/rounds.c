@@ -43,15 +43,16 @@ typedef struct round {
     int16_t sent[EPF_MAX_RANKS];
 } round;
 
-// A sign of 1 makes `rank` the current one, and -1 undoes that.
-static void count_surplus(round *work, int rank, int sign) {
+// Adds `held` to `in_next` for each of the rank's replicas, and `wanted` to `in_target` likewise.
+static void count_rank(round *work, int rank, int16_t *in_next, int held, int16_t *in_target,
+                       int wanted) {
     const epf_slot_layout *layout = work->layout;
     for (int slot = epf_first_slot(layout, rank); slot < epf_first_slot(layout, rank + 1); slot++)
         if (work->next[slot] != EPF_NO_EXPERT)
-            work->surplus[work->next[slot]] += sign;
+            in_next[work->next[slot]] += held;
     for (int at = epf_first_serving(layout, rank); at < epf_first_serving(layout, rank + 1); at++)
         if (work->target[at] != EPF_NO_EXPERT)
-            work->surplus[work->target[at]] -= sign;
+            in_target[work->target[at]] += wanted;
 }
 
 // The nearest live replica, and among those the one whose rank has least to send.
@@ -124,16 +125,6 @@ static void free_slots(round *work, int rank, bool for_room) {
     }
 }
 
-static void count_replicas(round *work, int rank) {
-    const epf_slot_layout *layout = work->layout;
-    for (int slot = epf_first_slot(layout, rank); slot < epf_first_slot(layout, rank + 1); slot++)
-        if (work->next[slot] != EPF_NO_EXPERT)
-            work->live[work->next[slot]]++;
-    for (int at = epf_first_serving(layout, rank); at < epf_first_serving(layout, rank + 1); at++)
-        if (work->target[at] != EPF_NO_EXPERT)
-            work->wanted[work->target[at]]++;
-}
-
 // A lost expert keeps its dead slot until it is restored, since the balancer wants one for each.
 static void forget_dead_slots(const round *work, int rank) {
     const epf_slot_layout *layout = work->layout;
@@ -153,18 +144,18 @@ int epf_next_round(const epf_slot_layout *layout, int layer, const int32_t *plac
     memcpy(next, placement, (size_t)layout->slots * sizeof *next);
     for (int rank = 0; rank < layout->ranks; rank++)
         if (!layout->dead[rank])
-            count_replicas(&work, rank);
+            count_rank(&work, rank, work.live, 1, work.wanted, 1);
     int count = 0;
     for (int pass = FILL; pass <= MAKE_ROOM; pass++) {
         for (int rank = 0; rank < layout->ranks; rank++) {
             if (layout->dead[rank])
                 continue;
-            count_surplus(&work, rank, 1);
+            count_rank(&work, rank, work.surplus, 1, work.surplus, -1);
             if (pass == FILL)
                 count += fill_free_slots(&work, layer, rank, moves + count);
             else
                 free_slots(&work, rank, pass == MAKE_ROOM);
-            count_surplus(&work, rank, -1);
+            count_rank(&work, rank, work.surplus, -1, work.surplus, 1);
         }
     }
     for (int rank = 0; rank < layout->ranks; rank++)

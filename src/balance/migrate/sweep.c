@@ -22,10 +22,6 @@ typedef struct sweep_state {
     int64_t kept_layers;
 } sweep_state;
 
-static int32_t *placement_of(const epf_rebalancer *self, int32_t layer) {
-    return self->placement + (size_t)layer * (size_t)self->layout.slots;
-}
-
 static proposal read_requests(epf_rebalancer *self) {
     const epf_requests *requests = &self->requests;
     pthread_mutex_lock(&self->lock);
@@ -42,7 +38,7 @@ static proposal read_requests(epf_rebalancer *self) {
 }
 
 // What only some ranks have been asked for so far waits for a later sweep.
-static epf_status agree_on_work(epf_rebalancer *self, sweep_state *work, bool *fatal) {
+static epf_status agree_on_work(epf_rebalancer *self, sweep_state *work) {
     proposal mine = read_requests(self);
     const proposal *all = self->gathered;
     EPF_TRY(epf_workers_allgather(self, EPF_CONTROL_PROPOSAL, &mine, self->gathered, sizeof mine));
@@ -55,8 +51,8 @@ static epf_status agree_on_work(epf_rebalancer *self, sweep_state *work, bool *f
     for (int rank = 0; rank < self->layout.ranks; rank++) {
         if (self->dead[rank])
             continue;
-        *fatal = all[rank].placement_hash != mine.placement_hash;
-        if (*fatal)
+        self->fatal = all[rank].placement_hash != mine.placement_hash;
+        if (self->fatal)
             return EPF_FAIL(EPF_ERROR_MISMATCH,
                             "ranks %d and %d have different plans in force, so no weight can move "
                             "safely; reset the rebalancer",
@@ -103,7 +99,7 @@ static epf_status plan_layer(epf_rebalancer *self, sweep_state *work, int32_t at
     const double *loads = batch->loads + (size_t)at * (size_t)layout->experts;
     int32_t *target = batch->targets + (size_t)at * (size_t)layout->serving;
     bool whole =
-        epf_remove_staging_slots(layout, placement_of(self, batch->first_layer + at), target);
+        epf_remove_staging_slots(layout, epf_plan_in_force(self, batch->first_layer + at), target);
     double found = 0, planned = 0;
     int32_t moved = 0;
     EPF_TRY(epf_plan_measure(&(epf_plan_measure_args){.size = sizeof(epf_plan_measure_args),
@@ -169,12 +165,12 @@ static bool prepare_round(epf_rebalancer *self) {
     batch->move_count = 0;
     for (int32_t at = 0; at < batch->layers; at++) {
         int32_t layer = batch->first_layer + at;
-        batch->move_count += epf_next_round(layout, layer, placement_of(self, layer),
+        batch->move_count += epf_next_round(layout, layer, epf_plan_in_force(self, layer),
                                             batch->targets + (size_t)at * (size_t)layout->serving,
                                             batch->next + (size_t)at * (size_t)layout->slots,
                                             batch->moves + batch->move_count);
     }
-    return memcmp(batch->next, placement_of(self, batch->first_layer),
+    return memcmp(batch->next, epf_plan_in_force(self, batch->first_layer),
                   (size_t)batch->layers * (size_t)layout->slots * sizeof *batch->next) != 0;
 }
 
@@ -215,12 +211,6 @@ static epf_status fill_staging_slots(epf_rebalancer *self) {
     return epf_make_moves(self, batch->moves, batch->move_count, false);
 }
 
-static void set_migrating(epf_rebalancer *self, bool migrating) {
-    pthread_mutex_lock(&self->lock);
-    self->state.migrating = migrating;
-    pthread_mutex_unlock(&self->lock);
-}
-
 static epf_status visit_layers(epf_rebalancer *self, sweep_state *work) {
     epf_layer_batch *batch = &self->batch;
     epf_status status = EPF_OK;
@@ -229,10 +219,10 @@ static epf_status visit_layers(epf_rebalancer *self, sweep_state *work) {
         batch->layers = (int32_t)epf_min(self->config.layers_at_once, self->layers - first);
         status = choose_targets(self, work);
         while (status == EPF_OK && prepare_round(self)) {
-            set_migrating(self, true);
+            epf_set_flag(self, &self->state.migrating, true);
             status = epf_vote_to_switch(self, fill_staging_slots(self));
         }
-        set_migrating(self, false);
+        epf_set_flag(self, &self->state.migrating, false);
     }
     return status;
 }
@@ -256,10 +246,9 @@ static void finish_sweep(epf_rebalancer *self, const sweep_state *work, epf_stat
     pthread_mutex_unlock(&self->lock);
 }
 
-epf_status epf_sweep(epf_rebalancer *self, bool *fatal) {
+epf_status epf_sweep(epf_rebalancer *self) {
     sweep_state work = {0};
-    *fatal = false;
-    epf_status status = agree_on_work(self, &work, fatal);
+    epf_status status = agree_on_work(self, &work);
     if (status == EPF_OK && !work.plans && !work.install)
         return EPF_OK;
     if (status == EPF_OK)

@@ -1,47 +1,10 @@
-// The background thread: its start, its waits and its end.
-#include "balance/migrate/rebalancer.h"
+// The background thread: its start and its end.
+#include "balance/migrate/channel.h"
 #include "core/arrays.h"
 
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
-#include <time.h>
-
-// A step tells the thread nothing, since on a GPU it could not. So the thread polls, and sleeps
-// for a time that grows with the wait.
-#define SHORTEST_SLEEP_NS 100000
-#define LONGEST_SLEEP_NS (20 * EPF_NS_PER_MS)
-
-epf_status epf_sleep_until(epf_rebalancer *self, epf_condition *condition, int64_t value) {
-    int64_t start = epf_now_ns();
-    pthread_mutex_lock(&self->lock);
-    bool met = condition(self, value);
-    while (!met && !self->requests.stopping) {
-        struct timespec until;
-        clock_gettime(CLOCK_MONOTONIC, &until);
-        int64_t end = until.tv_nsec +
-                      epf_min(SHORTEST_SLEEP_NS + (epf_now_ns() - start) / 4, LONGEST_SLEEP_NS);
-        until.tv_sec += end / EPF_NS_PER_SECOND;
-        until.tv_nsec = end % EPF_NS_PER_SECOND;
-        pthread_cond_timedwait(&self->wake, &self->lock, &until);
-        met = condition(self, value);
-    }
-    pthread_mutex_unlock(&self->lock);
-    return met ? EPF_OK : EPF_ERROR_ABORTED;
-}
-
-bool epf_is_cancelled(epf_rebalancer *self) {
-    pthread_mutex_lock(&self->lock);
-    bool cancelled = self->requests.stopping || self->requests.dead_count != self->dead_count;
-    pthread_mutex_unlock(&self->lock);
-    return cancelled || epf_is_aborted(self);
-}
-
-bool epf_sweep_is_due(const epf_rebalancer *self) {
-    return (!self->config.installs_only || self->requests.repairing) &&
-           (int64_t)epf_control_acquire(&self->device.shared->counted_steps) >=
-               self->requests.next_sweep;
-}
 
 static bool has_work(const epf_rebalancer *self, int64_t unused) {
     (void)unused;
@@ -59,21 +22,16 @@ static void note_error(epf_rebalancer *self, epf_status status) {
     pthread_mutex_unlock(&self->lock);
 }
 
-static void set_running(epf_rebalancer *self, bool running) {
-    pthread_mutex_lock(&self->lock);
-    self->state.running = running;
-    pthread_mutex_unlock(&self->lock);
-}
-
 static void *work(void *argument) {
     epf_rebalancer *self = argument;
     epf_saved_context saved = {0};
     // The thread never leaves, since that would make CUDA start on its default device.
     epf_status entered = self->device.backend->enter(&self->device, &saved);
     note_error(self, entered);
-    for (bool fatal = entered != EPF_OK; !fatal && epf_sleep_until(self, has_work, 0) == EPF_OK;)
-        note_error(self, epf_sweep(self, &fatal));
-    set_running(self, false);
+    self->fatal = entered != EPF_OK;
+    while (!self->fatal && epf_sleep_until(self, has_work, 0) == EPF_OK)
+        note_error(self, epf_sweep(self));
+    epf_set_flag(self, &self->state.running, false);
     return NULL;
 }
 
@@ -82,7 +40,7 @@ static epf_status spawn(epf_rebalancer *self) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    set_running(self, true);
+    epf_set_flag(self, &self->state.running, true);
     errno = pthread_create(&self->thread, NULL, work, self);
     self->started = errno == 0;
     epf_status status = self->started ? EPF_OK : epf_system_failure("starting a thread");
@@ -90,7 +48,7 @@ static epf_status spawn(epf_rebalancer *self) {
     if (self->started)
         (void)pthread_setname_np(self->thread, "epflow-balance");
     else
-        set_running(self, false);
+        epf_set_flag(self, &self->state.running, false);
     return status;
 }
 
@@ -119,19 +77,12 @@ epf_status epf_rebalancer_start(epf_rebalancer *rebalancer, const epf_expert_ten
     return status;
 }
 
-static void set_stopping(epf_rebalancer *self, bool stopping) {
-    pthread_mutex_lock(&self->lock);
-    self->requests.stopping = stopping;
-    pthread_cond_signal(&self->wake);
-    pthread_mutex_unlock(&self->lock);
-}
-
 void epf_end_thread(epf_rebalancer *self) {
     if (!self->started || epf_balancer_is_inherited(self->balancer))
         return;
-    set_stopping(self, true);
+    epf_set_flag(self, &self->requests.stopping, true);
     pthread_join(self->thread, NULL);
-    set_stopping(self, false);
+    epf_set_flag(self, &self->requests.stopping, false);
     self->started = false;
     epf_free_tensors(&self->tensors);
 }

@@ -7,8 +7,7 @@
 #include <math.h>
 #include <string.h>
 
-// A placement that moves whole groups, or starts from scratch, must be this much better to be
-// taken.
+// A placement that moves whole groups, or is made from scratch, must be this much better.
 #define RESHUFFLE_GAIN 2e-3
 // Only a fresh plan this far from the bound is tried with other nodes for its groups.
 #define SEPARATION_GAIN 1e-2
@@ -59,17 +58,14 @@ static void plan_from_scratch(epf_placement *plan, double bound, best_plan *best
 // than both the limit and a plan without groups.
 static bool begin_grouped_repair(epf_placement *plan, int32_t max_moved) {
     epf_groups_from_previous(plan, plan->node_of);
-    epf_placement_constrain(plan, plan->node_of);
-    epf_repair_begin(plan);
+    epf_repair_begin(plan, plan->node_of);
     if (plan->moved <= max_moved)
         return true;
     int32_t moved_with_groups = plan->moved;
-    epf_placement_constrain(plan, NULL);
-    epf_repair_begin(plan);
+    epf_repair_begin(plan, NULL);
     if (plan->moved < moved_with_groups)
         return false;
-    epf_placement_constrain(plan, plan->node_of);
-    epf_repair_begin(plan);
+    epf_repair_begin(plan, plan->node_of);
     return true;
 }
 
@@ -78,7 +74,7 @@ static void try_repair(epf_placement *plan, const int32_t *node_of, best_plan *b
     double bound = domains_bound(plan);
     if (bound >= best->peak * (1 - RESHUFFLE_GAIN))
         return;
-    epf_repair_begin(plan);
+    epf_repair_begin(plan, node_of);
     if (plan->moved > best->max_moved)
         return;
     epf_repair_improve(plan, best->max_moved, bound);
@@ -97,12 +93,10 @@ static void try_other_nodes(epf_placement *plan, best_plan *best) {
 }
 
 static void repair_previous(epf_placement *plan, double free_bound, best_plan *best) {
-    if (best->grouped) {
+    if (best->grouped)
         best->grouped = begin_grouped_repair(plan, best->max_moved);
-    } else {
-        epf_placement_constrain(plan, NULL);
-        epf_repair_begin(plan);
-    }
+    else
+        epf_repair_begin(plan, NULL);
     epf_repair_improve(plan, best->max_moved, best->grouped ? domains_bound(plan) : free_bound);
     choose(plan, best);
     if (best->grouped)

@@ -352,7 +352,8 @@ static void restore_expert(const repair *state, int32_t expert) {
     epf_placement_set(plan, best, expert);
 }
 
-void epf_repair_begin(epf_placement *plan) {
+void epf_repair_begin(epf_placement *plan, const int32_t *node_of) {
+    epf_placement_constrain(plan, node_of);
     int32_t *kept = plan->scratch.slot_map;
     for (int32_t slot = 0; slot < plan->slots; slot++) {
         int32_t expert = plan->previous[slot];
