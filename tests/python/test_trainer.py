@@ -72,7 +72,13 @@ def make_trainer(model, ranks, device, folder, **changes):
         "per_device_eval_batch_size": 8, "remove_unused_columns": False,
     }  # fmt: skip
     arguments = TrainingArguments(folder, **{**settings, **changes})
-    return Trainer(model, arguments, train_dataset=examples(masks=True))
+    trainer = Trainer(model, arguments, train_dataset=examples(masks=True))
+    if arguments.fp16 and device.type == "cpu":  # accelerate makes a scaler only for a GPU
+        trainer.accelerator.native_amp, trainer.accelerator.scaler = (
+            True,
+            torch.amp.GradScaler("cpu"),
+        )
+    return trainer
 
 
 def run_trainer(peers, device, folder, options, changes, checkpoint=None):
@@ -117,8 +123,6 @@ def assert_near_step(found, expected):
 @rebalancing
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_trainer_in_mixed_precision(on_ranks, device, precision, rebalance, tmp_path):
-    if precision == "fp16" and device.type == "cpu":
-        pytest.skip("accelerate scales gradients only on a GPU")
     changes = {precision: True, "gradient_checkpointing": True}
     expected, _, _ = run_trainer(None, device, tmp_path / "plain", {}, changes)
     results = on_ranks(RANKS, run_trainer, device, tmp_path, {"rebalance": rebalance}, changes)

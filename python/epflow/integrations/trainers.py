@@ -178,6 +178,14 @@ def _load_optimizer(original: _Method, trainer: Any, checkpoint: str | None) -> 
     trainer.lr_scheduler.load_state_dict(torch.load(paths[1], weights_only=True))
 
 
+def _clip(original: _Method, trainer: Any, model: nn.Module, max_norm: float) -> Any:
+    """Where DTensors and plain tensors mix, Trainer would clip fp16's gradients while scaled."""
+    if data_parallel_of(model) is None:
+        return original(trainer, model, max_norm)
+    trainer.accelerator.unscale_gradients()
+    return nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+
+
 def _check_loaded(original: _Method, trainer: Any, result: Any) -> None:
     """Trainer only warns of weights that a checkpoint has under other names."""
     if data_parallel_of(trainer.model) is not None and result.unexpected_keys:
@@ -197,6 +205,8 @@ def _patch_trainer() -> None:
         patch_class(trainer, "_save_optimizer_and_scheduler", _save_optimizer)
         patch_class(trainer, "_load_optimizer_and_scheduler", _load_optimizer)
         patch_class(trainer, "_issue_warnings_after_load", _check_loaded)
+        if hasattr(trainer, "_mixed_mesh_grad_norm"):  # without it, accelerate clips rightly
+            patch_class(trainer, "_mixed_mesh_grad_norm", _clip)
 
 
 def _create(original: _Method, *arguments: Any, **named: Any) -> None:
