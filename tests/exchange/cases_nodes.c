@@ -1,8 +1,10 @@
 // Groups of several nodes, with a network between them.
 #include "trial.h"
 
+#include "comm/system.h"
 #include "core/dtype.h"
 #include "group/group.h"
+#include "support/loopback.h"
 
 #include <epflow/recovery.h>
 #include <inttypes.h>
@@ -153,9 +155,41 @@ static void far_straggler_shows(void) {
     team_close(&team);
 }
 
+// Where combine sends rows unchanged, a relay reads them in place, from its neighbour's arena. Here
+// rank 0 relays for rank 2 and is slow, while rank 1 needs nothing more from it, and overwrites its
+// input as soon as its own call has ended. Only the step's last barrier makes that safe.
+static void input_is_free_after_combine(void) {
+    test_team team;
+    team_open_on(&team, usual_config(), (const int32_t[]){0, 0, 1});
+    for (int invariant = 0; invariant < 2; invariant++) {
+        test_shape shape = plain_shape(16, 4, 64);
+        shape.placement = PLACE_ARENA;
+        shape.sum_dtype = shape.dtype;
+        shape.reduction = invariant ? EPF_REDUCE_INVARIANT : shape.reduction;
+        shape.layout = invariant ? EPF_LAYOUT_PACKED : EPF_LAYOUT_BY_TOKEN;
+        shape.unweighted = !invariant;
+        test_trial *trial = trial_new(&team, &shape);
+        test_array *input = trial->results;
+        barrier();
+        trial_dispatch(trial);
+        delay_loopback_receives(me.rank == 0 ? 20 * EPF_NS_PER_MS : 0);
+        trial_combine(trial);
+        delay_loopback_receives(0);
+        EXPECT_SETTLED(&team, EPF_OK, NULL);
+        array_want_zeros(input);
+        device_copy(me.way->backend, input->block, input->block_image, (size_t)input->block_bytes,
+                    me.stream);
+        trial_conclude(trial);
+        quiesce();
+        trial_free(trial);
+    }
+    team_close(&team);
+}
+
 const exchange_case node_cases[] = {
     EXCHANGE_CASE(clusters, EACH_REGIME | NETWORK, 3, 4, 8, 64),
     EXCHANGE_CASE(no_partial_result, EACH_REGIME | NETWORK, 4),
     EXCHANGE_CASE(far_straggler_shows, LOW_LATENCY | NETWORK, 2),
+    EXCHANGE_CASE(input_is_free_after_combine, HIGH_THROUGHPUT | NETWORK, 3),
     {0},
 };

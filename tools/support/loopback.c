@@ -1,6 +1,7 @@
 #include "support/loopback.h"
 
 #include "comm/choice.h"
+#include "comm/system.h"
 #include "support/device.h"
 
 #include <inttypes.h>
@@ -32,6 +33,7 @@ typedef struct loopback {
 } loopback;
 
 static epf_backend backend_in_use;
+static _Thread_local int64_t receive_delay_ns;
 
 static void *allocate(size_t bytes) {
     return memset(device_alloc(EPF_BACKEND_CPU, bytes), 0, bytes);
@@ -121,6 +123,8 @@ static epf_status finish(void *state, epf_stream stream) {
     int64_t began = 0;
     // A copy from the host that queued behind a waiting kernel could hold up the peer it waits for.
     device_sync(backend_in_use, stream);
+    if (receive_delay_ns)
+        epf_sleep_ns(receive_delay_ns);
     for (const epf_message *message = self->awaited; message < self->awaited + self->awaited_count;
          message++) {
         parcel *got = take(self, message->peer);
@@ -151,4 +155,8 @@ void use_loopback(epf_backend backend) {
         .open = open_loopback, .close = close_loopback, .start = start, .finish = finish};
     backend_in_use = backend;
     epf_substitute_transport(&ops);
+}
+
+void delay_loopback_receives(int64_t nanoseconds) {
+    receive_delay_ns = nanoseconds;
 }

@@ -8,4 +8,7 @@
 // From now on it stands in for every network transport of this process.
 void use_loopback(epf_backend backend);
 
+// From now on, the calling thread's receives each complete this much later, as on a slow link.
+void delay_loopback_receives(int64_t nanoseconds);
+
 #endif
