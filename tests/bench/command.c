@@ -7,12 +7,22 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
-static char command[2048];
+static char command[4096];
+
+const char *bench_path(void) {
+    static const char relative[] = "/../epflow-bench";
+    static char path[1024];
+    ssize_t length = readlink("/proc/self/exe", path, sizeof path - sizeof relative);
+    CHECK(length > 0 && (size_t)length < sizeof path - sizeof relative);
+    memcpy(memrchr(path, '/', (size_t)length), relative, sizeof relative);
+    return path;
+}
 
 bench_run run_exchange(const char *arguments) {
     static char output[1 << 17];
-    snprintf(command, sizeof command, "'%s' exchange --backend %s %s 2>&1", BENCH_PATH,
+    snprintf(command, sizeof command, "'%s' exchange --backend %s %s 2>&1", bench_path(),
              test_backend == EPF_BACKEND_CUDA ? "cuda" : "cpu", arguments);
     FILE *pipe = popen(command, "r");
     CHECK(pipe);

@@ -9,6 +9,9 @@ typedef struct bench_run {
     char *line[128]; // output and messages together, valid until the next run
 } bench_run;
 
+// In the folder above this program's, so that a build can be copied to another machine.
+const char *bench_path(void);
+
 bench_run run_exchange(const char *arguments);
 
 // Runs with --json. Fails the test unless it prints `results` objects, each of which was checked,

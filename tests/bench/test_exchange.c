@@ -102,7 +102,7 @@ static void refuses_bad_options(void) {
     check_refusal("needs --layout", "--mode ht --reduce invariant");
     check_refusal("leave out --tokens", "--trace x.npy --tokens 4");
     check_refusal("No such file", "--trace /nonexistent.npy");
-    check_refusal("not a .npy file", "--trace '%s'", BENCH_PATH);
+    check_refusal("not a .npy file", "--trace '%s'", bench_path());
     check_refusal("as expert loads", "--loads /nonexistent.json");
 }
 
