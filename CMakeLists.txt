@@ -99,6 +99,7 @@ endif()
 
 if(EPFLOW_BUILD_TOOLS)
     enable_testing()
+    include(cmake/Tests.cmake)
     add_subdirectory(tools)
     add_subdirectory(examples)
     add_subdirectory(tests)

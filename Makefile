@@ -2,6 +2,7 @@
 #
 #   make           the library, the tests and build/epflow-bench
 #   make demo      a whole MoE layer on 4 ranks
+#   make check     the quick C tests on the CPU: under a minute on 2 cores, once built
 #   make test      all tests: test-c, then test-python
 #   make sanitize  the CPU suites under the address, undefined-behaviour and thread sanitizers
 #   make install   into PREFIX; DESTDIR is honoured
@@ -26,10 +27,11 @@ else
 CMAKE_FOLDER := $(VENV)/bin/
 endif
 CMAKE := $(CMAKE_FOLDER)cmake
+CTEST = $(CMAKE_FOLDER)ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 
 SOURCES = git ls-files --cached --others --exclude-standard
 
-.PHONY: all configure demo test test-c python-package test-python sanitize install clean
+.PHONY: all configure demo check test test-c python-package test-python sanitize install clean
 .PHONY: lint lint-python lint-c
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
@@ -44,10 +46,13 @@ demo: configure
 	$(CMAKE) --build $(BUILD) --parallel $(JOBS) --target moe_layer
 	$(BUILD)/examples/moe_layer
 
+check: all
+	$(CTEST) --parallel $(JOBS) -L '^cpu$$' -L '^quick$$'
+
 test: test-c test-python
 
 test-c: all
-	$(CMAKE_FOLDER)ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(CTEST)
 
 sanitize: | $(CMAKE)
 	for kind in address thread; do \

@@ -5,7 +5,7 @@ target_compile_options(moe_layer PRIVATE -Wall -Wextra $<$<BOOL:${EPFLOW_WERROR}
 target_link_libraries(moe_layer PRIVATE epflow::epflow Threads::Threads m
     $<$<BOOL:${EPFLOW_WITH_CUDA}>:CUDA::cudart_static>)
 
-add_test(NAME example.moe_layer COMMAND moe_layer)
+epflow_add_test(example.moe_layer moe_layer)
 set_tests_properties(example.moe_layer PROPERTIES TIMEOUT 300)
 
 add_executable(round_trip round_trip.c)
@@ -13,6 +13,6 @@ target_compile_definitions(round_trip PRIVATE _DEFAULT_SOURCE)
 target_compile_options(round_trip PRIVATE -Wall -Wextra $<$<BOOL:${EPFLOW_WERROR}>:-Werror>)
 target_link_libraries(round_trip PRIVATE epflow::epflow)
 
-add_test(NAME example.round_trip COMMAND round_trip)
+epflow_add_test(example.round_trip round_trip)
 set_tests_properties(example.round_trip PROPERTIES TIMEOUT 300
     PASS_REGULAR_EXPRESSION "^rank [01]: 2\\.5 4\\.5 12\nrank [01]: 2\\.5 4\\.5 12\n$")

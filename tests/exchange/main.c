@@ -5,7 +5,7 @@
 // BACKEND is as in check.h. `effort` multiplies the repetitions and `patience` the deadlines;
 // `list` prints the ways and cases. A job is one case in one regime on one rank count. This process
 // only supervises: it never starts CUDA, so it can fork workers, and fork them anew after a crash
-// or a hang, to go on with the next job.
+// or a hang, to go on with the next job. A run in which any way was skipped does not pass.
 #include "arrays.h"
 #include "harness.h"
 
@@ -54,7 +54,8 @@ typedef struct test_job {
 typedef enum outcome {
     NOT_RUN,
     PASSED,
-    FAILED
+    FAILED,
+    SKIPPED // the machine lacks the way's back end or transport
 } outcome;
 
 // One way's run, in memory that the workers share.
@@ -227,7 +228,8 @@ static void run_jobs(way_run *run) {
         if (status == 0)
             return;
         if (WIFEXITED(status) && WEXITSTATUS(status) == SKIP_CODE) {
-            run->job_count = 0;
+            for (; job < run->job_count; job++)
+                run->outcomes[job] = SKIPPED;
             return;
         }
         job = atomic_load(&run->board.job);
@@ -403,13 +405,14 @@ int main(int argc, char **argv) {
     // it.
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
     command_line options = read_options(argc, argv);
-    int totals[FAILED + 1] = {0};
+    int totals[SKIPPED + 1] = {0};
     double start_us = clock_us();
     for (const test_way *way = ways; way < ways + way_count; way++)
         if (way->backend == options.backend &&
             (!options.names_ways || is_named(&options, way->name)))
             run_way(&options, way, totals);
-    printf("%s: %d passed, %d failed, %d not run after a failure (%.1f s)\n", options.arguments[1],
-           totals[PASSED], totals[FAILED], totals[NOT_RUN], (clock_us() - start_us) * 1e-6);
-    return totals[FAILED] ? 1 : totals[PASSED] ? 0 : SKIP_CODE;
+    printf("%s: %d passed, %d failed, %d skipped, %d not run after a failure (%.1f s)\n",
+           options.arguments[1], totals[PASSED], totals[FAILED], totals[SKIPPED], totals[NOT_RUN],
+           (clock_us() - start_us) * 1e-6);
+    return totals[FAILED] ? 1 : totals[PASSED] && !totals[SKIPPED] ? 0 : SKIP_CODE;
 }

@@ -4,6 +4,6 @@ epflow_test(gate_shapes SOURCES test_shapes.c fixture.c BACKENDS ${backends})
 
 # The benchmark checks its own results, and fails on a wrong one.
 foreach(work gate fused route count end-step)
-    add_test(NAME gate_bench.${work}
-             COMMAND epflow-bench gate --work ${work} --tokens 200 --layers 2)
+    epflow_add_test(gate_bench.${work}
+                    epflow-bench gate --work ${work} --tokens 200 --layers 2)
 endforeach()
