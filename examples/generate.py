@@ -11,7 +11,7 @@ from typing import Any
 import launch
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import epflow
 
@@ -44,9 +44,8 @@ def main() -> None:
 
     dtype = options.dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
     # In invariant mode the sums over experts do not depend on the number of ranks.
-    epflow.parallelize(model, device=device, invariant=True)
+    model = epflow.from_pretrained(options.model, launch.mesh(device), dtype=dtype, invariant=True)
 
     with epflow.uneven_ranks(model):
         for prompt in options.prompts[rank::ranks]:

@@ -5,6 +5,7 @@ import os
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 
 def add_device_option(parser: argparse.ArgumentParser) -> None:
@@ -26,3 +27,9 @@ def join(device_type: str) -> torch.device:
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     return device
+
+
+def mesh(device: torch.device) -> DeviceMesh:
+    """Splits the experts among all ranks, over the backend that `join` chose."""
+    assert dist.group.WORLD is not None
+    return DeviceMesh.from_group(dist.group.WORLD, device.type, mesh_dim_names=("ep",))

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from reference_models import VOCABULARY, build
 
@@ -54,12 +54,18 @@ def test_train(device, tmp_path):
     assert (tmp_path / "model.safetensors").exists()
 
 
-def test_generate(device, tmp_path):
+def save_model(folder):
+    """Its words are the numbers of its tokens."""
     words = Tokenizer(models.WordLevel({str(word): word for word in range(VOCABULARY)}, "0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     model = build("mixtral")
-    model.save_pretrained(tmp_path)
+    model.save_pretrained(folder)
+    return model
+
+
+def test_generate(device, tmp_path):
+    model = save_model(tmp_path)
     prompts = ["1 2 3", "4 5", "6"]
     options = ["--model", tmp_path, "--max-new-tokens", 5, "--device", device.type]
     output = torchrun(2, ROOT / "examples/generate.py", *prompts, *options, "--dtype", "float32")
@@ -67,3 +73,27 @@ def test_generate(device, tmp_path):
         tokens = torch.tensor([list(map(int, prompt.split()))])
         expected = model.generate(tokens, max_new_tokens=5)[0, -5:].tolist()
         assert f"{prompt} -> '{' '.join(map(str, expected))}'" in output
+
+
+def test_finetune(device, tmp_path):
+    base, text, output = save_model(tmp_path / "base"), tmp_path / "text", tmp_path / "output"
+    text.write_text(" ".join(str(word % 7) for word in range(64)))
+    options = ["--model", tmp_path / "base", "--text", text, "--length", 8, "--output", output]
+    # Gathering DTensors takes NCCL on GPUs, and that a GPU for each rank.
+    ranks = 2 if device.type == "cpu" else min(2, torch.cuda.device_count())
+    losses = []
+    for steps in (2, 4):
+        script = ROOT / "examples/finetune.py"
+        printed = torchrun(ranks, script, *options, "--steps", steps, "--device", device.type)
+        assert printed.count("'grad_norm'") == 2  # so the second run has resumed
+        losses.append(float(re.search(r"first sequence: (\S+)", printed)[1]))
+
+    merged, first = (
+        AutoModelForCausalLM.from_pretrained(output / "merged"),
+        torch.arange(8)[None] % 7,
+    )
+    assert merged(first, labels=first).loss.item() == pytest.approx(losses[1], rel=1e-4)
+    assert losses[1] < losses[0] < base(first, labels=first).loss
+    for name, weight in base.state_dict().items():
+        is_adapted = any(part in name for part in ("q_proj", "v_proj", ".experts."))
+        assert torch.equal(weight, merged.state_dict()[name]) != is_adapted, name
