@@ -2,15 +2,15 @@
 
 import pytest
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 from transformers import PreTrainedConfig
 
 import epflow
-from epflow.errors import ArgumentError
+from epflow.errors import ArgumentError, MismatchError
 from family_models import build, model_class
+from mesh_cases import mesh_of
 from reference_models import VOCABULARY
+
+pytestmark = pytest.mark.nccl
 
 FORMS = ["mesh", "group"]
 # For 6 experts on 2 ranks: some have two replicas, and some have left their owner.
@@ -21,7 +21,7 @@ def split(model, peers, form, device, rebalance=False):
     layers = sum(name.endswith(".experts.down_proj") for name in model.state_dict())
     options = {"rebalance": {"plan": [PLAN] * layers}} if rebalance else {}
     if form == "mesh":
-        peers = DeviceMesh.from_group(peers, device.type, mesh_dim_names=("ep",))
+        peers = mesh_of(peers, device)
     return epflow.parallelize(model, peers, device=device, **options)
 
 
@@ -35,19 +35,6 @@ def output_of(model, tokens):
 
 def loss_of(output):
     return (output * torch.linspace(-1, 1, output.numel()).view(output.shape).to(output)).mean()
-
-
-def whole_state(model, peers):
-    if epflow.group_of(model).mesh is None:
-        return epflow.full_state_dict(model)
-    state = {}
-    for name, tensor in model.state_dict().items():
-        parts = [tensor]
-        if isinstance(tensor, DTensor):  # on the CPU, which gloo can gather from any device
-            parts *= peers.size()
-            dist.all_gather_object(parts, tensor.to_local().cpu(), group=peers)
-        state[name] = torch.cat(parts) if len(parts) > 1 else tensor
-    return state
 
 
 def assert_trains_alike(model, plain, peers):
@@ -64,7 +51,7 @@ def assert_trains_alike(model, plain, peers):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-    state = whole_state(model, peers)
+    state = epflow.full_state_dict(model)
     torch.testing.assert_close(state, plain.state_dict(), rtol=1e-4, atol=1e-5, check_device=False)
 
 
@@ -96,6 +83,17 @@ def test_generate(on_ranks, device, family, form, rebalance):
     """Hunyuan's layers differ in top-k, and text skips ERNIE's experts for images."""
     build(family)
     on_ranks(2, _generates_alike, family, form, device, rebalance)
+
+
+def _differs_in_images(peers):
+    model = split(build("ernie4_5_vl_moe"), peers, "mesh", torch.device("cpu"))
+    tokens = tokens_of(peers.rank())
+    with pytest.raises(MismatchError):
+        model(input_ids=tokens, moe_mm_token_type_ids=(tokens % 2 * peers.rank()).int())
+
+
+def test_training_ranks_must_agree_on_the_experts_for_images(on_ranks):
+    on_ranks(2, _differs_in_images)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -8,12 +8,12 @@ import threading
 import time
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file, save_file
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
@@ -21,31 +21,18 @@ import epflow
 import reference_models
 from epflow.errors import ArgumentError
 from family_models import build
+from mesh_cases import mesh_of, weights_of
 from reference_models import VOCABULARY
+
+pytestmark = pytest.mark.nccl
 
 CPU = torch.device("cpu")
 EXPERT = "model.layers.1.mlp.experts.{}.up_proj.weight"
 
 
-def mesh_of(peers, device=CPU):
-    return DeviceMesh.from_group(peers, device.type, mesh_dim_names=("ep",))
-
-
-def whole(tensor, peers):
-    """Gathers on the CPU, which gloo can do wherever the tensor is."""
-    if not isinstance(tensor, DTensor):
-        return tensor.detach().cpu()
-    parts = [None] * peers.size()
-    dist.all_gather_object(parts, tensor.detach().to_local().cpu(), group=peers)
-    return torch.cat(parts)
-
-
-def assert_same_weights(model, plain, peers):
+def assert_same_weights(model, plain):
     assert type(model) is type(plain)
-    state, expected = model.state_dict(), plain.state_dict()
-    assert list(state) == list(expected)
-    for name, tensor in state.items():
-        torch.testing.assert_close(whole(tensor, peers), expected[name], rtol=0, atol=0, msg=name)
+    torch.testing.assert_close(weights_of(model), weights_of(plain), rtol=0, atol=0)
 
 
 def tokens_of(rank):
@@ -63,7 +50,7 @@ def _matches(peers, folder, device=CPU, keywords=None, own_keywords=None):
     keywords = keywords or {}
     model = epflow.from_pretrained(folder, mesh_of(peers, device), **keywords, **own_keywords or {})
     plain = type(model).from_pretrained(folder, **keywords)
-    assert_same_weights(model, plain, peers)
+    assert_same_weights(model, plain)
     assert {each.device.type for each in (*model.parameters(), *model.buffers())} == {device.type}
     assert not model.training and all(each.requires_grad for each in model.parameters())
     tied = [each.lm_head.weight is each.get_input_embeddings().weight for each in (model, plain)]
@@ -149,9 +136,22 @@ def test_rebalance(on_ranks, device, tmp_path):
     on_ranks(2, _matches, tmp_path, device, {}, {"rebalance": True, "invariant": True})
 
 
+class OwnConfig(transformers.MixtralConfig):
+    model_type = "unknown_to_auto_config"
+
+
+class OwnModel(transformers.MixtralForCausalLM):
+    config_class = OwnConfig
+
+
+def test_a_class_of_the_caller(on_ranks, tmp_path):
+    OwnModel(OwnConfig(**reference_models._COMMON)).save_pretrained(tmp_path)
+    on_ranks(2, _matches, tmp_path, CPU, {}, {"model_class": OwnModel})
+
+
 def _new_head_on_a_square_mesh(peers, folder):
     torch.manual_seed(peers.rank())
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "ep"))
+    mesh = mesh_of(peers, CPU, grid=True)
     model, info = epflow.from_pretrained(
         folder, mesh, model_class=AutoModelForSequenceClassification, num_labels=3, pad_token_id=0,
         output_loading_info=True,
@@ -160,7 +160,7 @@ def _new_head_on_a_square_mesh(peers, folder):
     # The first rank's head is the one that all must have.
     torch.manual_seed(0)
     plain = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=3, pad_token_id=0)
-    assert_same_weights(model, plain, mesh.get_group("ep"))
+    assert_same_weights(model, plain)
     assert_same_logits(model, plain)
 
 
@@ -171,7 +171,7 @@ def test_a_new_head_on_a_square_mesh(on_ranks, tmp_path):
 
 def _trains_and_saves_in_place(peers, folder):
     names = set(load_file(folder / "model.safetensors"))
-    model = epflow.from_pretrained(folder, mesh_of(peers))
+    model = epflow.from_pretrained(folder, mesh_of(peers, CPU))
     plain = AutoModelForCausalLM.from_pretrained(folder)
     for each, ranks in ((model, [peers.rank()]), (plain, range(peers.size()))):
         tokens = torch.cat([tokens_of(rank) for rank in ranks])
@@ -183,7 +183,7 @@ def _trains_and_saves_in_place(peers, folder):
     assert set(load_file(folder / "model.safetensors")) == names
     assert_same_logits(model, plain)
     saved = AutoModelForCausalLM.from_pretrained(folder)
-    assert_same_weights(model, saved, peers)
+    assert_same_weights(model, saved)
     assert_same_logits(saved, plain)
 
 
@@ -196,14 +196,13 @@ def test_training_and_saving_over_the_checkpoint(on_ranks, tmp_path, family):
 def _loads_an_adapter(peers, base, folder, device):
     model = epflow.from_pretrained(folder, mesh_of(peers, device))
     plain = AutoModelForCausalLM.from_pretrained(folder)
-    assert_same_weights(model, plain, peers)
+    assert_same_weights(model, plain)
     assert_same_logits(model, plain)
     with pytest.raises(AssertionError):
         assert_same_logits(model, AutoModelForCausalLM.from_pretrained(base))
 
 
 def test_a_folder_with_an_adapter(on_ranks, device, tmp_path):
-    peft = pytest.importorskip("peft")
     base, folder = tmp_path / "base", tmp_path / "adapter"
     build("qwen3_moe").save_pretrained(base)
     lora = peft.LoraConfig(
@@ -230,7 +229,7 @@ def test_an_unknown_conversion_is_left_to_transformers(on_ranks, tmp_path):
 
 def _refuses(peers, folder, message, keywords=None):
     with pytest.raises(ArgumentError, match=message):
-        epflow.from_pretrained(folder, mesh_of(peers), **keywords or {})
+        epflow.from_pretrained(folder, mesh_of(peers, CPU), **keywords or {})
 
 
 def _drop(tensors, part):
@@ -288,7 +287,7 @@ def _bars(peers, folder):
     """Each bar ends its line when it closes."""
     counts = []
     for load in (
-        lambda f: epflow.from_pretrained(f, mesh_of(peers)),
+        lambda f: epflow.from_pretrained(f, mesh_of(peers, CPU)),
         AutoModelForCausalLM.from_pretrained,
     ):
         with contextlib.redirect_stderr(io.StringIO()) as shown:
@@ -310,7 +309,7 @@ def _private_bytes():
 
 
 def _peak_over_kept(peers, small, large):
-    mesh = mesh_of(peers)
+    mesh = mesh_of(peers, CPU)
     epflow.from_pretrained(small, mesh)  # imports what a load needs
     done, samples = threading.Event(), [_private_bytes()]
 

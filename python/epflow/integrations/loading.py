@@ -49,7 +49,9 @@ def _refuse_quantised(why: str) -> ArgumentError:
     )
 
 
-def _read_config(name_or_folder: str | os.PathLike[str], keywords: Mapping[str, Any]) -> Any:
+def _read_config(
+    name_or_folder: str | os.PathLike[str], model_class: Any, keywords: Mapping[str, Any]
+) -> Any:
     from transformers import AutoConfig, PreTrainedConfig
     from transformers.utils.peft_utils import find_adapter_config_file
 
@@ -63,8 +65,11 @@ def _read_config(name_or_folder: str | os.PathLike[str], keywords: Mapping[str, 
         with open(adapter, encoding="utf-8") as file:
             source = json.load(file)["base_model_name_or_path"]
         hub = {key: value for key, value in hub.items() if key not in ("revision", "subfolder")}
-    trusts = keywords.get("trust_remote_code")
-    return AutoConfig.from_pretrained(source, trust_remote_code=trusts, **hub)
+    # A caller's own class may have a config that AutoConfig does not know.
+    reader = getattr(model_class, "config_class", None) or AutoConfig
+    return reader.from_pretrained(
+        source, trust_remote_code=keywords.get("trust_remote_code"), **hub
+    )
 
 
 def _model_class(config: Any) -> Any:
@@ -222,7 +227,7 @@ def from_pretrained(
     for name in (each for each in _QUANTISING if keywords.get(each) is not None):
         raise _refuse_quantised(f"{name} is given")
     options = {"max_tokens": 64} | {k: keywords.pop(k) for k in _GROUP_OPTIONS if k in keywords}
-    config = _read_config(name_or_folder, keywords)
+    config = _read_config(name_or_folder, model_class, keywords)
     for each in (config, config.get_text_config(decoder=True)):
         if getattr(each, "quantization_config", None) is not None:
             raise _refuse_quantised(f"the config of {name_or_folder} has a quantization_config")
