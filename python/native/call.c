@@ -19,13 +19,13 @@ PyObject *epy_raise(epf_status status) {
     return NULL;
 }
 
-epy_exception epy_set_aside(void) {
+epy_exception epy_save_exception(void) {
     epy_exception exception;
     PyErr_Fetch(&exception.type, &exception.value, &exception.traceback);
     return exception;
 }
 
-void epy_raise_again(epy_exception exception) {
+void epy_restore_exception(epy_exception exception) {
     if (exception.type)
         PyErr_Restore(exception.type, exception.value, exception.traceback);
 }

@@ -15,13 +15,13 @@ static unsigned same_dtype(const epy_array *array) {
 // Ids of bool are a dense map, and the weights then have its shape.
 static epf_routing read_routing(epy_step *step, PyObject *ids_object, PyObject *weights_object,
                                 PyObject *statistics_object) {
-    epy_array ids = epy_at_home(step, ids_object, "ids", EPY_IDS | EPY_BOOL, EPY_ANY);
+    epy_array ids = epy_per_token(step, ids_object, "ids", EPY_IDS | EPY_BOOL, EPY_ANY);
     bool dense = ids.dtype == EPF_BYTE;
     int64_t columns = dense ? step->group->map_columns : step->handle.topk;
     if (ids.shape[1] != columns)
-        epy_at_home(step, ids_object, "ids", EPY_IDS | EPY_BOOL, columns); // raises
+        epy_per_token(step, ids_object, "ids", EPY_IDS | EPY_BOOL, columns); // raises
     epy_array weights =
-        epy_at_home(step, weights_object, "weights", EPY_FLOAT32 | EPY_OPTIONAL, columns);
+        epy_per_token(step, weights_object, "weights", EPY_FLOAT32 | EPY_OPTIONAL, columns);
     epy_array statistics =
         EPY_ARRAY(&step->call, statistics_object, "statistics", EPY_INT32 | EPY_OPTIONAL, EPY_ANY);
     epf_routing routing = {
@@ -173,11 +173,11 @@ static PyObject *dispatch(PyObject *module, PyObject *const *objects, Py_ssize_t
     }
     args.quantization =
         (epf_quantization)epy_integer(call, in.quantization, "quantize", 0, EPF_QUANTIZE_FP8_UE8M0);
-    epy_array x = epy_at_home(&step, in.x, "x", args.quantization ? EPY_FLOATS : ROWS, EPY_ANY);
+    epy_array x = epy_per_token(&step, in.x, "x", args.quantization ? EPY_FLOATS : ROWS, EPY_ANY);
     epy_array out =
         epy_received(&step, in.out, "out",
                      (args.quantization ? EPY_BYTE : same_dtype(&x)) | EPY_WRITTEN, x.shape[1]);
-    epy_array scales = epy_at_home(&step, in.scales, "scales", SCALES, EPY_ANY);
+    epy_array scales = epy_per_token(&step, in.scales, "scales", SCALES, EPY_ANY);
     epy_array out_scales =
         epy_received(&step, in.out_scales, "the received scales", SCALES | EPY_WRITTEN, EPY_ANY);
     bool padded = step.handle.layout == EPF_LAYOUT_PADDED;
@@ -215,8 +215,8 @@ static epf_reduction read_reduction(PyObject *invariant) {
 
 static void read_sum(epy_step *step, const sum_objects *in, epf_combine_args *args) {
     epy_array weights = epy_choice_weights(step, in->weights, "weights", 0);
-    epy_array identity =
-        epy_at_home(step, in->identity, "identity", 1U << args->dtype | EPY_OPTIONAL, args->hidden);
+    epy_array identity = epy_per_token(step, in->identity, "identity",
+                                       1U << args->dtype | EPY_OPTIONAL, args->hidden);
     args->size = sizeof *args;
     args->reduction = read_reduction(in->invariant);
     args->unweighted = in->weighted != Py_True;
@@ -244,7 +244,7 @@ static PyObject *combine(PyObject *module, PyObject *const *objects, Py_ssize_t 
         return NULL;
     epy_array rows = epy_received(&step, in.sum.rows, "rows", EPY_FLOATS, EPY_ANY);
     int64_t hidden = columns_of(&step, &rows);
-    epy_array out = epy_at_home(&step, in.out, "out", same_dtype(&rows) | EPY_WRITTEN, hidden);
+    epy_array out = epy_per_token(&step, in.out, "out", same_dtype(&rows) | EPY_WRITTEN, hidden);
     epf_combine_args args = {
         .dtype = rows.dtype,
         .hidden = hidden,
@@ -255,8 +255,8 @@ static PyObject *combine(PyObject *module, PyObject *const *objects, Py_ssize_t 
     };
     read_sum(&step, &in.sum, &args);
     for (int at = 0; at < 2; at++) {
-        epy_array addend = epy_at_home(&step, in.addends[at], at ? "addends[1]" : "addends[0]",
-                                       same_dtype(&rows) | EPY_OPTIONAL, hidden);
+        epy_array addend = epy_per_token(&step, in.addends[at], at ? "addends[1]" : "addends[0]",
+                                         same_dtype(&rows) | EPY_OPTIONAL, hidden);
         args.addends[at] = addend.data;
         args.addend_strides[at] = addend.row_stride;
     }
@@ -310,7 +310,8 @@ static PyObject *dispatch_backward(PyObject *module, PyObject *const *objects, P
         return NULL;
     epy_array rows = epy_received(&step, in.grad_rows, "grad_rows", EPY_FLOATS, EPY_ANY);
     int64_t hidden = columns_of(&step, &rows);
-    epy_array x = epy_at_home(&step, in.grad_x, "grad_x", same_dtype(&rows) | EPY_WRITTEN, hidden);
+    epy_array x =
+        epy_per_token(&step, in.grad_x, "grad_x", same_dtype(&rows) | EPY_WRITTEN, hidden);
     epf_dispatch_backward_args args = {
         .size = sizeof args,
         .dtype = rows.dtype,
@@ -341,14 +342,14 @@ static PyObject *combine_backward(PyObject *module, PyObject *const *objects, Py
     (void)module;
     if (!epy_step_begin(&step, &in, sizeof in, objects, count))
         return NULL;
-    epy_array out = epy_at_home(&step, in.grad_out, "grad_out", EPY_FLOATS, EPY_ANY);
+    epy_array out = epy_per_token(&step, in.grad_out, "grad_out", EPY_FLOATS, EPY_ANY);
     unsigned dtype = same_dtype(&out);
     int64_t hidden = out.shape[1];
     epy_array rows = epy_received(&step, in.sum.rows, "rows", dtype | EPY_OPTIONAL, hidden);
     epy_array grad_rows =
         epy_received(&step, in.grad_rows, "grad_rows", dtype | EPY_WRITTEN, hidden);
-    epy_array identity = epy_at_home(&step, in.grad_identity, "grad_identity",
-                                     dtype | EPY_WRITTEN | EPY_OPTIONAL, hidden);
+    epy_array identity = epy_per_token(&step, in.grad_identity, "grad_identity",
+                                       dtype | EPY_WRITTEN | EPY_OPTIONAL, hidden);
     epf_combine_args forward = {
         .dtype = out.dtype,
         .hidden = hidden,

@@ -147,14 +147,14 @@ static PyObject *create(PyObject *module, PyObject *const *objects, Py_ssize_t c
         .transport = epy_choice(&call, in.transport, "transport", transports),
     };
     // A rank with bad arguments still meets the others, with a config that makes them all fail.
-    epy_exception reason = epy_set_aside();
+    epy_exception reason = epy_save_exception();
     if (call.failed)
         config.experts = 0;
     epf_group *created = NULL;
     PyThreadState *thread = PyEval_SaveThread();
     epf_status status = epf_group_create(&config, &bootstrap, &created);
     PyEval_RestoreThread(thread);
-    epy_raise_again(reason);
+    epy_restore_exception(reason);
 
     PyObject *none = epy_end(&call, status);
     if (!none) {
@@ -179,8 +179,8 @@ static PyObject *close_group(PyObject *module, PyObject *capsule) {
     Py_RETURN_NONE;
 }
 
-static PyObject *meet_again(epf_status (*meet)(epf_group *, const epf_bootstrap *),
-                            PyObject *const *objects, Py_ssize_t count) {
+static PyObject *run_with_bootstrap(epf_status (*function)(epf_group *, const epf_bootstrap *),
+                                    PyObject *const *objects, Py_ssize_t count) {
     struct {
         PyObject *group, *rank, *ranks, *allgather;
     } in;
@@ -194,18 +194,18 @@ static PyObject *meet_again(epf_status (*meet)(epf_group *, const epf_bootstrap 
     epy_read_bootstrap(&call, in.rank, in.ranks, in.allgather, &bootstrap);
     Py_CLEAR(group->dropped_id);
     if (!call.failed)
-        EPY_WAITING(group, status = meet(group->group, &bootstrap));
+        EPY_WAITING(group, status = function(group->group, &bootstrap));
     return epy_end(&call, status);
 }
 
 static PyObject *reset(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
     (void)module;
-    return meet_again(epf_group_reset, objects, count);
+    return run_with_bootstrap(epf_group_reset, objects, count);
 }
 
 static PyObject *rejoin(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
     (void)module;
-    return meet_again(epf_group_rejoin, objects, count);
+    return run_with_bootstrap(epf_group_rejoin, objects, count);
 }
 
 static PyObject *mask(PyObject *module, PyObject *const *objects, Py_ssize_t count) {

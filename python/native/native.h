@@ -37,8 +37,8 @@ typedef struct epy_exception {
 
 // Clears the current exception, if any, so that Python code can run. Raising it again replaces
 // whatever was raised meanwhile.
-epy_exception epy_set_aside(void);
-void epy_raise_again(epy_exception exception);
+epy_exception epy_save_exception(void);
+void epy_restore_exception(epy_exception exception);
 
 typedef struct epy_call {
     bool failed; // a Python exception is set

@@ -92,12 +92,12 @@ static PyObject *rebalancer_create(PyObject *module, PyObject *const *objects, P
             .data;
 
     // A rank with bad arguments still joins the collective, with a config that makes them all fail.
-    epy_exception reason = epy_set_aside();
+    epy_exception reason = epy_save_exception();
     epf_rebalancer *made = NULL;
     PyThreadState *thread = PyEval_SaveThread();
     epf_status status = epf_rebalancer_create(call.failed ? NULL : &config, &bootstrap, &made);
     PyEval_RestoreThread(thread);
-    epy_raise_again(reason);
+    epy_restore_exception(reason);
     PyObject *none = epy_end(&call, status);
     if (!none) {
         epf_rebalancer_destroy(made);
@@ -204,9 +204,9 @@ static PyObject *rebalancer_meet(PyObject *module, PyObject *const *objects, Py_
         in.tensors == Py_None ? NULL : read_tensors(&call, self, in.tensors, &length);
     epf_stream stream = epy_stream(&call);
     if (call.failed || !tensors) {
-        epy_exception reason = epy_set_aside();
+        epy_exception reason = epy_save_exception();
         (void)epf_rebalancer_commit(self->rebalancer, NULL, 1, &bootstrap, NULL);
-        epy_raise_again(reason);
+        epy_restore_exception(reason);
         return epy_end(&call, EPF_OK);
     }
     EPY_RETURN_WITHOUT_GIL(&call, self, true,

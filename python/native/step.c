@@ -45,8 +45,8 @@ bool epy_step_begin(epy_step *step, void *objects, size_t bytes, PyObject *const
     return true;
 }
 
-bool epy_take_turn(epy_step *step) {
-    step->refusal = epy_set_aside();
+bool epy_claim_group(epy_step *step) {
+    step->refusal = epy_save_exception();
     bool refused = step->call.failed;
     step->call.failed = !epy_idle_group_of(step->capsule);
     step->stream = epy_stream(&step->call);
@@ -80,13 +80,13 @@ epy_array epy_received(epy_step *step, PyObject *object, const char *name, unsig
     return EPY_ARRAY(&step->call, object, name, rule, capacity, columns);
 }
 
-epy_array epy_at_home(epy_step *step, PyObject *object, const char *name, unsigned rule,
-                      int64_t columns) {
+epy_array epy_per_token(epy_step *step, PyObject *object, const char *name, unsigned rule,
+                        int64_t columns) {
     return EPY_ARRAY(&step->call, object, name, rule, step->handle.tokens, columns);
 }
 
 epy_array epy_choice_weights(epy_step *step, PyObject *object, const char *name, unsigned flags) {
-    return epy_at_home(step, object, name, EPY_FLOAT32 | EPY_OPTIONAL | flags, step->handle.topk);
+    return epy_per_token(step, object, name, EPY_FLOAT32 | EPY_OPTIONAL | flags, step->handle.topk);
 }
 
 epy_array epy_row_weights(epy_step *step, PyObject *object, const char *name) {

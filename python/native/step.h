@@ -26,7 +26,7 @@ bool epy_step_begin(epy_step *step, void *objects, size_t bytes, PyObject *const
                     Py_ssize_t count);
 
 // Reading the arguments may have let other threads run, so only now is the group claimed.
-bool epy_take_turn(epy_step *step);
+bool epy_claim_group(epy_step *step);
 
 // Ends a call whose receive half may be yet to come: gives what must live until then, or None.
 PyObject *epy_end_open(epy_step *step, epf_status status);
@@ -36,8 +36,8 @@ epy_array epy_received(epy_step *step, PyObject *object, const char *name, unsig
                        int64_t columns);
 
 // An array with a row for each of this rank's tokens.
-epy_array epy_at_home(epy_step *step, PyObject *object, const char *name, unsigned rule,
-                      int64_t columns);
+epy_array epy_per_token(epy_step *step, PyObject *object, const char *name, unsigned rule,
+                        int64_t columns);
 
 epy_array epy_choice_weights(epy_step *step, PyObject *object, const char *name, unsigned flags);
 
@@ -45,9 +45,9 @@ epy_array epy_row_weights(epy_step *step, PyObject *object, const char *name);
 
 #define EPY_RUN(step, status, expression)                                                          \
     do {                                                                                           \
-        if (epy_take_turn(step))                                                                   \
+        if (epy_claim_group(step))                                                                 \
             EPY_WAITING((step)->group, (status) = (expression));                                   \
-        epy_raise_again((step)->refusal);                                                          \
+        epy_restore_exception((step)->refusal);                                                    \
     } while (0)
 
 #endif

@@ -1,5 +1,5 @@
-epflow_sources(bootstrap.c choice.c host_memory.c peer_memory.c segment.c socket.c
-               star.c system.c
+epflow_sources(bootstrap.c loader.c host_memory.c peer_memory.c segment.c socket.c
+               rendezvous.c system.c
                CUDA gpu/device_memory.c)
 
 # Each folder with a list of its own is a plug-in.

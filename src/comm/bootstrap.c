@@ -1,7 +1,7 @@
 #include "comm/bootstrap.h"
 
+#include "comm/rendezvous.h"
 #include "comm/socket.h"
-#include "comm/star.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -34,7 +34,7 @@ epf_status epf_require_rank(int32_t rank, int32_t ranks) {
 // ---- The built-in bootstrap ----
 
 static int gather_locally(void *context, const void *mine, void *all, size_t bytes) {
-    return (int)epf_star_gather(context, mine, all, bytes);
+    return (int)epf_rendezvous_gather(context, mine, all, bytes);
 }
 
 epf_status epf_bootstrap_open_local(const char *name, int32_t rank, int32_t ranks,
@@ -53,62 +53,63 @@ epf_status epf_bootstrap_open_local(const char *name, int32_t rank, int32_t rank
 
     char socket_name[EPF_SOCKET_NAME_BYTES];
     snprintf(socket_name, sizeof socket_name, "bootstrap/%s", name);
-    epf_star *star = NULL;
-    epf_status status = epf_star_create(socket_name, rank, ranks, timeout_ns, &star);
+    epf_rendezvous *rendezvous = NULL;
+    epf_status status = epf_rendezvous_create(socket_name, rank, ranks, timeout_ns, &rendezvous);
     if (status == EPF_OK)
-        status = epf_star_join(star, true);
+        status = epf_rendezvous_join(rendezvous, true);
     if (status != EPF_OK) {
-        epf_star_close(star);
+        epf_rendezvous_close(rendezvous);
         return EPF_FAIL(status, "bootstrap '%s': %s", name, epf_last_error());
     }
-    ours = (epf_bootstrap){sizeof ours, rank, ranks, gather_locally, star};
+    ours = (epf_bootstrap){sizeof ours, rank, ranks, gather_locally, rendezvous};
     return epf_write_struct(bootstrap, &ours, sizeof ours, "bootstrap");
 }
 
 void epf_bootstrap_close_local(epf_bootstrap *bootstrap) {
     if (!bootstrap || bootstrap->allgather != gather_locally)
         return;
-    epf_star_close(bootstrap->context);
+    epf_rendezvous_close(bootstrap->context);
     bootstrap->allgather = NULL;
     bootstrap->context = NULL;
 }
 
 // ---- Meetings ----
 
-epf_status epf_meeting_open(epf_meeting *meeting, const epf_bootstrap *theirs,
+epf_status epf_session_open(epf_bootstrap_session *session, const epf_bootstrap *theirs,
                             const char *purpose) {
-    *meeting = (epf_meeting){.purpose = purpose};
-    epf_bootstrap *bootstrap = &meeting->bootstrap;
+    *session = (epf_bootstrap_session){.purpose = purpose};
+    epf_bootstrap *bootstrap = &session->bootstrap;
     EPF_TRY(epf_read_struct(bootstrap, sizeof *bootstrap, theirs, "bootstrap"));
     EPF_TRY(epf_require_rank(bootstrap->rank, bootstrap->ranks));
     EPF_REQUIRE(bootstrap->allgather || bootstrap->ranks == 1,
                 "bootstrap.allgather is NULL, which only a single rank allows; there are %d",
                 bootstrap->ranks);
-    meeting->gathered = malloc((size_t)bootstrap->ranks * EPF_MESSAGE_BYTES);
-    return meeting->gathered ? EPF_OK : epf_system_failure("allocating room for an all-gather");
+    session->gathered = malloc((size_t)bootstrap->ranks * EPF_MESSAGE_BYTES);
+    return session->gathered ? EPF_OK : epf_system_failure("allocating room for an all-gather");
 }
 
-void epf_meeting_close(epf_meeting *meeting) {
-    free(meeting->gathered);
+void epf_session_close(epf_bootstrap_session *session) {
+    free(session->gathered);
 }
 
-epf_status epf_allgather(epf_meeting *meeting, const void *mine, void *all, size_t bytes) {
-    const epf_bootstrap *bootstrap = &meeting->bootstrap;
+epf_status epf_allgather(epf_bootstrap_session *session, const void *mine, void *all,
+                         size_t bytes) {
+    const epf_bootstrap *bootstrap = &session->bootstrap;
     if (bootstrap->ranks == 1) {
         memcpy(all, mine, bytes);
         return EPF_OK;
     }
-    if (meeting->broken != EPF_OK)
-        return meeting->broken;
+    if (session->broken != EPF_OK)
+        return session->broken;
     int result = bootstrap->allgather(bootstrap->context, mine, all, bytes);
     if (result != 0 && bootstrap->allgather == gather_locally)
-        meeting->broken =
-            EPF_FAIL((epf_status)result, "could not %s: %s", meeting->purpose, epf_last_error());
+        session->broken =
+            EPF_FAIL((epf_status)result, "could not %s: %s", session->purpose, epf_last_error());
     else if (result != 0)
-        meeting->broken =
+        session->broken =
             EPF_FAIL(EPF_ERROR_SYSTEM, "could not %s: the bootstrap's allgather gave %d on rank %d",
-                     meeting->purpose, result, bootstrap->rank);
-    return meeting->broken;
+                     session->purpose, result, bootstrap->rank);
+    return session->broken;
 }
 
 typedef struct vote {
@@ -125,14 +126,14 @@ static int find_culprit(const vote *votes, int ranks) {
     return culprit;
 }
 
-epf_status epf_agree(epf_meeting *meeting, epf_status status) {
-    int rank = meeting->bootstrap.rank, ranks = meeting->bootstrap.ranks;
+epf_status epf_agree(epf_bootstrap_session *session, epf_status status) {
+    int rank = session->bootstrap.rank, ranks = session->bootstrap.ranks;
     char reason[EPF_MESSAGE_BYTES] = "";
     if (status != EPF_OK)
         snprintf(reason, sizeof reason, "%s", epf_last_error());
     vote votes[EPF_MAX_RANKS];
     memset(votes, 0, (size_t)ranks * sizeof(vote));
-    EPF_TRY(epf_allgather(meeting, &(vote){rank, ranks, status}, votes, sizeof(vote)));
+    EPF_TRY(epf_allgather(session, &(vote){rank, ranks, status}, votes, sizeof(vote)));
     for (int at = 0; at < ranks; at++)
         if (votes[at].rank != at || votes[at].ranks != ranks)
             return EPF_FAIL(EPF_ERROR_MISMATCH,
@@ -142,16 +143,17 @@ epf_status epf_agree(epf_meeting *meeting, epf_status status) {
     int culprit = find_culprit(votes, ranks);
     if (culprit < 0)
         return EPF_OK;
-    EPF_TRY(epf_allgather(meeting, reason, meeting->gathered, sizeof reason));
+    EPF_TRY(epf_allgather(session, reason, session->gathered, sizeof reason));
     if (status != EPF_OK && (status != EPF_ERROR_PEER || culprit == rank))
         return ranks == 1
                    ? EPF_FAIL(status, "%s", reason)
-                   : EPF_FAIL(status, "rank %d failed to %s: %s", rank, meeting->purpose, reason);
-    return EPF_FAIL(EPF_ERROR_PEER, "rank %d failed to %s: %.*s", culprit, meeting->purpose,
-                    EPF_MESSAGE_BYTES, (char *)meeting->gathered + (size_t)culprit * sizeof reason);
+                   : EPF_FAIL(status, "rank %d failed to %s: %s", rank, session->purpose, reason);
+    return EPF_FAIL(EPF_ERROR_PEER, "rank %d failed to %s: %.*s", culprit, session->purpose,
+                    EPF_MESSAGE_BYTES, (char *)session->gathered + (size_t)culprit * sizeof reason);
 }
 
-epf_status epf_gather(epf_meeting *meeting, epf_status status, const void *mine, size_t bytes) {
-    EPF_TRY(epf_agree(meeting, status));
-    return epf_allgather(meeting, mine, meeting->gathered, bytes);
+epf_status epf_gather(epf_bootstrap_session *session, epf_status status, const void *mine,
+                      size_t bytes) {
+    EPF_TRY(epf_agree(session, status));
+    return epf_allgather(session, mine, session->gathered, bytes);
 }

@@ -43,7 +43,7 @@ static epf_status share(epf_segment *segment, int *descriptor) {
 }
 
 // From a length of zero, mremap makes a second mapping of the same pages.
-static epf_status overlay(epf_segment *segment, const epf_segment *fresh) {
+static epf_status remap(epf_segment *segment, const epf_segment *fresh) {
     if (mremap(fresh->base, 0, segment->name.bytes, MREMAP_MAYMOVE | MREMAP_FIXED, segment->base) ==
         MAP_FAILED)
         return epf_system_failure("mapping fresh shared memory over the old");
@@ -57,4 +57,4 @@ static void destroy(epf_segment *segment) {
     epf_close(&segment->descriptor);
 }
 
-const epf_memory_kind epf_host_memory = {create, share, import, NULL, overlay, destroy};
+const epf_memory_kind epf_host_memory = {create, share, import, NULL, remap, destroy};

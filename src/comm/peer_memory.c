@@ -2,8 +2,8 @@
 // imports the other processes' segments there, from descriptors that travel over a socket.
 #include "comm/peer_memory.h"
 
+#include "comm/rendezvous.h"
 #include "comm/socket.h"
-#include "comm/star.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -13,30 +13,30 @@
 // All ranks have just met, so a short deadline for the steps would only make this part flaky.
 #define LEAST_TIMEOUT_NS (10 * EPF_NS_PER_SECOND)
 
-typedef struct card {
+typedef struct peer_info {
     epf_segment_name segment;
     epf_host host;
-} card;
+} peer_info;
 
 // The ranks of this one's node, in order.
 typedef struct node {
-    int size, own_place;
+    int size, local_rank;
     int ranks[EPF_MAX_RANKS];
 } node;
 
-static void list_node(const epf_bootstrap *bootstrap, const int32_t *nodes, node *near) {
-    memset(near, 0, sizeof *near);
+static void list_node(const epf_bootstrap *bootstrap, const int32_t *nodes, node *own_node) {
+    memset(own_node, 0, sizeof *own_node);
     for (int rank = 0; rank < bootstrap->ranks; rank++) {
         if (rank == bootstrap->rank)
-            near->own_place = near->size;
+            own_node->local_rank = own_node->size;
         if (!nodes || nodes[rank] == nodes[bootstrap->rank])
-            near->ranks[near->size++] = rank;
+            own_node->ranks[own_node->size++] = rank;
     }
 }
 
-static epf_status create_own(const epf_meeting *meeting, const epf_memory_kind *kind, size_t bytes,
-                             epf_peer_memory **result, card *mine) {
-    int rank = meeting->bootstrap.rank, ranks = meeting->bootstrap.ranks;
+static epf_status create_own(const epf_bootstrap_session *session, const epf_memory_kind *kind,
+                             size_t bytes, epf_peer_memory **result, peer_info *mine) {
+    int rank = session->bootstrap.rank, ranks = session->bootstrap.ranks;
     epf_peer_memory *memory = calloc(1, sizeof *memory + (size_t)ranks * sizeof(epf_segment *));
     *result = memory;
     if (!memory)
@@ -47,38 +47,38 @@ static epf_status create_own(const epf_meeting *meeting, const epf_memory_kind *
     return epf_identify_host(&mine->host);
 }
 
-static epf_status require_one_host(const card *cards, const node *near) {
-    const epf_host *first = &cards[near->ranks[0]].host;
-    for (int place = 1; place < near->size; place++) {
-        int rank = near->ranks[place];
-        const epf_host *host = &cards[rank].host;
+static epf_status require_one_host(const peer_info *infos, const node *own_node) {
+    const epf_host *first = &infos[own_node->ranks[0]].host;
+    for (int local = 1; local < own_node->size; local++) {
+        int rank = own_node->ranks[local];
+        const epf_host *host = &infos[rank].host;
         if (memcmp(host->boot, first->boot, sizeof host->boot) != 0)
             return EPF_FAIL(EPF_ERROR_UNAVAILABLE,
                             "rank %d is on host '%.63s' and rank %d on another, '%.63s'; ranks "
                             "that share memory must be on one host",
-                            rank, host->name, near->ranks[0], first->name);
+                            rank, host->name, own_node->ranks[0], first->name);
         if (host->network != first->network)
             return EPF_FAIL(EPF_ERROR_UNAVAILABLE,
                             "rank %d and rank %d are in different network namespaces; memory is "
                             "passed over a local socket, so their containers must share one",
-                            rank, near->ranks[0]);
+                            rank, own_node->ranks[0]);
     }
     return EPF_OK;
 }
 
 // Gives the lowest rank of this process, and whether there are other processes.
-static int find_neighbours(epf_peer_memory *memory, const card *cards, const node *near,
-                           bool *strangers) {
+static int find_neighbours(epf_peer_memory *memory, const peer_info *infos, const node *own_node,
+                           bool *other_processes) {
     int lowest = 0;
-    *strangers = false;
-    for (int place = near->size - 1; place >= 0; place--) {
-        int rank = near->ranks[place];
+    *other_processes = false;
+    for (int local = own_node->size - 1; local >= 0; local--) {
+        int rank = own_node->ranks[local];
         if (!memory->segments[rank])
-            memory->segments[rank] = epf_segment_find(cards[rank].segment.key);
+            memory->segments[rank] = epf_segment_find(infos[rank].segment.key);
         if (memory->segments[rank] && !memory->segments[rank]->imported)
             lowest = rank;
         else
-            *strangers = true;
+            *other_processes = true;
     }
     return lowest;
 }
@@ -90,97 +90,100 @@ static epf_status name_owner(epf_status status, int rank) {
 }
 
 // One rank's part in bringing the processes together.
-typedef struct trade {
-    const card *cards;
+typedef struct fd_exchange {
+    const peer_info *infos;
     epf_peer_memory *memory;
-    const node *near;
+    const node *own_node;
     int rank;
     bool imports;
     bool needed;    // there are other processes on the node
     int descriptor; // of its own segment
-    epf_star *star;
-} trade;
+    epf_rendezvous *rendezvous;
+} fd_exchange;
 
 // All that a rank could fail at without the others noticing, who would then wait for it in vain.
-static epf_status prepare_trade(trade *work, int64_t timeout_ns) {
-    const node *near = work->near;
+static epf_status prepare_fd_exchange(fd_exchange *work, int64_t timeout_ns) {
+    const node *own_node = work->own_node;
     char name[EPF_SOCKET_NAME_BYTES];
     if (!work->needed)
         return EPF_OK;
-    snprintf(name, sizeof name, "memory/%016" PRIx64, work->cards[near->ranks[0]].segment.key);
+    snprintf(name, sizeof name, "memory/%016" PRIx64, work->infos[own_node->ranks[0]].segment.key);
     epf_segment *own = work->memory->segments[work->rank];
     EPF_TRY(own->kind->share(own, &work->descriptor));
-    return epf_star_create(name, near->own_place, near->size, timeout_ns, &work->star);
+    return epf_rendezvous_create(name, own_node->local_rank, own_node->size, timeout_ns,
+                                 &work->rendezvous);
 }
 
-static epf_status run_trade(const trade *work) {
+static epf_status run_fd_exchange(const fd_exchange *work) {
     epf_segment **segments = work->memory->segments;
     int descriptors[EPF_MAX_RANKS];
     memset(descriptors, -1, sizeof descriptors);
     if (!work->needed)
         return EPF_OK;
-    EPF_TRY(epf_star_join(work->star, false));
-    epf_status status = epf_star_gather_descriptors(work->star, work->descriptor,
-                                                    work->imports ? descriptors : NULL);
-    for (int place = 0; work->imports && place < work->near->size; place++) {
-        int rank = work->near->ranks[place];
+    EPF_TRY(epf_rendezvous_join(work->rendezvous, false));
+    epf_status status = epf_rendezvous_gather_descriptors(work->rendezvous, work->descriptor,
+                                                          work->imports ? descriptors : NULL);
+    for (int local = 0; work->imports && local < work->own_node->size; local++) {
+        int rank = work->own_node->ranks[local];
         if (status == EPF_OK && !segments[rank]) {
-            status = epf_segment_import(segments[work->rank]->kind, &work->cards[rank].segment,
-                                        descriptors[place], &segments[rank]);
+            status = epf_segment_import(segments[work->rank]->kind, &work->infos[rank].segment,
+                                        descriptors[local], &segments[rank]);
             status = name_owner(status, rank);
         }
-        epf_close(&descriptors[place]);
+        epf_close(&descriptors[local]);
     }
     return status;
 }
 
-static epf_status join_processes(epf_meeting *meeting, epf_peer_memory *memory, const node *near,
-                                 int64_t timeout_ns) {
-    trade work = {meeting->gathered, memory, near, meeting->bootstrap.rank, .descriptor = -1};
-    work.imports = find_neighbours(memory, work.cards, near, &work.needed) == work.rank;
+static epf_status join_processes(epf_bootstrap_session *session, epf_peer_memory *memory,
+                                 const node *own_node, int64_t timeout_ns) {
+    fd_exchange work = {session->gathered, memory, own_node, session->bootstrap.rank,
+                        .descriptor = -1};
+    work.imports = find_neighbours(memory, work.infos, own_node, &work.needed) == work.rank;
     // A node of one process has nothing to trade, but others' failures concern it too.
-    if (!work.needed && near->size == memory->ranks)
+    if (!work.needed && own_node->size == memory->ranks)
         return EPF_OK;
-    epf_status status = epf_agree(meeting, prepare_trade(&work, timeout_ns));
+    epf_status status = epf_agree(session, prepare_fd_exchange(&work, timeout_ns));
     if (status == EPF_OK)
-        status = epf_agree(meeting, run_trade(&work));
-    epf_star_close(work.star);
+        status = epf_agree(session, run_fd_exchange(&work));
+    epf_rendezvous_close(work.rendezvous);
     epf_close(&work.descriptor);
     return status;
 }
 
-static epf_status reach_all(epf_peer_memory *memory, const card *cards, const node *near) {
-    for (int place = 0; place < near->size; place++) {
-        int rank = near->ranks[place];
+static epf_status enable_access_to_all(epf_peer_memory *memory, const peer_info *infos,
+                                       const node *own_node) {
+    for (int local = 0; local < own_node->size; local++) {
+        int rank = own_node->ranks[local];
         if (!memory->segments[rank])
-            memory->segments[rank] = epf_segment_find(cards[rank].segment.key);
+            memory->segments[rank] = epf_segment_find(infos[rank].segment.key);
         if (!memory->segments[rank])
             return EPF_FAIL(EPF_ERROR_PEER, "rank %d's memory is gone", rank);
-        EPF_TRY(name_owner(epf_segment_reach(memory->segments[rank]), rank));
+        EPF_TRY(name_owner(epf_segment_enable_access(memory->segments[rank]), rank));
     }
     return EPF_OK;
 }
 
-epf_status epf_node_memory_create(epf_meeting *meeting, const epf_memory_kind *kind,
+epf_status epf_node_memory_create(epf_bootstrap_session *session, const epf_memory_kind *kind,
                                   const int32_t *nodes, size_t bytes, int64_t timeout_ns,
                                   epf_peer_memory **memory) {
-    card mine;
-    node near;
-    list_node(&meeting->bootstrap, nodes, &near);
-    const card *cards = meeting->gathered;
-    epf_status status = create_own(meeting, kind, bytes, memory, &mine);
+    peer_info mine;
+    node own_node;
+    list_node(&session->bootstrap, nodes, &own_node);
+    const peer_info *infos = session->gathered;
+    epf_status status = create_own(session, kind, bytes, memory, &mine);
     if (status != EPF_OK)
-        return epf_agree(meeting, status);
-    EPF_TRY(epf_gather(meeting, EPF_OK, &mine, sizeof mine));
-    status = require_one_host(cards, &near);
-    EPF_TRY(nodes ? epf_agree(meeting, status) : status);
-    EPF_TRY(join_processes(meeting, *memory, &near, epf_max(timeout_ns, LEAST_TIMEOUT_NS)));
-    return epf_agree(meeting, reach_all(*memory, cards, &near));
+        return epf_agree(session, status);
+    EPF_TRY(epf_gather(session, EPF_OK, &mine, sizeof mine));
+    status = require_one_host(infos, &own_node);
+    EPF_TRY(nodes ? epf_agree(session, status) : status);
+    EPF_TRY(join_processes(session, *memory, &own_node, epf_max(timeout_ns, LEAST_TIMEOUT_NS)));
+    return epf_agree(session, enable_access_to_all(*memory, infos, &own_node));
 }
 
-epf_status epf_peer_memory_create(epf_meeting *meeting, const epf_memory_kind *kind, size_t bytes,
-                                  int64_t timeout_ns, epf_peer_memory **memory) {
-    return epf_node_memory_create(meeting, kind, NULL, bytes, timeout_ns, memory);
+epf_status epf_peer_memory_create(epf_bootstrap_session *session, const epf_memory_kind *kind,
+                                  size_t bytes, int64_t timeout_ns, epf_peer_memory **memory) {
+    return epf_node_memory_create(session, kind, NULL, bytes, timeout_ns, memory);
 }
 
 void epf_peer_memory_destroy(epf_peer_memory *memory) {

@@ -2,9 +2,9 @@
 #ifndef EPF_COMM_PLUGIN_H
 #define EPF_COMM_PLUGIN_H
 
-#include "comm/network.h"
+#include "comm/transport.h"
 
-#define FAIL(site, status, ...) ((site)->set_message(__VA_ARGS__), (status))
+#define FAIL(ctx, status, ...) ((ctx)->set_message(__VA_ARGS__), (status))
 #define TRY(call)                                                                                  \
     do {                                                                                           \
         epf_status tried_status = (call);                                                          \
@@ -15,13 +15,14 @@
 #if EPF_WITH_CUDA
 #include <cuda_runtime_api.h>
 
-#define CUDA(site, call) check_cuda(site, call, #call)
+#define CUDA(ctx, call) check_cuda(ctx, call, #call)
 
-static inline epf_status check_cuda(const epf_site *site, cudaError_t error, const char *what) {
+static inline epf_status check_cuda(const epf_transport_ctx *ctx, cudaError_t error,
+                                    const char *what) {
     if (error == cudaSuccess)
         return EPF_OK;
     (void)cudaGetLastError();
-    return FAIL(site, EPF_ERROR_SYSTEM, "%s failed: %s", what, cudaGetErrorString(error));
+    return FAIL(ctx, EPF_ERROR_SYSTEM, "%s failed: %s", what, cudaGetErrorString(error));
 }
 #endif
 

@@ -57,11 +57,11 @@ epf_segment *epf_segment_find(uint64_t key) {
     return segment;
 }
 
-epf_status epf_segment_reach(epf_segment *segment) {
-    if (!segment->kind->reach)
+epf_status epf_segment_enable_access(epf_segment *segment) {
+    if (!segment->kind->enable_access)
         return EPF_OK;
     pthread_mutex_lock(&registry_lock);
-    epf_status status = segment->kind->reach(segment);
+    epf_status status = segment->kind->enable_access(segment);
     pthread_mutex_unlock(&registry_lock);
     return status;
 }

@@ -20,10 +20,10 @@ typedef struct epf_memory_kind {
     epf_status (*share)(epf_segment *segment, int *descriptor);
     epf_status (*import)(epf_segment *segment, int descriptor);
     // Lets the current device read and write it. NULL where mapping is enough.
-    epf_status (*reach)(epf_segment *segment);
+    epf_status (*enable_access)(epf_segment *segment);
     // Shows the memory of `fresh`, which this process created at the same size, also at the address
     // of `segment`. That segment's own memory is left to the other processes that map it.
-    epf_status (*overlay)(epf_segment *segment, const epf_segment *fresh);
+    epf_status (*remap)(epf_segment *segment, const epf_segment *fresh);
     // Also undoes half of a `create` or `import`.
     void (*destroy)(epf_segment *segment);
 } epf_memory_kind;
@@ -47,7 +47,7 @@ struct epf_segment {
     int descriptor;
     uint64_t handle;
     bool mapped;
-    uint64_t reached_by; // a bit for each device
+    uint64_t accessible_from; // a bit for each device
     // The registry's.
     int references;
     epf_segment *next;
@@ -59,7 +59,7 @@ epf_status epf_segment_import(const epf_memory_kind *kind, const epf_segment_nam
                               int descriptor, epf_segment **segment);
 epf_segment *epf_segment_find(uint64_t key);
 
-epf_status epf_segment_reach(epf_segment *segment);
+epf_status epf_segment_enable_access(epf_segment *segment);
 void epf_segment_release(epf_segment *segment);
 
 #endif

@@ -125,8 +125,8 @@ epf_status epf_socket_receive(int link, void *data, size_t bytes, int64_t deadli
 // A descriptor rides on one byte of data.
 static epf_status move_descriptor(int link, int *descriptor, short direction, int64_t deadline) {
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {0};
-    char carrier = 0;
-    struct iovec data = {&carrier, 1};
+    char byte = 0;
+    struct iovec data = {&byte, 1};
     struct msghdr message = {.msg_iov = &data,
                              .msg_iovlen = 1,
                              .msg_control = control,

@@ -40,7 +40,7 @@ EPF_DEVICE bool warp_all(bool vote) {
 }
 
 template <typename T>
-EPF_DEVICE T warp_read_below(T value, int distance) {
+EPF_DEVICE T warp_shuffle_up(T value, int distance) {
     return __shfl_up_sync(ALL_LANES, value, distance);
 }
 
@@ -50,12 +50,12 @@ EPF_DEVICE unsigned warp_match(int value) {
 }
 
 template <typename T>
-EPF_DEVICE T warp_read(T value, int lane) {
+EPF_DEVICE T warp_shuffle(T value, int lane) {
     return __shfl_sync(ALL_LANES, value, lane);
 }
 
 template <typename T>
-EPF_DEVICE T warp_read_xor(T value, int mask) {
+EPF_DEVICE T warp_shuffle_xor(T value, int mask) {
     return __shfl_xor_sync(ALL_LANES, value, mask);
 }
 
@@ -66,7 +66,7 @@ EPF_DEVICE unsigned warp_max(unsigned value) {
 EPF_DEVICE float warp_sum(float value) {
 #pragma unroll
     for (int mask = WARP / 2; mask > 0; mask /= 2)
-        value += warp_read_xor(value, mask);
+        value += warp_shuffle_xor(value, mask);
     return value;
 }
 
@@ -74,7 +74,7 @@ template <typename T>
 EPF_DEVICE T warp_inclusive_sum(T value) {
 #pragma unroll
     for (int distance = 1; distance < WARP; distance *= 2) {
-        T below = warp_read_below(value, distance);
+        T below = warp_shuffle_up(value, distance);
         if (lane_id() >= distance)
             value += below;
     }
@@ -96,11 +96,11 @@ EPF_DEVICE int32_t poll_word(const int32_t *address) {
 // ---- Barriers for a block whose warps have different jobs, and so reach them in different code
 // ----
 
-EPF_DEVICE void meet() {
+EPF_DEVICE void block_barrier() {
     asm volatile("barrier.sync 0;" ::: "memory");
 }
 
-EPF_DEVICE bool meet_and(bool vote) {
+EPF_DEVICE bool block_barrier_and(bool vote) {
     uint32_t all;
     asm volatile("{ .reg .pred vote; setp.ne.u32 vote, %1, 0; barrier.red.and.pred vote, 0, vote;"
                  "  selp.u32 %0, 1, 0, vote; }"
@@ -224,7 +224,7 @@ EPF_DEVICE void prefetch_line_to_l2(const void *address) {
 
 // Keeps the compiler from folding later offsets into the sum that made `pointer`.
 template <typename T>
-EPF_DEVICE T *hide_origin(T *pointer) {
+EPF_DEVICE T *opaque_pointer(T *pointer) {
     asm("" : "+l"(pointer));
     return pointer;
 }
@@ -236,7 +236,7 @@ EPF_DEVICE uint32_t shared_address(const void *pointer) {
 // The same address in shared memory, held in a register. The compiler would otherwise work it out
 // at each use from a special register, which is slow to read. Every lane must call it.
 EPF_DEVICE void *pin_shared(void *pointer) {
-    return __cvta_shared_to_generic(warp_read(shared_address(pointer) + lane_id(), 0));
+    return __cvta_shared_to_generic(warp_shuffle(shared_address(pointer) + lane_id(), 0));
 }
 
 // For global memory that is read once, and would only push tables out of the first-level cache.
@@ -275,7 +275,7 @@ EPF_DEVICE void store_once(void *address, uint4 value) {
 
 // ---- Bulk asynchronous copies, from Hopper on; earlier GPUs must not reach them. Addresses and
 // sizes are multiples of 16. The copy engine is ordered with other accesses only by
-// `order_bulk_copies`. ----
+// `tma_fence`. ----
 
 #if __CUDA_ARCH__ >= 900
 #define EPF_HOPPER_ASM(...) asm volatile(__VA_ARGS__)
@@ -283,36 +283,36 @@ EPF_DEVICE void store_once(void *address, uint4 value) {
 #define EPF_HOPPER_ASM(...)
 #endif
 
-EPF_DEVICE void order_bulk_copies() {
+EPF_DEVICE void tma_fence() {
     EPF_HOPPER_ASM("fence.proxy.async;" ::: "memory");
 }
 
-// `arrival`, in shared memory, changes its phase each time that a load has arrived.
-EPF_DEVICE void init_arrival(uint64_t *arrival) {
-    EPF_HOPPER_ASM("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(arrival))
+// `mbarrier`, in shared memory, changes its phase each time that a load has arrived.
+EPF_DEVICE void mbarrier_init(uint64_t *mbarrier) {
+    EPF_HOPPER_ASM("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(mbarrier))
                    : "memory");
 }
 
-EPF_DEVICE void bulk_load(void *shared, const void *global, int bytes, uint64_t *arrival) {
+EPF_DEVICE void tma_load(void *shared, const void *global, int bytes, uint64_t *mbarrier) {
     EPF_HOPPER_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
                    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
                    " [%0], [%1], %2, [%3];" ::"r"(shared_address(shared)),
-                   "l"(global), "r"(bytes), "r"(shared_address(arrival))
+                   "l"(global), "r"(bytes), "r"(shared_address(mbarrier))
                    : "memory");
 }
 
 // Whether the load has arrived that ends the phase of this parity.
-EPF_DEVICE bool has_bulk_loaded(uint64_t *arrival, int parity) {
+EPF_DEVICE bool mbarrier_try_wait(uint64_t *mbarrier, int parity) {
     uint32_t arrived = 1;
     EPF_HOPPER_ASM("{ .reg .pred done; mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2;"
                    "  selp.u32 %0, 1, 0, done; }"
                    : "=r"(arrived)
-                   : "r"(shared_address(arrival)), "r"(parity)
+                   : "r"(shared_address(mbarrier)), "r"(parity)
                    : "memory");
     return arrived;
 }
 
-EPF_DEVICE void bulk_store(void *global, const void *shared, int bytes) {
+EPF_DEVICE void tma_store(void *global, const void *shared, int bytes) {
     EPF_HOPPER_ASM("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
                    "cp.async.bulk.commit_group;" ::"l"(global),
                    "r"(shared_address(shared)), "r"(bytes)
@@ -320,11 +320,11 @@ EPF_DEVICE void bulk_store(void *global, const void *shared, int bytes) {
 }
 
 // These wait for the calling thread's stores: to have read shared memory, and to be complete.
-EPF_DEVICE void await_bulk_store_reads() {
+EPF_DEVICE void tma_store_wait_read() {
     EPF_HOPPER_ASM("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-EPF_DEVICE void await_bulk_stores() {
+EPF_DEVICE void tma_store_wait() {
     EPF_HOPPER_ASM("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
@@ -337,7 +337,7 @@ EPF_DEVICE void prefetch_to_l2(const void *address, int bytes) {
 
 // Returns once the stream's earlier work is complete and its writes are visible: at once, unless
 // this kernel was launched early.
-EPF_DEVICE void await_earlier_kernel() {
+EPF_DEVICE void grid_dependency_wait() {
     EPF_HOPPER_ASM("griddepcontrol.wait;" ::: "memory");
 }
 

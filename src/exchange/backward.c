@@ -3,7 +3,7 @@
 #include <epflow/backward.h>
 
 #include "core/dtype.h"
-#include "exchange/front.h"
+#include "exchange/api.h"
 
 // The shared checks name arrays by their place in the transposed call.
 static epf_status explain(epf_status status, const char *names) {
@@ -40,8 +40,8 @@ epf_status epf_dispatch_backward(epf_group *group, const epf_handle *handle,
     EPF_TRY(epf_call_enter(&call, group, handle, stream));
     epf_status status = read_dispatch_backward(&call, handle, args, &ours, &sum);
     if (status != EPF_OK) {
-        epf_call_refuse(&call, EPF_STEP_FAST_COMBINE);
-        epf_call_refuse(&call, EPF_STEP_FAST_COMBINE);
+        epf_call_refuse(&call, EPF_STEP_LL_COMBINE);
+        epf_call_refuse(&call, EPF_STEP_LL_COMBINE);
         return epf_call_leave(&call, status);
     }
     status = epf_run_combine(&call, &sum);
@@ -116,7 +116,7 @@ static epf_status send_weights(epf_call *call, const epf_sum *sum) {
     epf_scales stored = {(char *)route->choices + offsetof(epf_choice, weight),
                          route->topk * (int64_t)sizeof(epf_choice), sizeof(epf_choice), 0, 0};
     epf_dispatch_request request = {
-        .by_arrival = true,
+        .by_recv_token = true,
         .payload = {.dtype = EPF_BYTE,
                     .scale_count = route->topk,
                     .scale_bytes = (int32_t)bytes,
@@ -152,9 +152,9 @@ epf_status epf_combine_backward(epf_group *group, const epf_handle *handle,
     if (status == EPF_OK)
         return epf_call_leave(&call, run_combine_backward(&call, &work));
     if (work.sends_weights)
-        epf_call_refuse(&call, EPF_STEP_FAST_DISPATCH);
-    epf_call_refuse(&call, EPF_STEP_FAST_DISPATCH);
+        epf_call_refuse(&call, EPF_STEP_LL_DISPATCH);
+    epf_call_refuse(&call, EPF_STEP_LL_DISPATCH);
     if (work.weighted)
-        epf_call_refuse(&call, EPF_STEP_FAST_COMBINE);
+        epf_call_refuse(&call, EPF_STEP_LL_COMBINE);
     return epf_call_leave(&call, status);
 }

@@ -1,5 +1,5 @@
 // The order of calls: whose turn it is, which calls are open, and how a refusal keeps its place.
-#include "exchange/front.h"
+#include "exchange/api.h"
 
 #include <string.h>
 
@@ -12,10 +12,10 @@ static bool on_cuda(const epf_call *call) {
 }
 
 // Even a handle that is about to be refused usually shows which turns the peers will take.
-static bool seems_fast(const epf_group *group, const epf_handle *handle) {
+static bool seems_low_latency(const epf_group *group, const epf_handle *handle) {
     if (handle && handle->size >= offsetof(epf_handle, layout))
         return handle->regime != EPF_HIGH_THROUGHPUT;
-    return group->world.max_tokens > 0;
+    return group->comm.max_tokens > 0;
 }
 
 epf_status epf_call_enter(epf_call *call, epf_group *group, const epf_handle *handle,
@@ -24,13 +24,13 @@ epf_status epf_call_enter(epf_call *call, epf_group *group, const epf_handle *ha
     *call = (epf_call){
         .group = group,
         .stream = stream,
-        .fast = seems_fast(group, handle),
-        .step = {.world = group->world,
+        .low_latency = seems_low_latency(group, handle),
+        .step = {.comm = group->comm,
                  .config = &group->config,
                  .network = group->network,
                  .counts_traffic = group->counts_traffic,
                  .plain_copies = group->plain_copies,
-                 .launches_early = group->launches_early},
+                 .uses_pdl = group->uses_pdl},
     };
 #if EPF_WITH_CUDA
     if (on_cuda(call))
@@ -52,8 +52,8 @@ epf_status epf_call_leave(epf_call *call, epf_status status) {
     if (status == EPF_OK && !on_cuda(call))
         status = epf_group_take_failure(call->group);
     // On CUDA the host does not learn when a step ends, and a graph may repeat it at any time.
-    if (status == EPF_OK && !on_cuda(call) && !call->fast)
-        epf_arena_forget_offers(call->group);
+    if (status == EPF_OK && !on_cuda(call) && !call->low_latency)
+        epf_arena_forget_exposed(call->group);
     return epf_call_leave_open(call, status);
 }
 
@@ -70,7 +70,7 @@ epf_status epf_call_check_order(const epf_call *call, bool alone) {
     const epf_open_call *open = oldest_open(calls);
     if (!open)
         return EPF_OK;
-    EPF_REQUIRE(call->fast && !alone,
+    EPF_REQUIRE(call->low_latency && !alone,
                 "a send is still open, and this call allows none; call epf_receive first");
     EPF_REQUIRE(open->number == calls->steps,
                 "the send before the last call is still open, and a third call would overrun the "
@@ -81,16 +81,17 @@ epf_status epf_call_check_order(const epf_call *call, bool alone) {
 }
 
 epf_status epf_require_halves(const epf_call *call) {
-    EPF_REQUIRE(call->fast, "the handle is for high throughput; only low-latency calls have a send "
-                            "and a receive half");
+    EPF_REQUIRE(call->low_latency,
+                "the handle is for high throughput; only low-latency calls have a send "
+                "and a receive half");
     return EPF_OK;
 }
 
 void epf_call_refuse(epf_call *call, epf_step_kind kind) {
     epf_calls *calls = &call->group->calls;
     epf_step step = call->step;
-    step.kind = call->fast ? kind : EPF_STEP_BULK_DISPATCH;
-    step.clock_cell = calls->clock_cell;
+    step.kind = call->low_latency ? kind : EPF_STEP_HT_DISPATCH;
+    step.counter_cell = calls->counter_cell;
     step.finished_lag = !oldest_open(calls);
     calls->steps++;
 
@@ -101,20 +102,20 @@ void epf_call_refuse(epf_call *call, epf_step_kind kind) {
         epf_set_message("%s", reason);
 }
 
-epf_step epf_call_next_step(epf_call *call, epf_step_kind kind, epf_dtype dtype, uint64_t terms) {
+epf_step epf_call_next_step(epf_call *call, epf_step_kind kind, epf_dtype dtype, uint64_t params) {
     epf_calls *calls = &call->group->calls;
     const epf_open_call *open = oldest_open(calls);
     epf_step step = call->step;
     step.kind = kind;
-    step.clock_cell = calls->clock_cell;
-    step.ticket = open == &calls->slots[0];
+    step.counter_cell = calls->counter_cell;
+    step.call_slot = open == &calls->slots[0];
     step.finished_lag = open ? 2 : 1;
     calls->steps++;
 
-    terms = epf_hash(epf_hash(terms, (uint64_t)step.route.topk), call->tag);
-    if (kind >= EPF_STEP_BULK_PREPARE)
-        terms = epf_hash(epf_hash(terms, step.route.layout), (uint64_t)step.blocks);
-    step.signature = (terms << EPF_SIGNATURE_HASH_SHIFT & EPF_UNTAGGED) |
+    params = epf_hash(epf_hash(params, (uint64_t)step.route.topk), call->tag);
+    if (kind >= EPF_STEP_HT_PREPARE)
+        params = epf_hash(epf_hash(params, step.route.layout), (uint64_t)step.blocks);
+    step.signature = (params << EPF_SIGNATURE_HASH_SHIFT & EPF_VALUE_MASK) |
                      (uint64_t)dtype << EPF_SIGNATURE_DTYPE_SHIFT |
                      (uint64_t)kind << EPF_SIGNATURE_KIND_SHIFT;
     return step;
@@ -122,12 +123,12 @@ epf_step epf_call_next_step(epf_call *call, epf_step_kind kind, epf_dtype dtype,
 
 epf_open_call *epf_call_open(epf_call *call, const epf_step *step) {
     epf_calls *calls = &call->group->calls;
-    epf_open_call *open = &calls->slots[step->ticket];
+    epf_open_call *open = &calls->slots[step->call_slot];
     open->open = true;
     open->number = calls->steps;
     open->step = *step;
     if (on_cuda(call))
-        calls->clock_cell ^= 1;
+        calls->counter_cell ^= 1;
     return open;
 }
 
@@ -137,24 +138,24 @@ epf_status epf_call_receive(epf_call *call, epf_open_call *open) {
     epf_step *step = &open->step;
     // There is news only if the step before this one was open at the send, and no longer is.
     step->finished_lag = step->finished_lag == 2 && oldest_open(calls) == open;
-    step->clock_cell = calls->clock_cell;
-    calls->clock_cell = 0;
+    step->counter_cell = calls->counter_cell;
+    calls->counter_cell = 0;
     open->open = false;
     call->step.route = step->route;
     call->step.blocks = step->blocks;
 
-    if (step->kind == EPF_STEP_FAST_COMBINE)
-        return backend->fast_combine_receive(step, &open->sum, call->stream);
-    EPF_TRY(backend->fast_dispatch_receive(step, &open->receipt, open->statistics_count,
-                                           &open->payload, call->stream));
+    if (step->kind == EPF_STEP_LL_COMBINE)
+        return backend->ll_combine_receive(step, &open->sum, call->stream);
+    EPF_TRY(backend->ll_dispatch_receive(step, &open->receipt, open->statistics_count,
+                                         &open->payload, call->stream));
     return epf_describe_sends(call, &open->receipt);
 }
 
 static epf_status receive(epf_call *call, const epf_handle *theirs) {
     epf_handle handle;
     EPF_TRY(epf_read_struct(&handle, sizeof handle, theirs, "handle"));
-    for (int ticket = 0; ticket < EPF_OPEN_CALLS; ticket++) {
-        epf_open_call *open = &call->group->calls.slots[ticket];
+    for (int call_slot = 0; call_slot < EPF_OPEN_CALLS; call_slot++) {
+        epf_open_call *open = &call->group->calls.slots[call_slot];
         if (open->open && open->step.route.header == handle.memory)
             return epf_call_receive(call, open);
     }

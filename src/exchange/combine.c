@@ -1,6 +1,6 @@
 // Combine: reading its arguments, and its steps in each regime.
 #include "core/dtype.h"
-#include "exchange/front.h"
+#include "exchange/api.h"
 
 static epf_sum sum_of(const epf_call *call, epf_dtype dtype, int64_t hidden, bool invariant) {
     int32_t row_bytes = (int32_t)hidden * epf_dtype_bytes(dtype);
@@ -10,7 +10,7 @@ static epf_sum sum_of(const epf_call *call, epf_dtype dtype, int64_t hidden, boo
         .hidden = (int32_t)hidden,
         .row_bytes = row_bytes,
         .wire_bytes = (int32_t)epf_round_up(row_bytes, EPF_ROW_ALIGNMENT),
-        .places = invariant ? topk : (int32_t)epf_min(call->step.world.ranks, topk),
+        .slots = invariant ? topk : (int32_t)epf_min(call->step.comm.ranks, topk),
         .invariant = invariant,
     };
 }
@@ -25,7 +25,7 @@ static epf_status check_reduction(const epf_call *call, const epf_combine_args *
                 "reduction is %d, which is no epf_reduction", (int)args->reduction);
     EPF_REQUIRE(call->step.route.layout != EPF_LAYOUT_BY_TOKEN,
                 "the invariant reduction needs a row for each choice, but the layout is by token");
-    EPF_REQUIRE(!call->fast || call->group->config.invariant,
+    EPF_REQUIRE(!call->low_latency || call->group->config.invariant,
                 "the invariant reduction in low latency needs a group created with `invariant`");
     return EPF_OK;
 }
@@ -77,7 +77,7 @@ epf_status epf_read_sum(const epf_call *call, const epf_combine_args *args, epf_
                                args->addend_strides[at], sum, &sum->addends[at]));
     sum->aligned = all_aligned(sum);
     if (sum->verbatim)
-        sum->offer = epf_offer_rows(call, sum->input, sum->row_bytes);
+        sum->zero_copy = epf_expose_rows(call, sum->input, sum->row_bytes);
     return EPF_OK;
 }
 
@@ -91,27 +91,27 @@ static epf_status read_combine(epf_call *call, const epf_handle *handle,
     return epf_require_combine_apart(call, sum);
 }
 
-static epf_step next_step(epf_call *call, const epf_sum *sum, bool by_arrival) {
-    uint64_t modes = (uint64_t)(sum->invariant + 2 * sum->weighted + 4 * by_arrival);
+static epf_step next_step(epf_call *call, const epf_sum *sum, bool by_recv_token) {
+    uint64_t modes = (uint64_t)(sum->invariant + 2 * sum->weighted + 4 * by_recv_token);
     epf_step step =
-        epf_call_next_step(call, call->fast ? EPF_STEP_FAST_COMBINE : EPF_STEP_BULK_COMBINE,
+        epf_call_next_step(call, call->low_latency ? EPF_STEP_LL_COMBINE : EPF_STEP_HT_COMBINE,
                            sum->dtype, epf_hash(epf_hash(0, (uint64_t)sum->hidden), modes));
-    step.by_arrival = by_arrival;
+    step.by_recv_token = by_recv_token;
     return step;
 }
 
 static epf_status send(epf_call *call, const epf_step *step, const epf_sum *sum,
                        epf_open_call **open) {
-    EPF_TRY(call->group->backend->fast_combine_send(step, sum, call->stream));
+    EPF_TRY(call->group->backend->ll_combine_send(step, sum, call->stream));
     *open = epf_call_open(call, step);
     (*open)->sum = *sum;
     return EPF_OK;
 }
 
-static epf_status run(epf_call *call, const epf_sum *sum, bool by_arrival) {
-    epf_step step = next_step(call, sum, by_arrival);
-    if (!call->fast)
-        return call->group->backend->bulk_combine(&step, sum, call->stream);
+static epf_status run(epf_call *call, const epf_sum *sum, bool by_recv_token) {
+    epf_step step = next_step(call, sum, by_recv_token);
+    if (!call->low_latency)
+        return call->group->backend->ht_combine(&step, sum, call->stream);
     epf_open_call *open = NULL;
     EPF_TRY(send(call, &step, sum, &open));
     return epf_call_receive(call, open);
@@ -139,7 +139,7 @@ epf_status epf_combine(epf_group *group, const epf_handle *handle, const epf_com
     EPF_TRY(epf_call_enter(&call, group, handle, stream));
     epf_status status = read_combine(&call, handle, args, &sum);
     if (status != EPF_OK)
-        epf_call_refuse(&call, EPF_STEP_FAST_COMBINE);
+        epf_call_refuse(&call, EPF_STEP_LL_COMBINE);
     else
         status = epf_run_combine(&call, &sum);
     return epf_call_leave(&call, status);
@@ -154,7 +154,7 @@ epf_status epf_combine_send(epf_group *group, const epf_handle *handle,
     if (status == EPF_OK)
         status = epf_require_halves(&call);
     if (status != EPF_OK) {
-        epf_call_refuse(&call, EPF_STEP_FAST_COMBINE);
+        epf_call_refuse(&call, EPF_STEP_LL_COMBINE);
     } else {
         epf_open_call *open = NULL;
         epf_step step = next_step(&call, &sum, false);
@@ -178,7 +178,7 @@ epf_status epf_return_weights(epf_group *group, const epf_handle *handle, const 
     if (status == EPF_OK)
         status = epf_require_return_apart(&call, row_weights, weights);
     if (status != EPF_OK)
-        epf_call_refuse(&call, EPF_STEP_FAST_COMBINE);
+        epf_call_refuse(&call, EPF_STEP_LL_COMBINE);
     else
         status = epf_run_return_weights(&call, row_weights, weights);
     return epf_call_leave(&call, status);

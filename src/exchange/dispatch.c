@@ -1,6 +1,6 @@
 // Dispatch: reading its arguments, and its steps in each regime.
 #include "core/fp8.h"
-#include "exchange/front.h"
+#include "exchange/api.h"
 
 #include <inttypes.h>
 
@@ -108,25 +108,25 @@ static epf_status read_both_scales(const epf_call *call, const epf_dispatch_args
     }
     scale_strides strides = {args->output_scales_row_stride, args->output_scales_column_stride,
                              args->output_scales_expert_stride};
-    int experts = route->layout == EPF_LAYOUT_PADDED ? call->step.world.local_experts : 1;
+    int experts = route->layout == EPF_LAYOUT_PADDED ? call->step.comm.local_experts : 1;
     return read_scales("output_scales", args->output_scales, payload, route->capacity, experts,
                        strides, true, &payload->output_scales);
 }
 
-static epf_offer offer_output(const epf_call *call, const epf_payload *payload) {
-    epf_offer offer = epf_offer_rows(call, payload->output, payload->data_bytes);
+static epf_zero_copy describe_output(const epf_call *call, const epf_payload *payload) {
+    epf_zero_copy zero_copy = epf_expose_rows(call, payload->output, payload->data_bytes);
     int32_t rows = call->step.route.rows;
-    if (!offer.rows || !payload->scale_count || !rows)
-        return offer;
+    if (!zero_copy.rows || !payload->scale_count || !rows)
+        return zero_copy;
     const epf_scales *scales = &payload->output_scales;
     int64_t bytes = epf_scale_row(scales, rows - 1) - scales->data +
                     (payload->scale_count - 1) * scales->column_stride + payload->scale_bytes;
-    offer.scales = epf_offer_bytes(call, scales->data, bytes);
-    offer.scale_row_stride = scales->row_stride;
-    offer.scale_column_stride = scales->column_stride;
-    offer.scale_expert_stride = scales->expert_stride;
-    offer.expert_rows = scales->expert_rows;
-    return offer.scales ? offer : (epf_offer){0};
+    zero_copy.scales = epf_expose_bytes(call, scales->data, bytes);
+    zero_copy.scale_row_stride = scales->row_stride;
+    zero_copy.scale_column_stride = scales->column_stride;
+    zero_copy.scale_expert_stride = scales->expert_stride;
+    zero_copy.expert_rows = scales->expert_rows;
+    return zero_copy.scales ? zero_copy : (epf_zero_copy){0};
 }
 
 epf_status epf_read_payload(const epf_call *call, const epf_dispatch_args *args,
@@ -143,7 +143,7 @@ epf_status epf_read_payload(const epf_call *call, const epf_dispatch_args *args,
         EPF_TRY(read_both_scales(call, args, payload));
     payload->aligned = payload->data_bytes % EPF_VECTOR_BYTES == 0 &&
                        epf_rows_aligned(payload->input) && epf_rows_aligned(payload->output);
-    payload->offer = offer_output(call, payload);
+    payload->zero_copy = describe_output(call, payload);
     return EPF_OK;
 }
 
@@ -166,34 +166,34 @@ static epf_status read_dispatch(epf_call *call, const epf_handle *handle,
     return epf_require_dispatch_apart(call, request);
 }
 
-uint64_t epf_request_terms(const epf_dispatch_request *request, bool routes) {
+uint64_t epf_request_hash(const epf_dispatch_request *request, bool routes) {
     const epf_payload *payload = &request->payload;
-    const int32_t terms[] = {payload->hidden,
-                             payload->quantization,
-                             payload->scale_count,
-                             payload->scale_bytes,
-                             routes ? request->routing.statistics_count : -1,
-                             request->by_arrival};
+    const int32_t params[] = {payload->hidden,
+                              payload->quantization,
+                              payload->scale_count,
+                              payload->scale_bytes,
+                              routes ? request->routing.statistics_count : -1,
+                              request->by_recv_token};
     uint64_t hash = 0;
-    for (size_t at = 0; at < EPF_COUNT_OF(terms); at++)
-        hash = epf_hash(hash, (uint64_t)terms[at]);
+    for (size_t at = 0; at < EPF_COUNT_OF(params); at++)
+        hash = epf_hash(hash, (uint64_t)params[at]);
     return hash;
 }
 
 static epf_step next_step(epf_call *call, const epf_dispatch_request *request) {
-    bool routes = request->routes && call->fast;
+    bool routes = request->routes && call->low_latency;
     epf_step step =
-        epf_call_next_step(call, call->fast ? EPF_STEP_FAST_DISPATCH : EPF_STEP_BULK_DISPATCH,
-                           request->payload.dtype, epf_request_terms(request, routes));
+        epf_call_next_step(call, call->low_latency ? EPF_STEP_LL_DISPATCH : EPF_STEP_HT_DISPATCH,
+                           request->payload.dtype, epf_request_hash(request, routes));
     step.routes = routes;
-    step.by_arrival = request->by_arrival;
+    step.by_recv_token = request->by_recv_token;
     return step;
 }
 
 static epf_status send(epf_call *call, const epf_dispatch_request *request, epf_open_call **open) {
     epf_step step = next_step(call, request);
-    EPF_TRY(call->group->backend->fast_dispatch_send(&step, &request->routing, &request->payload,
-                                                     call->stream));
+    EPF_TRY(call->group->backend->ll_dispatch_send(&step, &request->routing, &request->payload,
+                                                   call->stream));
     *open = epf_call_open(call, &step);
     (*open)->receipt = request->receipt;
     (*open)->statistics_count = request->routing.statistics_count;
@@ -202,24 +202,24 @@ static epf_status send(epf_call *call, const epf_dispatch_request *request, epf_
 }
 
 epf_status epf_run_dispatch(epf_call *call, const epf_dispatch_request *request) {
-    if (call->fast) {
+    if (call->low_latency) {
         epf_open_call *open = NULL;
         EPF_TRY(send(call, request, &open));
         return epf_call_receive(call, open);
     }
     if (request->routes)
-        EPF_TRY(epf_run_bulk_prepare(call, request));
+        EPF_TRY(epf_run_ht_prepare(call, request));
     epf_step step = next_step(call, request);
     epf_payload payload = request->payload;
     payload.expert_counts = request->receipt.expert_counts;
     payload.source_counts = request->receipt.source_counts;
-    return call->group->backend->bulk_dispatch(&step, &payload, call->stream);
+    return call->group->backend->ht_dispatch(&step, &payload, call->stream);
 }
 
 static void refuse(epf_call *call, const epf_dispatch_request *request) {
-    if (request->routes && !call->fast)
-        epf_call_refuse(call, EPF_STEP_FAST_DISPATCH);
-    epf_call_refuse(call, EPF_STEP_FAST_DISPATCH);
+    if (request->routes && !call->low_latency)
+        epf_call_refuse(call, EPF_STEP_LL_DISPATCH);
+    epf_call_refuse(call, EPF_STEP_LL_DISPATCH);
 }
 
 epf_status epf_dispatch(epf_group *group, const epf_handle *handle, const epf_dispatch_args *args,

@@ -1,7 +1,7 @@
 // Which of each call's arrays must lie apart.
 #include "core/dtype.h"
 #include "core/overlap.h"
-#include "exchange/front.h"
+#include "exchange/api.h"
 
 #define LATER_OUTPUT (EPF_STAGE_2 | EPF_STAGE_3 | EPF_WRITTEN)
 
@@ -26,7 +26,7 @@ static int64_t row_weight_count(const epf_route *route) {
 // A routing is stored in the handle before any output is written.
 static void add_routing(epf_regions *regions, const epf_call *call, const epf_routing *routing) {
     int64_t tokens = call->step.route.tokens, topk = call->step.route.topk;
-    int64_t choices = call->step.world.experts + call->step.world.identity_experts;
+    int64_t choices = call->step.comm.experts + call->step.comm.identity_experts;
     epf_add_matrix(regions, "routing.ids", EPF_STAGE_1, routing->ids, tokens, topk,
                    epf_dtype_bytes(routing->ids_dtype), routing->ids_stride);
     epf_add_matrix(regions, "routing.weights", EPF_STAGE_1, routing->weights, tokens, topk,
@@ -43,8 +43,8 @@ static void add_receipt(epf_regions *regions, const epf_call *call,
                         const epf_dispatch_request *request) {
     const epf_receipt *receipt = &request->receipt;
     const epf_route *route = &call->step.route;
-    const epf_world *world = &call->step.world;
-    int64_t ranks = world->ranks, local = world->local_experts, tokens = route->tokens;
+    const epf_comm *comm = &call->step.comm;
+    int64_t ranks = comm->ranks, local = comm->local_experts, tokens = route->tokens;
 #define FIELD(name, count)                                                                         \
     epf_add_vector(regions, "receipt." #name, LATER_OUTPUT, receipt->name, count,                  \
                    sizeof *receipt->name)
@@ -64,8 +64,8 @@ static void add_receipt(epf_regions *regions, const epf_call *call,
     FIELD(send_choices, tokens * epf_min(ranks, route->topk));
     FIELD(token_ranks, tokens * ranks);
     FIELD(token_rows, tokens * ranks);
-    FIELD(node_counts, world->nodes);
-    FIELD(token_nodes, tokens * world->nodes);
+    FIELD(node_counts, comm->nodes);
+    FIELD(token_nodes, tokens * comm->nodes);
     FIELD(lost_choices, tokens * route->topk);
 #undef FIELD
     epf_add_vector(regions, "receipt.row_ids", LATER_OUTPUT, receipt->row_ids,
@@ -110,15 +110,15 @@ epf_status epf_require_dispatch_apart(const epf_call *call, const epf_dispatch_r
 // may be the identity or an addend.
 epf_status epf_require_combine_apart(const epf_call *call, const epf_sum *sum) {
     const epf_route *route = &call->step.route;
-    const unsigned term = EPF_INPUT | EPF_ELEMENTWISE;
+    const unsigned recv_choice = EPF_INPUT | EPF_ELEMENTWISE;
     int64_t tokens = route->tokens, bytes = sum->row_bytes;
     epf_regions regions;
     regions.count = 0;
     add_rows(&regions, "output", EPF_OUTPUT | EPF_ELEMENTWISE, sum->output, tokens, bytes);
     add_rows(&regions, "input", EPF_INPUT, sum->input, route->rows, bytes);
-    add_rows(&regions, "identity", term, sum->identity, tokens, bytes);
-    add_rows(&regions, "addends[0]", term, sum->addends[0], tokens, bytes);
-    add_rows(&regions, "addends[1]", term, sum->addends[1], tokens, bytes);
+    add_rows(&regions, "identity", recv_choice, sum->identity, tokens, bytes);
+    add_rows(&regions, "addends[0]", recv_choice, sum->addends[0], tokens, bytes);
+    add_rows(&regions, "addends[1]", recv_choice, sum->addends[1], tokens, bytes);
     epf_add_matrix(&regions, "weights", EPF_INPUT, sum->weights, tokens, route->topk, sizeof(float),
                    sum->weights_stride);
     return require_apart(call, &regions);

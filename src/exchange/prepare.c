@@ -1,5 +1,5 @@
 // The calls that exchange a routing without its rows.
-#include "exchange/front.h"
+#include "exchange/api.h"
 
 #include <string.h>
 
@@ -15,13 +15,13 @@ epf_status epf_describe_sends(const epf_call *call, const epf_receipt *receipt) 
                   : EPF_OK;
 }
 
-epf_status epf_run_bulk_prepare(epf_call *call, const epf_dispatch_request *request) {
+epf_status epf_run_ht_prepare(epf_call *call, const epf_dispatch_request *request) {
     // The rows that will follow are agreed on here, before the receipt promises them.
-    epf_step step = epf_call_next_step(call, EPF_STEP_BULK_PREPARE, request->payload.dtype,
-                                       epf_request_terms(request, true));
+    epf_step step = epf_call_next_step(call, EPF_STEP_HT_PREPARE, request->payload.dtype,
+                                       epf_request_hash(request, true));
     step.routes = true;
-    EPF_TRY(call->group->backend->bulk_prepare(&step, &request->routing, &request->receipt,
-                                               call->stream));
+    EPF_TRY(call->group->backend->ht_prepare(&step, &request->routing, &request->receipt,
+                                             call->stream));
     return epf_describe_sends(call, &request->receipt);
 }
 
@@ -41,11 +41,11 @@ epf_status epf_prepare(epf_group *group, const epf_handle *handle, const epf_rou
     EPF_TRY(epf_call_enter(&call, group, handle, stream));
     epf_status status = read_prepare(&call, handle, routing, receipt, &request);
     if (status != EPF_OK)
-        epf_call_refuse(&call, EPF_STEP_FAST_DISPATCH);
-    else if (call.fast)
+        epf_call_refuse(&call, EPF_STEP_LL_DISPATCH);
+    else if (call.low_latency)
         status = epf_run_dispatch(&call, &request);
     else
-        status = epf_run_bulk_prepare(&call, &request);
+        status = epf_run_ht_prepare(&call, &request);
     return epf_call_leave(&call, status);
 }
 
@@ -80,15 +80,15 @@ static epf_status run_measure(epf_call *call, const epf_routing *routing, epf_si
     EPF_TRY(group->backend->measure(&step, routing, call->stream));
     EPF_TRY(epf_group_wait_for_stream(group, call->stream));
 
-    const int32_t *counts = group->watch->measured_counts;
-    sizes->by_token = group->watch->measured_tokens;
+    const int32_t *counts = group->monitor->measured_counts;
+    sizes->by_token = group->monitor->measured_tokens;
     sizes->padded = sizes->packed = 0;
-    for (int expert = 0; expert < step.world.local_experts; expert++) {
+    for (int expert = 0; expert < step.comm.local_experts; expert++) {
         sizes->padded = epf_max(sizes->padded, counts[expert]);
         sizes->packed += epf_round_up(counts[expert], step.route.alignment);
     }
     if (sizes->expert_counts)
-        memcpy(sizes->expert_counts, counts, (size_t)step.world.local_experts * sizeof *counts);
+        memcpy(sizes->expert_counts, counts, (size_t)step.comm.local_experts * sizeof *counts);
     return EPF_OK;
 }
 

@@ -16,46 +16,46 @@
 #define EPF_OPEN_CALLS 2
 
 typedef enum epf_step_kind {
-    EPF_STEP_FAST_DISPATCH, // "fast" steps are the low-latency ones
-    EPF_STEP_FAST_COMBINE,
+    EPF_STEP_LL_DISPATCH, // "fast" steps are the low-latency ones
+    EPF_STEP_LL_COMBINE,
     EPF_STEP_MEASURE,
-    EPF_STEP_BULK_PREPARE, // "bulk" steps are the high-throughput ones
-    EPF_STEP_BULK_DISPATCH,
-    EPF_STEP_BULK_COMBINE
+    EPF_STEP_HT_PREPARE, // "bulk" steps are the high-throughput ones
+    EPF_STEP_HT_DISPATCH,
+    EPF_STEP_HT_COMBINE
 } epf_step_kind;
 
 // ---- The clock: private to a rank, and in device memory so that graphs replay ----
 
-typedef struct __attribute__((aligned(16))) epf_clock {
+typedef struct __attribute__((aligned(16))) epf_step_counter {
     uint64_t step;     // the latest one begun
     uint32_t history;  // a byte for each recent step, latest lowest: 1 + its window, or 0 for none
     uint32_t parities; // bit k: which of its two windows the next step of fast kind k uses
-} epf_clock;
+} epf_step_counter;
 
-EPF_INLINE epf_clock epf_clock_advance(epf_clock clock, epf_step_kind kind) {
-    clock.step++;
-    clock.history <<= 8;
-    if (kind <= EPF_STEP_FAST_COMBINE) {
-        clock.history |= 1u + 2u * kind + ((clock.parities >> kind) & 1u);
-        clock.parities ^= 1u << kind;
+EPF_INLINE epf_step_counter epf_counter_advance(epf_step_counter counter, epf_step_kind kind) {
+    counter.step++;
+    counter.history <<= 8;
+    if (kind <= EPF_STEP_LL_COMBINE) {
+        counter.history |= 1u + 2u * kind + ((counter.parities >> kind) & 1u);
+        counter.parities ^= 1u << kind;
     }
-    return clock;
+    return counter;
 }
 
 // Which of its kind's two windows the latest step uses.
-EPF_INLINE int epf_clock_parity(epf_clock clock) {
-    return (int)(~clock.history & 1u);
+EPF_INLINE int epf_counter_parity(epf_step_counter counter) {
+    return (int)(~counter.history & 1u);
 }
 
 // The step that every peer must have finished before the latest one may write to it: the last to
 // use the same window or the same place in the ring.
-EPF_INLINE uint64_t epf_clock_prerequisite(epf_clock clock) {
-    uint32_t window = clock.history & 0xffu;
-    if (window && ((clock.history >> 16) & 0xffu) == window)
-        return clock.step - 2;
-    if (window && clock.history >> 24 == window)
-        return clock.step - 3;
-    return clock.step - EPF_RING;
+EPF_INLINE uint64_t epf_counter_prerequisite(epf_step_counter counter) {
+    uint32_t window = counter.history & 0xffu;
+    if (window && ((counter.history >> 16) & 0xffu) == window)
+        return counter.step - 2;
+    if (window && counter.history >> 24 == window)
+        return counter.step - 3;
+    return counter.step - EPF_RING;
 }
 
 // ---- Progress: one for each peer ----
@@ -73,7 +73,7 @@ typedef struct epf_progress {
 
 // Where a rank keeps a bulk step's rows, if peers may reach them in place. Offsets are from the
 // start of its segment, and all strides are in bytes.
-typedef struct epf_offer {
+typedef struct epf_zero_copy {
     int64_t rows; // 0: no offer, use the window
     int64_t row_stride;
     int64_t scales;
@@ -81,46 +81,46 @@ typedef struct epf_offer {
     int64_t scale_column_stride;
     int64_t scale_expert_stride;
     int64_t expert_rows;
-} epf_offer;
+} epf_zero_copy;
 
-// The peer writes it once for each step, `arrival` last, released after its counts, statistics and
-// offer; the owner acquires `arrival`. The other two words carry the step's low bits themselves, so
-// all three can be polled at once.
+// The peer writes it once for each step, `recv_token` last, released after its counts, statistics
+// and offer; the owner acquires `recv_token`. The other two words carry the step's low bits
+// themselves, so all three can be polled at once.
 typedef struct __attribute__((aligned(32))) epf_summary {
-    uint64_t arrival;   // epf_arrival_word
-    uint64_t signature; // epf_tagged(epf_signature)
-    uint64_t detail;    // epf_tagged: the tokens of a step that routes, else the handle's step
-    epf_offer offer;
+    uint64_t flag;      // epf_summary_flag
+    uint64_t signature; // epf_with_step(epf_signature)
+    uint64_t detail;    // epf_with_step: the tokens of a step that routes, else the handle's step
+    epf_zero_copy zero_copy;
 } epf_summary;
 
-#define EPF_TAG_SHIFT 48
-#define EPF_UNTAGGED ((UINT64_C(1) << EPF_TAG_SHIFT) - 1)
+#define EPF_STEP_SHIFT 48
+#define EPF_VALUE_MASK ((UINT64_C(1) << EPF_STEP_SHIFT) - 1)
 // The `detail` of a rank whose handle holds no routing. It sends no rows, and the step fails.
-#define EPF_NO_ROUTING EPF_UNTAGGED
+#define EPF_NO_ROUTING EPF_VALUE_MASK
 
 // A handle's step as a `detail`: one bit short, so that no step reads as EPF_NO_ROUTING.
 EPF_INLINE uint64_t epf_handle_detail(uint64_t step) {
-    return step & EPF_UNTAGGED >> 1;
+    return step & EPF_VALUE_MASK >> 1;
 }
 
-EPF_INLINE uint64_t epf_tagged(uint64_t step, uint64_t value) {
-    return step << EPF_TAG_SHIFT | (value & EPF_UNTAGGED);
+EPF_INLINE uint64_t epf_with_step(uint64_t step, uint64_t value) {
+    return step << EPF_STEP_SHIFT | (value & EPF_VALUE_MASK);
 }
 
-EPF_INLINE bool epf_has_tag(uint64_t word, uint64_t step) {
-    return (word ^ step << EPF_TAG_SHIFT) <= EPF_UNTAGGED;
+EPF_INLINE bool epf_has_step(uint64_t word, uint64_t step) {
+    return (word ^ step << EPF_STEP_SHIFT) <= EPF_VALUE_MASK;
 }
 
 // Bit 31 tells a written word from fresh memory when the step's low half wraps to zero.
-EPF_INLINE uint64_t epf_arrival_word(uint64_t step, int32_t tokens_for_owner) {
+EPF_INLINE uint64_t epf_summary_flag(uint64_t step, int32_t tokens_for_owner) {
     return step << 32 | 0x80000000u | (uint32_t)tokens_for_owner;
 }
 
-EPF_INLINE bool epf_has_arrived(uint64_t word, uint64_t step) {
-    return word >> 31 == epf_arrival_word(step, 0) >> 31;
+EPF_INLINE bool epf_summary_is_ready(uint64_t word, uint64_t step) {
+    return word >> 31 == epf_summary_flag(step, 0) >> 31;
 }
 
-EPF_INLINE int32_t epf_arrival_tokens(uint64_t word) {
+EPF_INLINE int32_t epf_summary_tokens(uint64_t word) {
     return (int32_t)(word & 0x7fffffffu);
 }
 
@@ -130,8 +130,8 @@ EPF_INLINE int32_t epf_arrival_tokens(uint64_t word) {
 #define EPF_SIGNATURE_DTYPE_SHIFT 4
 #define EPF_SIGNATURE_HASH_SHIFT 8
 
-EPF_INLINE uint64_t epf_signature(uint64_t call_signature, epf_clock clock) {
-    return call_signature | (uint64_t)epf_clock_parity(clock);
+EPF_INLINE uint64_t epf_signature(uint64_t call_signature, epf_step_counter counter) {
+    return call_signature | (uint64_t)epf_counter_parity(counter);
 }
 
 // ---- Round flags: one for each channel and peer ----
@@ -149,27 +149,27 @@ EPF_INLINE bool epf_round_reached(uint64_t word, uint64_t step, int64_t round) {
 
 // ---- Labels: what travels beside a token, to each rank that it goes to ----
 
-typedef struct epf_label {
+typedef struct epf_token_meta {
     int32_t token;
     int32_t position; // among the source's tokens for this rank
     int32_t ordinal;  // of this rank, among those that the token goes to
-} epf_label;
+} epf_token_meta;
 
 // K of them follow each label.
-typedef struct epf_label_entry {
+typedef struct epf_topk_meta {
     int32_t expert; // local to the receiver, or -1
     int32_t index;  // among the source's choices of that expert
     float weight;
-} epf_label_entry;
+} epf_topk_meta;
 
-EPF_INLINE int64_t epf_label_bytes(int topk) {
-    return (int64_t)(sizeof(epf_label) + (size_t)topk * sizeof(epf_label_entry));
+EPF_INLINE int64_t epf_meta_bytes(int topk) {
+    return (int64_t)(sizeof(epf_token_meta) + (size_t)topk * sizeof(epf_topk_meta));
 }
 
 // Leads a source's labels in a round of prepare.
-typedef struct epf_label_batch {
-    int32_t labels;
+typedef struct epf_meta_batch {
+    int32_t count;
     int32_t overflowed; // the source has too little room for what it is to receive
-} epf_label_batch;
+} epf_meta_batch;
 
 #endif

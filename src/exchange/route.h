@@ -15,26 +15,26 @@ typedef struct __attribute__((aligned(16))) epf_route_header {
 
 // One of an own token's K choices.
 typedef struct __attribute__((aligned(16))) epf_choice {
-    int16_t expert;   // -1 for none; an identity expert keeps its id
-    uint8_t ordinal;  // of the expert's rank, among the token's ranks in ascending order
-    uint8_t leads;    // the token's first column on that rank; 0 if the choice is not sent
-    int32_t position; // of the token, among own tokens for that rank
-    int32_t index;    // among own choices of that expert
+    int16_t expert;        // -1 for none; an identity expert keeps its id
+    uint8_t ordinal;       // of the expert's rank, among the token's ranks in ascending order
+    uint8_t first_on_rank; // the token's first column on that rank; 0 if the choice is not sent
+    int32_t position;      // of the token, among own tokens for that rank
+    int32_t index;         // among own choices of that expert
     float weight;
 } epf_choice;
 
 // A token that came here. Arrivals stand in the order (source, token).
-typedef struct __attribute__((aligned(16))) epf_arrival {
+typedef struct __attribute__((aligned(16))) epf_recv_token {
     int32_t source;
     int32_t token;
     int32_t ordinal;
-} epf_arrival;
+} epf_recv_token;
 
 // One of an arrival's K choices. By token, every local choice has the arrival's own number as row.
-typedef struct __attribute__((aligned(8))) epf_term {
+typedef struct __attribute__((aligned(8))) epf_recv_choice {
     int32_t row; // in the received array, or -1 if the choice is not local
     float weight;
-} epf_term;
+} epf_recv_choice;
 
 // The host works this out from an epf_handle. N is `max_received`.
 typedef struct epf_route {
@@ -44,17 +44,17 @@ typedef struct epf_route {
     int32_t rows;         // of the received array
     int32_t max_received; // at least the tokens of any routing that fits `capacity`
     epf_route_header *header;
-    epf_choice *choices;    // [T][K]
-    epf_arrival *arrivals;  // [N]
-    epf_term *terms;        // [N][K]
-    int32_t *source_starts; // [R + 1]: each source's first arrival
-    int32_t *expert_counts; // [L]
-    int32_t *expert_starts; // [L + 1]: as the receipt's expert_offsets
-    int32_t *send_counts;   // [R]
+    epf_choice *choices;           // [T][K]
+    epf_recv_token *recv_tokens;   // [N]
+    epf_recv_choice *recv_choices; // [N][K]
+    int32_t *source_starts;        // [R + 1]: each source's first arrival
+    int32_t *expert_counts;        // [L]
+    int32_t *expert_starts;        // [L + 1]: as the receipt's expert_offsets
+    int32_t *send_counts;          // [R]
     // High throughput only: where our first choice of each expert [experts], and our first token
     // for each rank [R], stand at the receiver. The second directly follows the first.
     int32_t *remote_rows;
-    int32_t *remote_arrivals;
+    int32_t *remote_recv_tokens;
     float *values;      // [N][K]: scratch for a number a choice, on its way to or from home
     float *home_values; // [T][K]: scratch for CUDA's tallies, or a result that is not wanted
     // [T][K] each: scratch in which CUDA turns a dense map into lists.

@@ -3,38 +3,38 @@
 #ifndef EPF_EXCHANGE_STEP_H
 #define EPF_EXCHANGE_STEP_H
 
+#include "exchange/comm.h"
 #include "exchange/route.h"
-#include "exchange/world.h"
 
 #include <epflow/exchange.h>
 
 typedef struct epf_network epf_network;
 
 // Where far ranks' rows lie, by their tokens' positions, if they are not in the window.
-typedef struct epf_far_rows {
+typedef struct epf_internode_rows {
     char *first;
     int64_t source_bytes, row_bytes;
-} epf_far_rows;
+} epf_internode_rows;
 
 // A kernel waits some 30 ns for each 64 bytes of its arguments that it reads. So what the fast
 // steps read stands together, from the end of the world's `at` to the start of `route`.
 typedef struct epf_step {
     const epf_group_config *config; // on the host, for the CPU's waits to ask `interrupted`
     epf_network *network;           // on the host; NULL if all ranks share memory
-    const epf_far_rows *far_rows;   // optional, in the CPU's fast receive halves
-    epf_world world;
+    const epf_internode_rows *internode_rows; // optional, in the CPU's fast receive halves
+    epf_comm comm;
     uint64_t signature; // without the parity
     epf_step_kind kind;
     int32_t blocks; // the SM budget; in a bulk step, the number of channels (1 on the CPU)
     bool routes;
     // Rows follow the by-token layout whatever the route's is: an arrival's row is its number, and
     // the array has room for every arrival. This is how a route's `values` travel.
-    bool by_arrival;
+    bool by_recv_token;
     bool counts_traffic;
-    bool plain_copies;   // tests force the path of GPUs that have no bulk copies
-    bool launches_early; // a kernel's launch may overlap the end of the one before it
-    uint8_t clock_cell;  // where the clock is now
-    uint8_t ticket;      // a fast call's place in epf_state.tickets
+    bool plain_copies;    // tests force the path of GPUs that have no bulk copies
+    bool uses_pdl;        // a kernel's launch may overlap the end of the one before it
+    uint8_t counter_cell; // where the clock is now
+    uint8_t call_slot;    // a fast call's place in epf_state.tickets
     // This rank has finished every step up to this many before the present one, and tells its peers
     // so as the step, or either half of it, begins. 0: it has nothing new to tell.
     uint8_t finished_lag;
@@ -69,24 +69,25 @@ EPF_INLINE char *epf_scale_row(const epf_scales *scales, int32_t row) {
 }
 
 // The scales of an offer from the rank that has `segment`.
-EPF_INLINE epf_scales epf_offered_scales(const epf_offer *offer, char *segment) {
-    epf_scales scales = {offer->scales ? segment + offer->scales : NULL, offer->scale_row_stride,
-                         offer->scale_column_stride, offer->scale_expert_stride,
-                         (int32_t)offer->expert_rows};
+EPF_INLINE epf_scales epf_zero_copy_scales(const epf_zero_copy *zero_copy, char *segment) {
+    epf_scales scales = {zero_copy->scales ? segment + zero_copy->scales : NULL,
+                         zero_copy->scale_row_stride, zero_copy->scale_column_stride,
+                         zero_copy->scale_expert_stride, (int32_t)zero_copy->expert_rows};
     return scales;
 }
 
-// The label that a token's `lead` choice takes to `rank`, with its entries.
-EPF_INLINE void epf_fill_label(const epf_world *world, const epf_choice *choices, int topk,
-                               int32_t token, const epf_choice *lead, int rank, epf_label *label) {
-    int first = epf_first_expert(world, rank), end = epf_first_expert(world, rank + 1);
-    epf_label_entry *entries = (epf_label_entry *)(label + 1);
-    label->token = token;
-    label->position = lead->position;
-    label->ordinal = lead->ordinal;
+// The label that a token's `first_choice` choice takes to `rank`, with its entries.
+EPF_INLINE void epf_fill_meta(const epf_comm *comm, const epf_choice *choices, int topk,
+                              int32_t token, const epf_choice *first_choice, int rank,
+                              epf_token_meta *meta) {
+    int first = epf_first_expert(comm, rank), end = epf_first_expert(comm, rank + 1);
+    epf_topk_meta *entries = (epf_topk_meta *)(meta + 1);
+    meta->token = token;
+    meta->position = first_choice->position;
+    meta->ordinal = first_choice->ordinal;
     for (int k = 0; k < topk; k++) {
-        epf_label_entry local = {choices[k].expert - first, choices[k].index, choices[k].weight};
-        epf_label_entry other = {-1, 0, 0.0f};
+        epf_topk_meta local = {choices[k].expert - first, choices[k].index, choices[k].weight};
+        epf_topk_meta other = {-1, 0, 0.0f};
         entries[k] = choices[k].expert >= first && choices[k].expert < end ? local : other;
     }
 }
@@ -104,7 +105,7 @@ typedef struct epf_payload {
     bool aligned;       // rows of input and output all begin and end on multiples of 16 bytes
     epf_rows input, output;
     epf_scales input_scales, output_scales;
-    epf_offer offer; // of the output, in a bulk step
+    epf_zero_copy zero_copy; // of the output, in a bulk step
     // In a bulk step, optional: the counts by which the same call's prepare has promised these
     // rows. They are zeroed if the step fails.
     int32_t *expert_counts, *source_counts;
@@ -120,7 +121,7 @@ typedef struct epf_sum {
     epf_dtype dtype;
     int32_t hidden, row_bytes, wire_bytes;
     // A token's places in a window: K when invariant (by column), else min(R, K) (by ordinal).
-    int32_t places;
+    int32_t slots;
     bool invariant, weighted;
     bool aligned; // as in epf_payload, for all five arrays
     // Rows go home as they are (invariant, or by token and unweighted), so in a bulk step home can
@@ -129,7 +130,7 @@ typedef struct epf_sum {
     epf_rows input, output, identity, addends[2]; // the last three may have NULL data
     const float *weights;                         // NULL: the choices' own
     int64_t weights_stride;                       // in elements
-    epf_offer offer;                              // of the input, in a bulk step
+    epf_zero_copy zero_copy;                      // of the input, in a bulk step
 } epf_sum;
 
 // The local work of combine's backward pass. `sum` is the forward call, without its output.
@@ -164,21 +165,20 @@ typedef struct epf_exchange_backend {
     // every peer that the step is refused, and if `finished_lag` is non-zero also finished.
     epf_status (*refuse)(const epf_step *step, epf_stream stream);
 
-    epf_status (*fast_dispatch_send)(const epf_step *step, const epf_routing *routing,
-                                     const epf_payload *payload, epf_stream stream);
-    epf_status (*fast_dispatch_receive)(const epf_step *step, const epf_receipt *receipt,
-                                        int32_t statistics_count, const epf_payload *payload,
-                                        epf_stream stream);
-    epf_status (*fast_combine_send)(const epf_step *step, const epf_sum *sum, epf_stream stream);
-    epf_status (*fast_combine_receive)(const epf_step *step, const epf_sum *sum, epf_stream stream);
+    epf_status (*ll_dispatch_send)(const epf_step *step, const epf_routing *routing,
+                                   const epf_payload *payload, epf_stream stream);
+    epf_status (*ll_dispatch_receive)(const epf_step *step, const epf_receipt *receipt,
+                                      int32_t statistics_count, const epf_payload *payload,
+                                      epf_stream stream);
+    epf_status (*ll_combine_send)(const epf_step *step, const epf_sum *sum, epf_stream stream);
+    epf_status (*ll_combine_receive)(const epf_step *step, const epf_sum *sum, epf_stream stream);
 
     // Fills the watch's measured_* fields, with zeros after a fault. The route has no memory.
     epf_status (*measure)(const epf_step *step, const epf_routing *routing, epf_stream stream);
-    epf_status (*bulk_prepare)(const epf_step *step, const epf_routing *routing,
-                               const epf_receipt *receipt, epf_stream stream);
-    epf_status (*bulk_dispatch)(const epf_step *step, const epf_payload *payload,
-                                epf_stream stream);
-    epf_status (*bulk_combine)(const epf_step *step, const epf_sum *sum, epf_stream stream);
+    epf_status (*ht_prepare)(const epf_step *step, const epf_routing *routing,
+                             const epf_receipt *receipt, epf_stream stream);
+    epf_status (*ht_dispatch)(const epf_step *step, const epf_payload *payload, epf_stream stream);
+    epf_status (*ht_combine)(const epf_step *step, const epf_sum *sum, epf_stream stream);
 
     // The rest is local, and takes no turn. With no routing in the handle, they act as if no token
     // had chosen anything.
@@ -207,8 +207,8 @@ extern const epf_exchange_backend epf_cuda_exchange;
 // Loads every kernel of the exchange on the current device. Loading one at its first launch waits
 // for the device, which deadlocks against a peer's waiting kernel on the same GPU.
 epf_status epf_cuda_exchange_preload(void);
-// Whether the kernels and the driver of the current device allow `launches_early`.
-epf_status epf_cuda_can_launch_early(bool *can);
+// Whether the kernels and the driver of the current device allow `uses_pdl`.
+epf_status epf_cuda_supports_pdl(bool *can);
 EPF_END_C
 
 #endif

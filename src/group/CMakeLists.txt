@@ -1,2 +1,2 @@
-epflow_sources(arena.c blame.c config.c create.c faults.c host.c mask.c reset.c roll_call.c
+epflow_sources(arena.c blame.c config.c create.c faults.c host.c mask.c reset.c membership.c
                CUDA cuda.c)

@@ -16,7 +16,7 @@ struct epf_arena {
     int64_t bytes;
     block *blocks; // those in use, by address
     size_t count, room;
-    block offered; // spans the offers of all steps that are not known to have ended
+    block exposed_span; // spans the offers of all steps that are not known to have ended
 };
 
 epf_status epf_arena_create(char *base, int64_t bytes, epf_arena **arena) {
@@ -54,22 +54,23 @@ static block gap_before(const epf_arena *arena, size_t at) {
                    at < arena->count ? arena->blocks[at].start : arena->bytes};
 }
 
-void epf_arena_note_offer(epf_group *group, int64_t start, int64_t bytes) {
+void epf_arena_note_exposed(epf_group *group, int64_t start, int64_t bytes) {
     // A broken group's steps post no offers.
     if (epf_group_is_broken(group))
         return;
     epf_arena *arena = group->arena;
-    block offer = {start / EPF_ARENA_ALIGNMENT * EPF_ARENA_ALIGNMENT,
-                   epf_round_up(start + bytes, EPF_ARENA_ALIGNMENT)};
+    block exposed = {start / EPF_ARENA_ALIGNMENT * EPF_ARENA_ALIGNMENT,
+                     epf_round_up(start + bytes, EPF_ARENA_ALIGNMENT)};
     pthread_mutex_lock(&arena->lock);
-    block known = arena->offered.end ? arena->offered : offer;
-    arena->offered = (block){epf_min(known.start, offer.start), epf_max(known.end, offer.end)};
+    block known = arena->exposed_span.end ? arena->exposed_span : exposed;
+    arena->exposed_span =
+        (block){epf_min(known.start, exposed.start), epf_max(known.end, exposed.end)};
     pthread_mutex_unlock(&arena->lock);
 }
 
-void epf_arena_forget_offers(epf_group *group) {
+void epf_arena_forget_exposed(epf_group *group) {
     pthread_mutex_lock(&group->arena->lock);
-    group->arena->offered = (block){0};
+    group->arena->exposed_span = (block){0};
     pthread_mutex_unlock(&group->arena->lock);
 }
 
@@ -106,7 +107,7 @@ static epf_status find_gap(const epf_arena *arena, block held, size_t bytes, siz
 static epf_status take(epf_arena *arena, bool broken, size_t bytes, void **memory) {
     size_t at = 0;
     int64_t start = 0;
-    EPF_TRY(find_gap(arena, broken ? arena->offered : (block){0}, bytes, &at, &start));
+    EPF_TRY(find_gap(arena, broken ? arena->exposed_span : (block){0}, bytes, &at, &start));
     if (arena->count == arena->room) {
         size_t room = 2 * arena->room + 16;
         block *blocks = realloc(arena->blocks, room * sizeof *blocks);

@@ -1,8 +1,8 @@
 // From a caller's config to the world that it describes.
-#include "comm/choice.h"
+#include "comm/loader.h"
 #include "core/backend.h"
 #include "core/fp8.h"
-#include "exchange/front.h"
+#include "exchange/api.h"
 #include "group/parts.h"
 
 #include <inttypes.h>
@@ -53,15 +53,15 @@ static uint32_t reciprocal(int32_t length) {
     return length ? (uint32_t)epf_div_up(INT64_C(1) << EPF_RECIPROCAL_SHIFT, length) : 0;
 }
 
-static void place_experts(epf_world *world) {
-    int32_t most = (int32_t)epf_div_up(world->experts, world->ranks);
-    world->most_local_experts = most;
-    world->wide_ranks = world->experts - (most - 1) * world->ranks;
-    world->wide_end = world->wide_ranks * most;
-    world->reciprocals[0] = reciprocal(most);
-    world->reciprocals[1] = reciprocal(most - 1);
-    world->first_expert = epf_first_expert(world, world->rank);
-    world->local_experts = epf_first_expert(world, world->rank + 1) - world->first_expert;
+static void place_experts(epf_comm *comm) {
+    int32_t most = (int32_t)epf_div_up(comm->experts, comm->ranks);
+    comm->max_local_experts = most;
+    comm->wide_ranks = comm->experts - (most - 1) * comm->ranks;
+    comm->wide_end = comm->wide_ranks * most;
+    comm->reciprocals[0] = reciprocal(most);
+    comm->reciprocals[1] = reciprocal(most - 1);
+    comm->first_expert = epf_first_expert(comm, comm->rank);
+    comm->local_experts = epf_first_expert(comm, comm->rank + 1) - comm->first_expert;
 }
 
 // A narrow row grows when it is quantised, since its scales begin on a vector.
@@ -78,49 +78,49 @@ static int64_t take(int64_t *used, int64_t count, int64_t element_bytes) {
     return start;
 }
 
-static void take_pair(int64_t *used, int64_t places, int64_t place_bytes, int64_t starts[2]) {
-    starts[0] = take(used, places, place_bytes);
-    starts[1] = starts[0] + places / 2 * place_bytes;
+static void take_pair(int64_t *used, int64_t slots, int64_t slot_bytes, int64_t starts[2]) {
+    starts[0] = take(used, slots, slot_bytes);
+    starts[1] = starts[0] + slots / 2 * slot_bytes;
 }
 
-static void lay_out(epf_world *world, int64_t arena_bytes) {
-    epf_segment_layout *at = &world->at;
-    int64_t ranks = world->ranks, used = 0;
-    int64_t dispatch_places = INT64_C(2) * epf_dispatch_places(world);
-    int64_t combine_places = INT64_C(2) * epf_combine_places(world);
+static void lay_out(epf_comm *comm, int64_t arena_bytes) {
+    epf_segment_layout *at = &comm->offsets;
+    int64_t ranks = comm->ranks, used = 0;
+    int64_t dispatch_slots = INT64_C(2) * epf_dispatch_slots(comm);
+    int64_t combine_slots = INT64_C(2) * epf_combine_slots(comm);
     take(&used, 1, sizeof(epf_state));
     at->progress = take(&used, ranks, sizeof(epf_progress));
     at->summaries = take(&used, EPF_RING * ranks, sizeof(epf_summary));
     at->round_flags = take(&used, EPF_MAX_CHANNELS * ranks, sizeof(uint64_t));
-    at->dispatch_flags = take(&used, dispatch_places, sizeof(uint64_t));
-    at->combine_flags = take(&used, combine_places, sizeof(uint64_t));
+    at->dispatch_flags = take(&used, dispatch_slots, sizeof(uint64_t));
+    at->combine_flags = take(&used, combine_slots, sizeof(uint64_t));
     at->flags_end = used;
-    at->counts = take(&used, EPF_RING * ranks * world->most_local_experts, sizeof(int32_t));
-    at->statistics = take(&used, EPF_RING * ranks * world->max_statistics, sizeof(int32_t));
-    at->replies = take(&used, world->experts + ranks, sizeof(int32_t));
-    at->tallies = take(&used, world->experts + ranks, sizeof(int32_t));
-    at->vigils = take(&used, ranks, sizeof(epf_vigil));
-    at->zero_row = take(&used, 1, world->row_bytes);
+    at->counts = take(&used, EPF_RING * ranks * comm->max_local_experts, sizeof(int32_t));
+    at->statistics = take(&used, EPF_RING * ranks * comm->max_statistics, sizeof(int32_t));
+    at->replies = take(&used, comm->experts + ranks, sizeof(int32_t));
+    at->histogram = take(&used, comm->experts + ranks, sizeof(int32_t));
+    at->peer_health = take(&used, ranks, sizeof(epf_peer_health));
+    at->zero_row = take(&used, 1, comm->row_bytes);
     at->nodes = take(&used, ranks, sizeof(int32_t));
     at->peers = take(&used, ranks, sizeof(char *));
-    take_pair(&used, dispatch_places, epf_label_bytes(world->max_topk), at->labels);
-    take_pair(&used, dispatch_places, world->row_bytes, at->dispatch_rows);
-    take_pair(&used, combine_places, world->row_bytes, at->combine_rows);
-    at->window = take(&used, world->window_bytes, 1);
+    take_pair(&used, dispatch_slots, epf_meta_bytes(comm->max_topk), at->metadata);
+    take_pair(&used, dispatch_slots, comm->row_bytes, at->dispatch_rows);
+    take_pair(&used, combine_slots, comm->row_bytes, at->combine_rows);
+    at->window = take(&used, comm->window_bytes, 1);
     at->arena = take(&used, arena_bytes, 1);
     at->end = used;
 }
 
-void epf_widen_window(epf_world *world, int64_t least_bytes) {
-    world->window_bytes = epf_max(world->window_bytes, least_bytes);
-    lay_out(world, world->at.end - world->at.arena);
+void epf_widen_window(epf_comm *comm, int64_t least_bytes) {
+    comm->window_bytes = epf_max(comm->window_bytes, least_bytes);
+    lay_out(comm, comm->offsets.end - comm->offsets.arena);
 }
 
 epf_status epf_read_config(const epf_group_config *theirs, int32_t rank, int32_t ranks,
-                           epf_group_config *config, epf_world *world) {
+                           epf_group_config *config, epf_comm *comm) {
     EPF_TRY(epf_read_struct(config, sizeof *config, theirs, "config"));
     EPF_TRY(check_fields(config, ranks));
-    *world = (epf_world){
+    *comm = (epf_comm){
         .rank = rank,
         .ranks = ranks,
         .nodes = 1,
@@ -134,13 +134,13 @@ epf_status epf_read_config(const epf_group_config *theirs, int32_t rank, int32_t
         .row_bytes = row_room(config),
         .window_bytes = (int64_t)config->window_bytes,
     };
-    int64_t least_window = EPF_ROUND_BUFFERS * epf_least_buffer_bytes(world);
-    EPF_REQUIRE(world->window_bytes == 0 || world->window_bytes >= least_window,
+    int64_t least_window = EPF_ROUND_BUFFERS * epf_least_buffer_bytes(comm);
+    EPF_REQUIRE(comm->window_bytes == 0 || comm->window_bytes >= least_window,
                 "window_bytes is %zu; with these rows, ranks and max_topk it must be 0 or at least "
                 "%" PRId64,
                 config->window_bytes, least_window);
-    place_experts(world);
-    lay_out(world, (int64_t)config->arena_bytes);
+    place_experts(comm);
+    lay_out(comm, (int64_t)config->arena_bytes);
     return EPF_OK;
 }
 
@@ -189,34 +189,34 @@ epf_status epf_require_same_config(const epf_group_config *first, const epf_grou
                         *(const unsigned char *)&first->invariant);
 }
 
-static epf_status write_info(const epf_world *world, int32_t node, const epf_network *network,
+static epf_status write_info(const epf_comm *comm, int32_t node, const epf_network *network,
                              epf_group_info *info) {
     epf_group_info ours;
     memset(&ours, 0, sizeof ours); // its padding goes to the caller too
     ours.size = sizeof ours;
-    ours.rank = world->rank;
-    ours.ranks = world->ranks;
+    ours.rank = comm->rank;
+    ours.ranks = comm->ranks;
     ours.node = node;
-    ours.nodes = world->nodes;
-    ours.first_expert = world->first_expert;
-    ours.local_experts = world->local_experts;
-    ours.total_window_bytes = (size_t)world->at.arena;
-    ours.arena_bytes = (size_t)(world->at.end - world->at.arena);
+    ours.nodes = comm->nodes;
+    ours.first_expert = comm->first_expert;
+    ours.local_experts = comm->local_experts;
+    ours.total_window_bytes = (size_t)comm->offsets.arena;
+    ours.arena_bytes = (size_t)(comm->offsets.end - comm->offsets.arena);
     ours.transport = network ? network->transport : EPF_TRANSPORT_PEER_MEMORY;
-    ours.network_bytes = network ? (size_t)network->site.memory_bytes : 0;
+    ours.network_bytes = network ? (size_t)network->ctx.memory_bytes : 0;
     return epf_write_struct(info, &ours, sizeof ours, "info");
 }
 
 epf_status epf_group_preview(const epf_group_config *config, int32_t rank, int32_t ranks,
                              epf_group_info *info) {
     epf_group_config ours;
-    epf_world world;
+    epf_comm comm;
     EPF_TRY(epf_require_rank(rank, ranks));
-    EPF_TRY(epf_read_config(config, rank, ranks, &ours, &world));
-    return write_info(&world, 0, NULL, info);
+    EPF_TRY(epf_read_config(config, rank, ranks, &ours, &comm));
+    return write_info(&comm, 0, NULL, info);
 }
 
 epf_status epf_group_get_info(const epf_group *group, epf_group_info *info) {
     EPF_REQUIRE(group, "group is NULL");
-    return write_info(&group->world, group->node, group->network, info);
+    return write_info(&group->comm, group->node, group->network, info);
 }

@@ -27,18 +27,19 @@ static void leave(const epf_group *group, int previous_device) {
 static epf_status open_device(epf_group *group) {
     EPF_CUDA_TRY(cudaDeviceGetAttribute(&group->device_sms, cudaDevAttrMultiProcessorCount,
                                         group->config.device));
-    EPF_CUDA_TRY(cudaHostAlloc((void **)&group->watch, sizeof *group->watch, cudaHostAllocMapped));
-    memset(group->watch, 0, sizeof *group->watch);
-    EPF_CUDA_TRY(cudaHostGetDevicePointer((void **)&group->world.watch, group->watch, 0));
+    EPF_CUDA_TRY(
+        cudaHostAlloc((void **)&group->monitor, sizeof *group->monitor, cudaHostAllocMapped));
+    memset(group->monitor, 0, sizeof *group->monitor);
+    EPF_CUDA_TRY(cudaHostGetDevicePointer((void **)&group->comm.monitor, group->monitor, 0));
     EPF_TRY(epf_gate_cuda_preload());
     EPF_TRY(epf_convert_cuda_preload());
     EPF_TRY(epf_count_cuda_preload());
     EPF_TRY(epf_cuda_exchange_preload());
-    return epf_cuda_can_launch_early(&group->launches_early);
+    return epf_cuda_supports_pdl(&group->uses_pdl);
 }
 
 static void close_device(epf_group *group) {
-    if (group->watch && cudaFreeHost(group->watch) != cudaSuccess)
+    if (group->monitor && cudaFreeHost(group->monitor) != cudaSuccess)
         (void)cudaGetLastError();
 }
 

@@ -35,17 +35,17 @@ typedef struct epf_fault {
 
 // What a rank's waits have found of one peer, in the rank's own segment. Its work writes it,
 // relaxed, and any rank's host may read it: a time that grows shows who is waiting for whom.
-typedef struct epf_vigil {
+typedef struct epf_peer_health {
     uint64_t waited_ns;
     uint64_t counted_until; // CUDA: waits overlap, and each moment counts once
     uint32_t silent;        // as the watch's
     // The host sets it while no work runs. Such a peer's address leads to a sink, its progress is
     // always ahead, and nothing of it is awaited.
     uint32_t masked;
-} epf_vigil;
+} epf_peer_health;
 
 // In host memory that the device maps. A kernel reads it only once a wait has lasted a while.
-typedef struct epf_watch {
+typedef struct epf_monitor {
     // Any host thread writes these two and waits read them, relaxed: they guard no other data.
     uint64_t timeout_ns;
     uint64_t aborted;
@@ -55,6 +55,6 @@ typedef struct epf_watch {
     // Measure's results. The host reads them once the step has completed.
     int32_t measured_tokens;
     int32_t measured_counts[EPF_MAX_EXPERTS];
-} epf_watch;
+} epf_monitor;
 
 #endif

@@ -12,17 +12,17 @@ static uint64_t signature_field(int64_t signature, int shift, int next_shift) {
 
 static const char *call_name(int64_t signature) {
     static const char *const names[] = {
-        [EPF_STEP_FAST_DISPATCH] = "a low-latency dispatch",
-        [EPF_STEP_FAST_COMBINE] = "a low-latency combine",
+        [EPF_STEP_LL_DISPATCH] = "a low-latency dispatch",
+        [EPF_STEP_LL_COMBINE] = "a low-latency combine",
         [EPF_STEP_MEASURE] = "a measure",
-        [EPF_STEP_BULK_PREPARE] = "a high-throughput prepare",
-        [EPF_STEP_BULK_DISPATCH] = "a high-throughput dispatch",
-        [EPF_STEP_BULK_COMBINE] = "a high-throughput combine",
+        [EPF_STEP_HT_PREPARE] = "a high-throughput prepare",
+        [EPF_STEP_HT_DISPATCH] = "a high-throughput dispatch",
+        [EPF_STEP_HT_COMBINE] = "a high-throughput combine",
     };
     uint64_t kind = signature_field(signature, EPF_SIGNATURE_KIND_SHIFT, EPF_SIGNATURE_DTYPE_SHIFT);
     uint64_t dtype =
         signature_field(signature, EPF_SIGNATURE_DTYPE_SHIFT, EPF_SIGNATURE_HASH_SHIFT);
-    if (kind == EPF_STEP_FAST_DISPATCH && dtype == EPF_DTYPE_NONE)
+    if (kind == EPF_STEP_LL_DISPATCH && dtype == EPF_DTYPE_NONE)
         return "a low-latency prepare";
     return kind < EPF_COUNT_OF(names) ? names[kind] : "an unknown call";
 }
@@ -42,7 +42,7 @@ static epf_status report_other_call(const epf_fault *fault) {
         return EPF_FAIL(EPF_ERROR_MISMATCH,
                         "in %s, dtype is %s on rank %d, but %s on this rank" UNTIL_RESET,
                         call_name(ours), dtype_name(theirs), rank, dtype_name(ours));
-    if (signature_field(theirs ^ ours, EPF_SIGNATURE_HASH_SHIFT, EPF_TAG_SHIFT))
+    if (signature_field(theirs ^ ours, EPF_SIGNATURE_HASH_SHIFT, EPF_STEP_SHIFT))
         return EPF_FAIL(EPF_ERROR_MISMATCH,
                         "in %s, rank %d differs from this rank in the tag (the ranks are at "
                         "different layers), or in hidden, topk, quantization, scales, "
@@ -56,12 +56,12 @@ static epf_status report_other_call(const epf_fault *fault) {
 }
 
 bool epf_has_timed_out(const epf_group *group) {
-    return __atomic_load_n(&group->watch->faults[EPF_FAULT_TIMEOUT].step, __ATOMIC_ACQUIRE) != 0;
+    return __atomic_load_n(&group->monitor->faults[EPF_FAULT_TIMEOUT].step, __ATOMIC_ACQUIRE) != 0;
 }
 
 bool epf_group_is_broken(const epf_group *group) {
     for (epf_fault_kind kind = 0; epf_fault_is_sticky(kind); kind++)
-        if (__atomic_load_n(&group->watch->faults[kind].step, __ATOMIC_ACQUIRE))
+        if (__atomic_load_n(&group->monitor->faults[kind].step, __ATOMIC_ACQUIRE))
             return true;
     return false;
 }
@@ -70,7 +70,7 @@ epf_status epf_group_get_silent_ranks(const epf_group *group, bool *silent) {
     EPF_REQUIRE(group, "group is NULL");
     EPF_REQUIRE(silent, "silent is NULL");
     bool timed_out = epf_has_timed_out(group);
-    for (int rank = 0; rank < group->world.ranks; rank++)
+    for (int rank = 0; rank < group->comm.ranks; rank++)
         silent[rank] = timed_out && epf_find_blame(group)->named[rank];
     return EPF_OK;
 }
@@ -81,11 +81,11 @@ static epf_status report_timeout(const epf_group *group) {
     return EPF_FAIL(EPF_ERROR_TIMEOUT,
                     "%s stayed silent past the deadline" UNTIL_RESET
                     ", or the survivors mask the dead",
-                    epf_list_ranks(silent, group->world.ranks).text);
+                    epf_list_ranks(silent, group->comm.ranks).text);
 }
 
 static epf_status report(const epf_group *group, epf_fault_kind kind) {
-    const epf_fault *fault = &group->watch->faults[kind];
+    const epf_fault *fault = &group->monitor->faults[kind];
     int rank = (int)fault->rank;
     switch (kind) {
     case EPF_FAULT_TIMEOUT:
@@ -110,7 +110,7 @@ static epf_status report(const epf_group *group, epf_fault_kind kind) {
     case EPF_FAULT_CAPACITY:
         return EPF_FAIL(EPF_ERROR_CAPACITY,
                         "handle.capacity is %" PRId64 ", but the rows for rank %d need %" PRId64,
-                        fault->second, group->world.rank, fault->first);
+                        fault->second, group->comm.rank, fault->first);
     case EPF_FAULT_PEER_CAPACITY:
         return EPF_FAIL(EPF_ERROR_CAPACITY,
                         "rank %d's handle.capacity is too small for the rows that go there", rank);
@@ -119,7 +119,7 @@ static epf_status report(const epf_group *group, epf_fault_kind kind) {
                         "token %" PRId64 " chose expert %" PRId64
                         ", which was dropped; an id must be from 0 to %d, or -1 for none",
                         fault->second, fault->first,
-                        group->world.experts + group->world.identity_experts - 1);
+                        group->comm.experts + group->comm.identity_experts - 1);
     default:
         return EPF_FAIL(EPF_ERROR_EXPERT_ID,
                         "token %" PRId64 " has more experts set in the map than handle.topk; the "
@@ -131,7 +131,7 @@ static epf_status report(const epf_group *group, epf_fault_kind kind) {
 // Reports the earliest fault of the kinds from `first` up to `end`. The later ones of those kinds
 // mostly follow from it, and are cleared with it.
 static epf_status take_earliest(epf_group *group, epf_fault_kind first, epf_fault_kind end) {
-    epf_fault *faults = group->watch->faults;
+    epf_fault *faults = group->monitor->faults;
     uint64_t steps[EPF_FAULT_KINDS];
     epf_fault_kind earliest = end;
     for (epf_fault_kind kind = first; kind < end; kind++) {
@@ -149,7 +149,7 @@ static epf_status take_earliest(epf_group *group, epf_fault_kind first, epf_faul
 }
 
 epf_status epf_group_take_failure(epf_group *group) {
-    EPF_TRY(epf_require_seat(group));
+    EPF_TRY(epf_require_member(group));
     EPF_TRY(take_earliest(group, EPF_FAULT_TIMEOUT, EPF_FAULT_PEER_REFUSED));
     return take_earliest(group, EPF_FAULT_PEER_REFUSED, EPF_FAULT_EXPERT_ID);
 }
@@ -164,13 +164,13 @@ epf_status epf_group_set_timeout(epf_group *group, double seconds) {
     int64_t ns = 0;
     EPF_REQUIRE(group, "group is NULL");
     EPF_TRY(epf_read_timeout("seconds", seconds, &ns));
-    __atomic_store_n(&group->watch->timeout_ns, (uint64_t)ns, __ATOMIC_RELAXED);
+    __atomic_store_n(&group->monitor->timeout_ns, (uint64_t)ns, __ATOMIC_RELAXED);
     return EPF_OK;
 }
 
 void epf_group_abort(epf_group *group) {
     if (group)
-        __atomic_store_n(&group->watch->aborted, 1, __ATOMIC_RELAXED);
+        __atomic_store_n(&group->monitor->aborted, 1, __ATOMIC_RELAXED);
 }
 
 epf_status epf_group_wait_for_stream(epf_group *group, epf_stream stream) {

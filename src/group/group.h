@@ -7,7 +7,7 @@
 
 EPF_BEGIN_C
 
-#define EPF_DEFAULT_BULK_SMS 16
+#define EPF_DEFAULT_HT_SMS 16
 // Rows hold at most this many bytes, so that offsets within one fit 32 bits.
 #define EPF_MAX_ROW_BYTES (INT64_C(1) << 28)
 
@@ -25,7 +25,7 @@ typedef struct epf_open_call {
 // The host's view of the order of calls. All zero at creation and after a reset.
 typedef struct epf_calls {
     uint64_t steps; // made by the host; replays of a graph are not among them
-    uint8_t clock_cell;
+    uint8_t counter_cell;
     epf_open_call slots[EPF_OPEN_CALLS];
 } epf_calls;
 
@@ -35,8 +35,8 @@ typedef struct epf_recovery epf_recovery;
 
 struct epf_group {
     epf_group_config config;
-    epf_world world; // its `watch` is the address that the back end's work uses
-    epf_watch *watch;
+    epf_comm comm; // its `monitor` is the address that the back end's work uses
+    epf_monitor *monitor;
     const epf_exchange_backend *backend;
     uint64_t id;     // random, and the same on every rank
     int32_t process; // that made it
@@ -47,7 +47,7 @@ struct epf_group {
     epf_arena *arena;
     epf_recovery *recovery;
     epf_calls calls;
-    bool launches_early; // the benchmark clears it where ranks share a stream
+    bool uses_pdl; // the benchmark clears it where ranks share a stream
     // Switches for tests and the benchmark, copied into each step.
     bool counts_traffic;
     bool plain_copies;
@@ -64,9 +64,9 @@ bool epf_group_is_broken(const epf_group *group);
 
 // A late peer may reach offered bytes after this rank has given up on the step. So a broken group's
 // arena does not hand them out again. `start` counts from the start of the arena.
-void epf_arena_note_offer(epf_group *group, int64_t start, int64_t bytes);
+void epf_arena_note_exposed(epf_group *group, int64_t start, int64_t bytes);
 // For when all steps are known to have ended.
-void epf_arena_forget_offers(epf_group *group);
+void epf_arena_forget_exposed(epf_group *group);
 
 // Waits for `stream` on the host, asking the config's `interrupted` meanwhile.
 epf_status epf_group_wait_for_stream(epf_group *group, epf_stream stream);

@@ -16,12 +16,12 @@ static void leave(const epf_group *group, int previous_device) {
 
 static epf_status open_host(epf_group *group) {
     group->device_sms = 1;
-    group->watch = group->world.watch = calloc(1, sizeof *group->watch);
-    return group->watch ? EPF_OK : epf_system_failure("allocating a group");
+    group->monitor = group->comm.monitor = calloc(1, sizeof *group->monitor);
+    return group->monitor ? EPF_OK : epf_system_failure("allocating a group");
 }
 
 static void close_host(epf_group *group) {
-    free(group->watch);
+    free(group->monitor);
 }
 
 static epf_status drain(void) {

@@ -13,10 +13,10 @@
 
 // ---- config.c ----
 
-// Fills in all of `world` but its addresses and nodes.
+// Fills in all of `comm` but its addresses and nodes.
 epf_status epf_read_config(const epf_group_config *theirs, int32_t rank, int32_t ranks,
-                           epf_group_config *config, epf_world *world);
-void epf_widen_window(epf_world *world, int64_t least_bytes);
+                           epf_group_config *config, epf_comm *comm);
+void epf_widen_window(epf_comm *comm, int64_t least_bytes);
 epf_status epf_require_same_config(const epf_group_config *first, const epf_group_config *other,
                                    int other_rank);
 
@@ -31,17 +31,17 @@ epf_status epf_arena_copy(epf_arena *arena, char *to,
 // ---- create.c ----
 
 // What the ranks settle when they meet.
-typedef struct epf_cluster {
+typedef struct epf_topology {
     epf_transport transport;
     uint64_t first_step; // given as the least at which this rank could begin
     int32_t nodes[EPF_MAX_RANKS];
-} epf_cluster;
+} epf_topology;
 
 // All of creation that is collective, but for a last epf_agree once the segment is ready. `status`
-// is what this rank has met so far. Unless that is a failure, epf_group_part must follow.
-epf_status epf_group_meet(epf_meeting *meeting, epf_status status, epf_group *group,
-                          epf_cluster *where);
-void epf_group_part(epf_group *group);
+// is what this rank has met so far. Unless that is a failure, epf_group_disconnect must follow.
+epf_status epf_group_connect(epf_bootstrap_session *session, epf_status status, epf_group *group,
+                             epf_topology *topology);
+void epf_group_disconnect(epf_group *group);
 
 // ---- faults.c ----
 
@@ -51,7 +51,7 @@ bool epf_has_timed_out(const epf_group *group);
 
 epf_status epf_require_own_bootstrap(const epf_group *group, const epf_bootstrap *bootstrap);
 // Cuts this rank's work short, and gives the least step at which it could go on.
-epf_status epf_group_come_to_rest(epf_group *group, uint64_t *next_step);
+epf_status epf_group_quiesce(epf_group *group, uint64_t *next_step);
 // Gives this rank's flags the state in which `first_step` comes next. No rank's work may be
 // running.
 epf_status epf_group_start_at(epf_group *group, uint64_t first_step);

@@ -8,17 +8,17 @@
 typedef struct epf_blame {
     bool known;
     bool named[EPF_MAX_RANKS];
-    bool lifeless[EPF_MAX_RANKS]; // those of them that showed no sign of life
+    bool unresponsive[EPF_MAX_RANKS]; // those of them that showed no sign of life
 } epf_blame;
 
 struct epf_recovery {
     // A seat for each rank, in host memory that all share. NULL if they share none.
-    epf_segment *seats;
-    uint64_t roll_calls; // that this rank has answered
+    epf_segment *epochs;
+    uint64_t epoch; // that this rank has answered
     // Once the group has moved: its first segment, whose address now shows the present one.
-    epf_segment *home;
+    epf_segment *first_segment;
     epf_segment *sink; // takes what is sent to masked ranks
-    bool unsettled;    // a mask or rejoin has failed, so ranks may hold different memory
+    bool inconsistent; // a mask or rejoin has failed, so ranks may hold different memory
     bool masked[EPF_MAX_RANKS];
     epf_blame blame;
 };
@@ -26,15 +26,16 @@ struct epf_recovery {
 // ---- roll_call.c ----
 
 // Collective, once the group has its memory. It is to be destroyed even after a failure.
-epf_status epf_recovery_create(epf_meeting *meeting, epf_group *group);
+epf_status epf_recovery_create(epf_bootstrap_session *session, epf_group *group);
 void epf_recovery_destroy(epf_recovery *recovery);
 
 // Fails if the other ranks have given up on this one.
-epf_status epf_require_seat(const epf_group *group);
+epf_status epf_require_member(const epf_group *group);
 // Tells the others that this rank has come to the next roll call.
-epf_status epf_answer_roll_call(epf_group *group);
+epf_status epf_enter_epoch(epf_group *group);
 // Sets `absent` alike on all ranks that answered. It does not wait for those that are `dead`.
-epf_status epf_call_roll(epf_group *group, const bool *dead, int64_t patience_ns, bool *absent);
+epf_status epf_agree_on_members(epf_group *group, const bool *dead, int64_t timeout_ns,
+                                bool *absent);
 
 // ---- blame.c ----
 
@@ -44,6 +45,6 @@ const epf_blame *epf_find_blame(const epf_group *group);
 // ---- mask.c ----
 
 // Fails if the group has lost ranks, and so cannot be reset over a bootstrap of all.
-epf_status epf_require_whole(const epf_group *group);
+epf_status epf_require_unmasked(const epf_group *group);
 
 #endif

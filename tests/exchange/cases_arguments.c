@@ -221,18 +221,18 @@ static void bad_arguments(void) {
 static void regime_left_out(void) {
     test_team team;
     arguments it;
-    bool fast = me.regime == EPF_LOW_LATENCY;
+    bool low_latency = me.regime == EPF_LOW_LATENCY;
     epf_group_config config = usual_config();
-    config.window_bytes = fast ? 0 : config.window_bytes;
-    config.max_tokens = fast ? config.max_tokens : 0;
+    config.window_bytes = low_latency ? 0 : config.window_bytes;
+    config.max_tokens = low_latency ? config.max_tokens : 0;
     config.arena_bytes = 0;
     config.invariant = false;
     team_open(&team, config);
     test_shape shape = plain_shape(8, 4, 256);
     test_trial *trial = trial_new(&team, &shape);
-    REFUSES(dispatch, it.handle.regime = fast ? EPF_HIGH_THROUGHPUT : EPF_LOW_LATENCY,
-            fast ? "window_bytes 0" : "max_tokens 0");
-    if (fast)
+    REFUSES(dispatch, it.handle.regime = low_latency ? EPF_HIGH_THROUGHPUT : EPF_LOW_LATENCY,
+            low_latency ? "window_bytes 0" : "max_tokens 0");
+    if (low_latency)
         REFUSES(combine, it.combine.reduction = EPF_REDUCE_INVARIANT, "invariant");
     trial_run(trial);
     trial_free(trial);
@@ -241,9 +241,9 @@ static void regime_left_out(void) {
 
 static void handle_defaults(void) {
     test_team team;
-    bool fast = me.regime == EPF_LOW_LATENCY;
+    bool low_latency = me.regime == EPF_LOW_LATENCY;
     epf_group_config config = usual_config();
-    config.max_tokens = fast ? config.max_tokens : 0;
+    config.max_tokens = low_latency ? config.max_tokens : 0;
     team_open(&team, config);
     for (epf_layout layout = 0; layout <= EPF_LAYOUT_BY_TOKEN; layout++) {
         epf_handle handle = {.size = sizeof handle, .layout = layout, .tokens = 8, .tag = 5};
@@ -253,7 +253,7 @@ static void handle_defaults(void) {
         EXPECT_OK(epf_handle_bytes(team.group, &handle, &bytes));
         EXPECT(handle.regime == me.regime && handle.topk == config.max_topk && handle.tag == 5);
         EXPECT(handle.memory_bytes == bytes && handle.layout == layout && !handle.memory);
-        int64_t tokens = me.ranks * (fast ? config.max_tokens : 8);
+        int64_t tokens = me.ranks * (low_latency ? config.max_tokens : 8);
         int64_t local = config.experts / me.ranks + (me.rank < config.experts % me.ranks);
         int64_t packed = tokens * epf_min(handle.topk, local) + 3 * local;
         EXPECT(handle.capacity == (layout == EPF_LAYOUT_PACKED ? packed : tokens));

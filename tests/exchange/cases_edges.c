@@ -175,13 +175,13 @@ static void check_zero_block(test_team *team, epf_layout layout) {
         test_trial *trial = trial_new(team, &shape);
         memset(trial->input->image, 0, (size_t)EPF_FP8_BLOCK * epf_dtype_bytes(shape.dtype));
         array_set_upload(&trial->arrays, ARRAY_INPUT);
-        int arrivals = trial->reference.received[me.rank];
-        for (int row = 0; row < arrivals; row++)
+        int recv_tokens = trial->reference.received[me.rank];
+        for (int row = 0; row < recv_tokens; row++)
             memset(array_image(trial->received, row), 0, EPF_FP8_BLOCK);
         array_want_anything(trial->scales);
         trial_run(trial);
         float *scales = array_fetch(trial->scales);
-        for (int64_t row = 0; row < arrivals; row++)
+        for (int64_t row = 0; row < recv_tokens; row++)
             EXPECT(isnormal(scales[2 * row]));
         free(scales);
         trial_free(trial);

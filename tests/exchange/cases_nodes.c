@@ -83,13 +83,13 @@ static void clusters(void) {
         try_cluster(sizes[at]);
 }
 
-typedef struct sabotage {
+typedef struct planned_abort {
     epf_group *group;
     double delay;
-} sabotage;
+} planned_abort;
 
 static void *abort_later(void *argument) {
-    const sabotage *plan = argument;
+    const planned_abort *plan = argument;
     pause_for(plan->delay);
     epf_group_abort(plan->group);
     return NULL;
@@ -109,7 +109,7 @@ static void no_partial_result(void) {
         shape.unweighted = one_in(2);
         test_trial *trial = trial_new(&team, &shape);
         bool is_victim = draw(0, me.ranks - 1) == me.rank, in_combine = one_in(2);
-        sabotage plan = {team.group, 1e-6 * (double)draw(0, 1500)};
+        planned_abort plan = {team.group, 1e-6 * (double)draw(0, 1500)};
         pthread_t saboteur;
         epf_status statuses[2];
         for (int combines = 0; combines < 2; combines++) {
@@ -138,7 +138,7 @@ static void no_partial_result(void) {
 }
 
 // Only the host's own waits are counted.
-static void far_straggler_shows(void) {
+static void internode_straggler_shows(void) {
     const double lateness = 0.1;
     test_team team;
     double waited[2];
@@ -189,7 +189,7 @@ static void input_is_free_after_combine(void) {
 const exchange_case node_cases[] = {
     EXCHANGE_CASE(clusters, EACH_REGIME | NETWORK, 3, 4, 8, 64),
     EXCHANGE_CASE(no_partial_result, EACH_REGIME | NETWORK, 4),
-    EXCHANGE_CASE(far_straggler_shows, LOW_LATENCY | NETWORK, 2),
+    EXCHANGE_CASE(internode_straggler_shows, LOW_LATENCY | NETWORK, 2),
     EXCHANGE_CASE(input_is_free_after_combine, HIGH_THROUGHPUT | NETWORK, 3),
     {0},
 };

@@ -5,9 +5,9 @@
 
 // A real model's shapes, which kernels may treat specially.
 static void model_shapes(void) {
-    bool fast = me.regime == EPF_LOW_LATENCY;
+    bool low_latency = me.regime == EPF_LOW_LATENCY;
     // The reference takes a core for each rank; a machine with a GPU has them.
-    int64_t tokens = me.way->backend == EPF_BACKEND_CPU ? 12 : fast ? 128 : repetitions(300);
+    int64_t tokens = me.way->backend == EPF_BACKEND_CPU ? 12 : low_latency ? 128 : repetitions(300);
     test_team team;
     epf_group_config config = usual_config();
     config.experts = 256;
@@ -19,13 +19,15 @@ static void model_shapes(void) {
     team_open(&team, config);
     for (int at = 0; at < 3 && worth_going_on(); at++) {
         test_shape shape = plain_shape(tokens, 8, config.hidden);
-        shape.layout = fast ? (epf_layout)at : at == 1 ? EPF_LAYOUT_PACKED : EPF_LAYOUT_BY_TOKEN;
+        shape.layout = low_latency ? (epf_layout)at
+                       : at == 1   ? EPF_LAYOUT_PACKED
+                                   : EPF_LAYOUT_BY_TOKEN;
         shape.placement = at < 2 ? PLACE_ARENA : PLACE_ORDINARY;
-        shape.unweighted = !fast;
+        shape.unweighted = !low_latency;
         shape.wide_ids = true;
         if (at == 0) {
             shape.quantization = EPF_QUANTIZE_FP8;
-            shape.column_major = fast;
+            shape.column_major = low_latency;
             shape.sum_dtype = shape.dtype;
         }
         try_shape(&team, &shape);

@@ -5,7 +5,7 @@
 #define EPF_TESTS_EXCHANGE_HARNESS_H
 
 #include "check.h"
-#include "exchange/world.h"
+#include "exchange/comm.h"
 
 #include <epflow/backward.h>
 
@@ -34,9 +34,9 @@ typedef struct test_way {
     int effort;      // percent of the cases' nominal repetitions
     double deadline; // seconds, for waits that should succeed
     // How ranks meet.
-    epf_status (*meet)(const char *name, int32_t rank, int32_t ranks, double timeout_seconds,
-                       epf_bootstrap *bootstrap);
-    void (*part)(epf_bootstrap *bootstrap);
+    epf_status (*open_bootstrap)(const char *name, int32_t rank, int32_t ranks,
+                                 double timeout_seconds, epf_bootstrap *bootstrap);
+    void (*close_bootstrap)(epf_bootstrap *bootstrap);
     // Optional: a last word on each group's config, such as its transport or device.
     void (*configure)(epf_group_config *config, int rank);
     // Between nodes, which each group then draws at random. 0: all ranks share memory.
@@ -88,17 +88,17 @@ extern const exchange_case random_cases[], edge_cases[], order_cases[], size_cas
 
 // Memory that the supervisor shares with all ranks. The counters guard no other data; the
 // supervisor reads `doing` only after the ranks have ended.
-typedef struct shared_board {
+typedef struct shared_status {
     atomic_int job;       // the one under way
     atomic_int heartbeat; // ranks add to it as they make progress
     atomic_int failures;  // of the job under way
     char doing[MOST_TEST_RANKS][TEXT_BYTES];
-} shared_board;
+} shared_status;
 
 typedef struct member {
     const test_way *way;
     const char *job; // the way, case, regime and rank count, as the command line would give them
-    shared_board *board;
+    shared_status *shared;
     int rank, ranks;
     epf_regime regime;
     uint64_t random; // the same sequence on every rank, as long as all draw alike

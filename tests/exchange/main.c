@@ -67,7 +67,7 @@ typedef struct way_run {
     test_job jobs[MOST_JOBS];
     outcome outcomes[MOST_JOBS]; // worker 0 writes them, between barriers
     pthread_barrier_t workers;
-    shared_board board;
+    shared_status shared;
 } way_run;
 
 typedef struct rank_start {
@@ -102,7 +102,7 @@ static void *run_rank(void *argument) {
     me = (member){
         .way = way,
         .job = job->name,
-        .board = &run->board,
+        .shared = &run->shared,
         .rank = start->rank,
         .ranks = job->ranks,
         .regime = job->regime,
@@ -115,13 +115,13 @@ static void *run_rank(void *argument) {
     doing("%s", "");
     char name[64];
     snprintf(name, sizeof name, "suite-%d-%s-%d", (int)run->supervisor, way->name, start->job);
-    CHECK_OK(way->meet(name, me.rank, me.ranks, 2 * silence_allowed(run), &me.bootstrap));
+    CHECK_OK(way->open_bootstrap(name, me.rank, me.ranks, 2 * silence_allowed(run), &me.bootstrap));
     array_pool_open();
     barrier();
     job->test->run();
     quiesce();
     array_pool_close();
-    way->part(&me.bootstrap);
+    way->close_bootstrap(&me.bootstrap);
     if (!way->lockstep)
         device_stream_destroy(way->backend, me.stream);
     return NULL;
@@ -150,7 +150,7 @@ static bool has_failed_before(const way_run *run, int at) {
 }
 
 static void record_outcome(way_run *run, int job, double start_us) {
-    bool failed = atomic_exchange(&run->board.failures, 0) > 0;
+    bool failed = atomic_exchange(&run->shared.failures, 0) > 0;
     run->outcomes[job] = failed ? FAILED : PASSED;
     printf("%s %s (%.2f s)\n", failed ? "FAILED" : "ok", run->jobs[job].name,
            (clock_us() - start_us) * 1e-6);
@@ -165,7 +165,7 @@ static _Noreturn void work(way_run *run, int worker, int first_job) {
         if (has_failed_before(run, job))
             continue;
         double start_us = clock_us();
-        atomic_store(&run->board.job, job);
+        atomic_store(&run->shared.job, job);
         if (!run->way->processes)
             run_threads(run, job);
         else if (worker < run->jobs[job].ranks)
@@ -184,8 +184,8 @@ static int watch_workers(way_run *run, pid_t *workers, int count) {
     int result = 0;
     double heard_us = clock_us();
     for (int alive = count; alive > 0; pause_for(0.01)) {
-        if (heartbeat != atomic_load(&run->board.heartbeat)) {
-            heartbeat = atomic_load(&run->board.heartbeat);
+        if (heartbeat != atomic_load(&run->shared.heartbeat)) {
+            heartbeat = atomic_load(&run->shared.heartbeat);
             heard_us = clock_us();
         }
         bool hangs = clock_us() - heard_us > silence_allowed(run) * 1e6;
@@ -211,8 +211,8 @@ static int run_workers(way_run *run, int first_job) {
     pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
     pthread_barrier_init(&run->workers, &shared, (unsigned)count);
     pthread_barrierattr_destroy(&shared);
-    memset(&run->board, 0, sizeof run->board);
-    atomic_store(&run->board.job, first_job);
+    memset(&run->shared, 0, sizeof run->shared);
+    atomic_store(&run->shared.job, first_job);
     for (int worker = 0; worker < count; worker++) {
         workers[worker] = fork();
         CHECK(workers[worker] >= 0);
@@ -232,12 +232,12 @@ static void run_jobs(way_run *run) {
                 run->outcomes[job] = SKIPPED;
             return;
         }
-        job = atomic_load(&run->board.job);
+        job = atomic_load(&run->shared.job);
         run->outcomes[job] = FAILED;
         const char *how = !WIFSIGNALED(status)          ? "a worker exited with an error"
                           : WTERMSIG(status) == SIGKILL ? "it hung or was killed"
                                                         : strsignal(WTERMSIG(status));
-        printf("FAILED %s: %s\n      in %s\n", run->jobs[job].name, how, run->board.doing[0]);
+        printf("FAILED %s: %s\n      in %s\n", run->jobs[job].name, how, run->shared.doing[0]);
     }
 }
 
@@ -267,12 +267,12 @@ static void run_launched(way_run *run) {
         double start_us = clock_us();
         if (worker.number < run->jobs[job].ranks)
             run_rank(&(rank_start){run, job, worker.number, NULL});
-        atomic_store(&run->board.failures,
-                     sum_over_workers(&workers, atomic_load(&run->board.failures)));
+        atomic_store(&run->shared.failures,
+                     sum_over_workers(&workers, atomic_load(&run->shared.failures)));
         if (worker.number == 0)
             record_outcome(run, job, start_us);
         else
-            run->outcomes[job] = atomic_exchange(&run->board.failures, 0) ? FAILED : PASSED;
+            run->outcomes[job] = atomic_exchange(&run->shared.failures, 0) ? FAILED : PASSED;
     }
     epf_bootstrap_close_local(&workers);
     worker.leave();
@@ -290,12 +290,12 @@ static bool is_left_out(const test_way *way, const exchange_case *test) {
 static void add_jobs(way_run *run, const exchange_case *test, epf_regime regime) {
     const command_line *options = run->options;
     const test_way *way = run->way;
-    bool bulk = regime == EPF_HIGH_THROUGHPUT;
+    bool high_throughput = regime == EPF_HIGH_THROUGHPUT;
     bool first_way = !way->transport && (way == ways || way[-1].backend != way->backend);
-    if (!(test->traits & options->regimes & (bulk ? HIGH_THROUGHPUT : LOW_LATENCY)) ||
-        (way->lockstep && (bulk || test->traits & WHOLE_CALLS)) || (way->one_sided && bulk) ||
-        (test->traits & ONE_WAY && !first_way) || is_left_out(way, test) ||
-        (options->names_cases && !is_named(options, test->name)))
+    if (!(test->traits & options->regimes & (high_throughput ? HIGH_THROUGHPUT : LOW_LATENCY)) ||
+        (way->lockstep && (high_throughput || test->traits & WHOLE_CALLS)) ||
+        (way->one_sided && high_throughput) || (test->traits & ONE_WAY && !first_way) ||
+        is_left_out(way, test) || (options->names_cases && !is_named(options, test->name)))
         return;
     for (const int *ranks = test->ranks; *ranks; ranks++) {
         if ((options->ranks && *ranks != options->ranks) ||
@@ -307,7 +307,7 @@ static void add_jobs(way_run *run, const exchange_case *test, epf_regime regime)
         test_job *job = &run->jobs[run->job_count++];
         *job = (test_job){test, regime, *ranks, ""};
         snprintf(job->name, sizeof job->name, "%s %s %s ranks=%d seed=%llu", way->name, test->name,
-                 bulk ? "ht" : "ll", *ranks, options->seed);
+                 high_throughput ? "ht" : "ll", *ranks, options->seed);
     }
 }
 

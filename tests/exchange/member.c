@@ -30,7 +30,7 @@ bool one_in(int count) {
 
 int64_t sum_over_ranks(int64_t value) {
     int64_t values[MOST_TEST_RANKS] = {value};
-    atomic_fetch_add_explicit(&me.board->heartbeat, 1, memory_order_relaxed);
+    atomic_fetch_add_explicit(&me.shared->heartbeat, 1, memory_order_relaxed);
     if (me.ranks > 1)
         CHECK_THAT(me.bootstrap.allgather(me.bootstrap.context, &value, values, sizeof value) == 0,
                    "rank %d lost its peers: %s", me.rank, epf_last_error());
@@ -65,20 +65,20 @@ void doing(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     // NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized)
-    vsnprintf(me.board->doing[me.rank], TEXT_BYTES, format, arguments);
+    vsnprintf(me.shared->doing[me.rank], TEXT_BYTES, format, arguments);
     va_end(arguments);
 }
 
 void report_failure(const char *file, int line, const char *format, ...) {
     if (me.fresh_failures++ >= REPORTS_PER_ROUND ||
-        atomic_fetch_add(&me.board->failures, 1) >= REPORTS_PER_JOB)
+        atomic_fetch_add(&me.shared->failures, 1) >= REPORTS_PER_JOB)
         return;
     char text[2 * TEXT_BYTES];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments); // NOLINT(clang-analyzer-valist.Uninitialized)
     va_end(arguments);
-    const char *context = me.fresh_failures == 1 ? me.board->doing[me.rank] : "";
+    const char *context = me.fresh_failures == 1 ? me.shared->doing[me.rank] : "";
     const char *slash = strrchr(file, '/');
     printf("  %s, rank %d, %s:%d: %s%s%s\n", me.job, me.rank, slash ? slash + 1 : file, line, text,
            *context ? "\n      in " : "", context);

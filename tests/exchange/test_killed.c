@@ -92,8 +92,10 @@ static void killed_run_leaves_no_file(void) {
     setenv("TMPDIR", folder, 1);
     setenv("XDG_RUNTIME_DIR", folder, 1);
     size_t before = shared_files();
-    run_ranks((rank_run){
-        .function = step_until_killed, .ranks = RANKS, .processes = RANKS, .casualties = RANKS});
+    run_ranks((rank_run){.function = step_until_killed,
+                         .ranks = RANKS,
+                         .processes = RANKS,
+                         .killed_processes = RANKS});
     CHECK(shared_files() <= before);
     CHECK_THAT(rmdir(folder) == 0, "the run left files in %s", folder);
 }

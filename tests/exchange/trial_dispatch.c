@@ -65,8 +65,8 @@ static scale_array stage_output_scales(test_trial *trial, int64_t count) {
 }
 
 // What arrives of a token: its `row`, and its dense `scales`.
-static void make_arrival(const test_shape *shape, reference_origin origin, void *scratch, void *row,
-                         void *scales) {
+static void make_recv_token(const test_shape *shape, reference_origin origin, void *scratch,
+                            void *row, void *scales) {
     origin.column = 0;
     make_row(shape, CONTENT_INPUT, origin, shape->dtype, shape->hidden,
              shape->quantization ? scratch : row);
@@ -112,7 +112,7 @@ void stage_dispatch(test_trial *trial) {
             memset(wanted, 0, (size_t)(shape->hidden * epf_dtype_bytes(output_dtype)));
             memset(values, 0, (size_t)count * sizeof(float));
         } else {
-            make_arrival(shape, origin, scratch, wanted, values);
+            make_recv_token(shape, origin, scratch, wanted, values);
         }
         if (scales.array)
             put_scales(&scales, row / capacity, row % capacity, count, values);

@@ -46,12 +46,12 @@ void make_row(const test_shape *shape, row_content content, reference_origin ori
 }
 
 static int64_t draw_id(const test_team *team, const test_shape *shape, uint64_t *random) {
-    const reference_exchange world = {.ranks = me.ranks, .experts = team->config.experts};
-    int64_t ids = world.experts + team->config.identity_experts;
+    const reference_exchange exchange = {.ranks = me.ranks, .experts = team->config.experts};
+    int64_t ids = exchange.experts + team->config.identity_experts;
     // Ranks past the number of experts hold none.
-    int chosen = (int)(shape->seed % (uint64_t)epf_min(me.ranks, world.experts));
-    int64_t first = reference_first_expert(&world, chosen);
-    int64_t end = reference_first_expert(&world, chosen + 1);
+    int chosen = (int)(shape->seed % (uint64_t)epf_min(me.ranks, exchange.experts));
+    int64_t first = reference_first_expert(&exchange, chosen);
+    int64_t end = reference_first_expert(&exchange, chosen + 1);
     if (shape->bad_ids && random_between(random, 0, 15) == 0) {
         const int64_t bad[] = {ids,     -2,        INT32_MAX,  INT32_MIN,
                                1 << 16, INT64_MIN, UINT32_MAX, (INT64_C(1) << 32) + first};

@@ -1,4 +1,5 @@
-// The ways to run ranks. A new transport is one more entry, with its own `meet` and `configure`.
+// The ways to run ranks. A new transport is one more entry, with its own `open_bootstrap` and
+// `configure`.
 #include "harness.h"
 
 #include "support/loopback.h"
@@ -7,7 +8,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define LOCAL_BOOTSTRAP .meet = epf_bootstrap_open_local, .part = epf_bootstrap_close_local
+#define LOCAL_BOOTSTRAP                                                                            \
+    .open_bootstrap = epf_bootstrap_open_local, .close_bootstrap = epf_bootstrap_close_local
 
 // Padded messages are sent unasked, so a refusal or a disagreement costs a deadline and a reset.
 #define DISAGREEMENTS                                                                              \

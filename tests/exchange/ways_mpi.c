@@ -30,7 +30,7 @@ static launched_worker join_launch(void) {
 
 const test_way ways[] = {
     {"mpi", EPF_BACKEND_CPU, .processes = MOST_TEST_RANKS, .effort = 30, .deadline = 20,
-     .meet = epf_bootstrap_open_local, .part = epf_bootstrap_close_local,
+     .open_bootstrap = epf_bootstrap_open_local, .close_bootstrap = epf_bootstrap_close_local,
      .configure = choose_communicator, .transport = EPF_TRANSPORT_MPI, .join_launch = join_launch},
 };
 

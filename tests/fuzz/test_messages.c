@@ -1,8 +1,8 @@
 // Damaged messages from a peer, as another version or a faulty all-gather would send, end in a
 // status of the API with a message. The peer is a mock, on a socket that only this test names.
 #include "check.h"
+#include "comm/rendezvous.h"
 #include "comm/socket.h"
-#include "comm/star.h"
 #include "mutate.h"
 
 #include <epflow/group.h>
@@ -30,28 +30,28 @@ static bool is_sound(epf_status status, int seed) {
 }
 
 // Says it all and hangs up, so that the other end never waits for more.
-static void recite(int link, const sample *speech) {
-    (void)epf_socket_send(link, speech->bytes, speech->length, deadline());
+static void send_sample(int link, const sample *bytes_to_send) {
+    (void)epf_socket_send(link, bytes_to_send->bytes, bytes_to_send->length, deadline());
     shutdown(link, SHUT_WR);
 }
 
-static epf_status join_and_gather(epf_star *star, int32_t all[2]) {
-    epf_status status = epf_star_join(star, false);
+static epf_status join_and_gather(epf_rendezvous *rendezvous, int32_t all[2]) {
+    epf_status status = epf_rendezvous_join(rendezvous, false);
     if (status == EPF_OK)
-        status = epf_star_gather(star, &(int32_t){0}, all, sizeof *all);
-    epf_star_close(star);
+        status = epf_rendezvous_gather(rendezvous, &(int32_t){0}, all, sizeof *all);
+    epf_rendezvous_close(rendezvous);
     return status;
 }
 
-typedef epf_status (*hearer)(const sample *speech, int32_t all[2]);
+typedef epf_status (*hearer)(const sample *bytes_to_send, int32_t all[2]);
 
 static int count_accepted(hearer hear, const sample *original, int rounds) {
     int accepted = 0;
     for (int seed = 0; seed < rounds; seed++) {
         int32_t all[2];
-        sample speech = *original;
-        mutate(&speech, (uint64_t)seed);
-        accepted += is_sound(hear(&speech, all), seed);
+        sample bytes_to_send = *original;
+        mutate(&bytes_to_send, (uint64_t)seed);
+        accepted += is_sound(hear(&bytes_to_send, all), seed);
     }
     return accepted;
 }
@@ -59,71 +59,72 @@ static int count_accepted(hearer hear, const sample *original, int rounds) {
 // ---- The built-in bootstrap's hub ----
 
 // All that will ever come has come before the hub looks, so it needs no time to wait.
-static epf_status hear_as_hub(const sample *speech, int32_t all[2]) {
-    epf_star *star = NULL;
+static epf_status receive_as_root(const sample *bytes_to_send, int32_t all[2]) {
+    epf_rendezvous *rendezvous = NULL;
     int link = -1;
-    CHECK_OK(epf_star_create(socket_name, 0, 2, 1, &star));
+    CHECK_OK(epf_rendezvous_create(socket_name, 0, 2, 1, &rendezvous));
     CHECK_OK(epf_socket_open(&link));
     CHECK_OK(epf_socket_connect(link, socket_name, false, deadline()));
-    recite(link, speech);
-    epf_status status = join_and_gather(star, all);
+    send_sample(link, bytes_to_send);
+    epf_status status = join_and_gather(rendezvous, all);
     epf_close(&link);
     return status;
 }
 
-static void append_request(sample *speech, uint64_t bytes) {
-    sample_append(speech, "\1", 1);
-    sample_append(speech, (int32_t[]){1, 2}, 2 * sizeof(int32_t));
-    sample_append(speech, &bytes, sizeof bytes);
+static void append_request(sample *bytes_to_send, uint64_t bytes) {
+    sample_append(bytes_to_send, "\1", 1);
+    sample_append(bytes_to_send, (int32_t[]){1, 2}, 2 * sizeof(int32_t));
+    sample_append(bytes_to_send, &bytes, sizeof bytes);
 }
 
 static void requests(void) {
-    sample speech = {0};
-    append_request(&speech, 0);
-    size_t second = speech.length;
-    append_request(&speech, sizeof(int32_t));
-    size_t payload = speech.length;
-    sample_append(&speech, &(int32_t){PAYLOAD}, sizeof(int32_t));
+    sample bytes_to_send = {0};
+    append_request(&bytes_to_send, 0);
+    size_t second = bytes_to_send.length;
+    append_request(&bytes_to_send, sizeof(int32_t));
+    size_t payload = bytes_to_send.length;
+    sample_append(&bytes_to_send, &(int32_t){PAYLOAD}, sizeof(int32_t));
     int32_t all[2] = {0};
-    CHECK_OK(hear_as_hub(&speech, all));
+    CHECK_OK(receive_as_root(&bytes_to_send, all));
     CHECK(all[1] == PAYLOAD);
 
     for (size_t at = second; at < payload; at++) {
-        sample damaged = speech;
+        sample damaged = bytes_to_send;
         damaged.bytes[at] ^= 0x40;
-        CHECK_FAILS(hear_as_hub(&damaged, all), EPF_ERROR_MISMATCH, "rank 1");
+        CHECK_FAILS(receive_as_root(&damaged, all), EPF_ERROR_MISMATCH, "rank 1");
     }
-    int rounds = fuzz_rounds(5000), accepted = count_accepted(hear_as_hub, &speech, rounds);
+    int rounds = fuzz_rounds(5000),
+        accepted = count_accepted(receive_as_root, &bytes_to_send, rounds);
     CHECK_THAT(accepted > 0 && accepted < rounds, "%d of %d were accepted", accepted, rounds);
 }
 
 // ---- A spoke ----
 
-typedef struct mock_hub {
+typedef struct mock_root {
     int listener, link;
-    const sample *speech;
-} mock_hub;
+    const sample *bytes_to_send;
+} mock_root;
 
-static void *answer_spoke(void *argument) {
-    mock_hub *hub = argument;
-    CHECK_OK(epf_socket_poll(&(struct pollfd){hub->listener, POLLIN, 0}, 1, deadline()));
-    CHECK_OK(epf_socket_accept(hub->listener, &hub->link));
-    recite(hub->link, hub->speech);
+static void *answer_leaf(void *argument) {
+    mock_root *root = argument;
+    CHECK_OK(epf_socket_poll(&(struct pollfd){root->listener, POLLIN, 0}, 1, deadline()));
+    CHECK_OK(epf_socket_accept(root->listener, &root->link));
+    send_sample(root->link, root->bytes_to_send);
     return NULL;
 }
 
-static epf_status hear_as_spoke(const sample *speech, int32_t all[2]) {
-    mock_hub hub = {-1, -1, speech};
-    epf_star *star = NULL;
+static epf_status receive_as_leaf(const sample *bytes_to_send, int32_t all[2]) {
+    mock_root root = {-1, -1, bytes_to_send};
+    epf_rendezvous *rendezvous = NULL;
     pthread_t thread;
-    CHECK_OK(epf_socket_open(&hub.listener));
-    CHECK_OK(epf_socket_listen(hub.listener, socket_name));
-    CHECK_OK(epf_star_create(socket_name, 1, 2, PATIENCE_NS, &star));
-    CHECK(pthread_create(&thread, NULL, answer_spoke, &hub) == 0);
-    epf_status status = join_and_gather(star, all);
+    CHECK_OK(epf_socket_open(&root.listener));
+    CHECK_OK(epf_socket_listen(root.listener, socket_name));
+    CHECK_OK(epf_rendezvous_create(socket_name, 1, 2, PATIENCE_NS, &rendezvous));
+    CHECK(pthread_create(&thread, NULL, answer_leaf, &root) == 0);
+    epf_status status = join_and_gather(rendezvous, all);
     CHECK(pthread_join(thread, NULL) == 0);
-    epf_close(&hub.link);
-    epf_close(&hub.listener);
+    epf_close(&root.link);
+    epf_close(&root.listener);
     return status;
 }
 
@@ -133,13 +134,13 @@ static void verdicts(void) {
     sample_append(&failure, (int32_t[]){EPF_OK, 0, EPF_ERROR_TIMEOUT, 4}, 4 * sizeof(int32_t));
     sample_append(&failure, "late", 4);
     int32_t all[2] = {0};
-    CHECK_OK(hear_as_spoke(&success, all));
+    CHECK_OK(receive_as_leaf(&success, all));
     CHECK(all[0] == PAYLOAD);
-    CHECK_FAILS(hear_as_spoke(&failure, all), EPF_ERROR_TIMEOUT, "late");
+    CHECK_FAILS(receive_as_leaf(&failure, all), EPF_ERROR_TIMEOUT, "late");
 
     int rounds = fuzz_rounds(1000);
-    int accepted = count_accepted(hear_as_spoke, &success, rounds) +
-                   count_accepted(hear_as_spoke, &failure, rounds);
+    int accepted = count_accepted(receive_as_leaf, &success, rounds) +
+                   count_accepted(receive_as_leaf, &failure, rounds);
     CHECK_THAT(accepted > 0 && accepted < 2 * rounds, "%d were accepted", accepted);
 }
 

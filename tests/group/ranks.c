@@ -14,24 +14,24 @@
 
 // All that a process needs to know. CUDA does not survive a fork, so each is the program started
 // anew, where the function keeps its distance from run_ranks.
-typedef struct orders {
+typedef struct rank_spec {
     rank_run run;
     intptr_t function_offset;
     epf_backend backend;
     int process;
     char name[64];
-} orders;
+} rank_spec;
 
 typedef struct rank_thread {
     pthread_t thread;
-    const orders *given;
+    const rank_spec *given;
     rank_context self;
 } rank_thread;
 
 static void *be_rank(void *argument) {
     rank_thread *thread = argument;
     rank_context *self = &thread->self;
-    if (!thread->given->run.unmet)
+    if (!thread->given->run.own_bootstrap)
         CHECK_OK(epf_bootstrap_open_local(self->name, self->rank, self->ranks, TIMEOUT_SECONDS,
                                           &self->bootstrap));
     thread->given->run.function(self);
@@ -39,7 +39,7 @@ static void *be_rank(void *argument) {
     return NULL;
 }
 
-static void run_threads(const orders *given) {
+static void run_threads(const rank_spec *given) {
     int ranks = given->run.ranks, step = given->run.processes ? given->run.processes : 1;
     rank_thread *threads = calloc((size_t)ranks, sizeof *threads);
     CHECK(threads);
@@ -55,11 +55,11 @@ static void run_threads(const orders *given) {
     free(threads);
 }
 
-static void run_processes(orders *given) {
+static void run_processes(rank_spec *given) {
     pid_t children[EPF_MAX_RANKS];
     char text[2 * sizeof *given + 1];
     char *arguments[] = {"rank", ORDERS_FLAG, text, NULL};
-    int processes = given->run.processes, casualties = 0;
+    int processes = given->run.processes, killed_processes = 0;
     for (int process = 0; process < processes; process++) {
         given->process = process;
         for (size_t at = 0; at < sizeof *given; at++)
@@ -71,16 +71,16 @@ static void run_processes(orders *given) {
         int status = 0;
         CHECK(waitpid(children[process], &status, 0) == children[process]);
         if (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL)
-            casualties++;
+            killed_processes++;
         else
             CHECK_THAT(status == 0, "process %d ended with status %#x", process, status);
     }
-    CHECK(casualties == given->run.casualties);
+    CHECK(killed_processes == given->run.killed_processes);
 }
 
 void run_ranks(rank_run run) {
     static int runs;
-    orders given;
+    rank_spec given;
     memset(&given, 0, sizeof given);
     given.run = run;
     given.function_offset = (intptr_t)run.function - (intptr_t)run_ranks;
@@ -101,7 +101,7 @@ void run_ranks_each_way(rank_function *function, int ranks) {
 }
 
 void become_ranks_if_asked(int argc, char **argv) {
-    orders given;
+    rank_spec given;
     if (argc != 3 || strcmp(argv[1], ORDERS_FLAG) != 0)
         return;
     CHECK(strlen(argv[2]) == 2 * sizeof given);

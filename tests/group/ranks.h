@@ -17,9 +17,9 @@ typedef void rank_function(rank_context *self);
 typedef struct rank_run {
     rank_function *function;
     int ranks;
-    int processes;  // rank r is in process r % processes; 0: all are threads of this one
-    bool unmet;     // the function opens its own bootstrap
-    int casualties; // processes that are to end by SIGKILL
+    int processes;        // rank r is in process r % processes; 0: all are threads of this one
+    bool own_bootstrap;   // the function opens its own bootstrap
+    int killed_processes; // processes that are to end by SIGKILL
 } rank_run;
 
 void run_ranks(rank_run run);

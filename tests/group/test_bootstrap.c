@@ -88,9 +88,9 @@ static void miss_a_gather(rank_context *self) {
 }
 
 static void missing_ranks_are_named(void) {
-    run_ranks((rank_run){.function = wait_for_two_more, .ranks = 2, .unmet = true});
-    run_ranks((rank_run){.function = wait_for_the_first, .ranks = 1, .unmet = true});
-    run_ranks((rank_run){.function = outwait_a_peer, .ranks = 2, .unmet = true});
+    run_ranks((rank_run){.function = wait_for_two_more, .ranks = 2, .own_bootstrap = true});
+    run_ranks((rank_run){.function = wait_for_the_first, .ranks = 1, .own_bootstrap = true});
+    run_ranks((rank_run){.function = outwait_a_peer, .ranks = 2, .own_bootstrap = true});
     run_ranks((rank_run){.function = miss_a_gather, .ranks = 3});
 }
 
@@ -110,8 +110,10 @@ static void lose_the_last(rank_context *self) {
 }
 
 static void a_killed_rank_is_named_without_a_wait(void) {
-    run_ranks((rank_run){.function = lose_the_first, .ranks = 3, .processes = 3, .casualties = 1});
-    run_ranks((rank_run){.function = lose_the_last, .ranks = 3, .processes = 3, .casualties = 1});
+    run_ranks(
+        (rank_run){.function = lose_the_first, .ranks = 3, .processes = 3, .killed_processes = 1});
+    run_ranks(
+        (rank_run){.function = lose_the_last, .ranks = 3, .processes = 3, .killed_processes = 1});
 }
 
 static void count_differently(rank_context *self) {
@@ -131,8 +133,8 @@ static void gather_differently(rank_context *self) {
 }
 
 static void disagreements_fail_on_all(void) {
-    run_ranks((rank_run){.function = count_differently, .ranks = 2, .unmet = true});
-    run_ranks((rank_run){.function = share_a_number, .ranks = 3, .unmet = true});
+    run_ranks((rank_run){.function = count_differently, .ranks = 2, .own_bootstrap = true});
+    run_ranks((rank_run){.function = share_a_number, .ranks = 3, .own_bootstrap = true});
     run_ranks((rank_run){.function = gather_differently, .ranks = 3});
 }
 

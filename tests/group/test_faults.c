@@ -31,7 +31,7 @@ static member join(rank_context *self, epf_group_config config) {
     CHECK_OK(epf_group_alloc(me.group, me.handle.memory_bytes, &me.handle.memory));
     CHECK_OK(epf_group_alloc(me.group, sizeof(int32_t), (void **)&me.id));
     CHECK_OK(epf_group_alloc(me.group, MOST_RANKS * sizeof(int32_t), (void **)&me.counts));
-    device_copy(test_backend, me.id, &me.group->world.first_expert, sizeof(int32_t), me.stream);
+    device_copy(test_backend, me.id, &me.group->comm.first_expert, sizeof(int32_t), me.stream);
     barrier(self);
     return me;
 }
@@ -249,11 +249,11 @@ static void jump_ahead(rank_context *self) {
     // A peer that is a step ahead may be writing the rest.
     const size_t own_bytes = offsetof(epf_state, broken);
     CHECK_OK(epf_group_reset_to(me.group, &self->bootstrap, far));
-    device_copy(test_backend, &state, me.group->world.segment, own_bytes, me.stream);
-    CHECK(state.first_step == far && state.clocks[0].step == far - 1);
+    device_copy(test_backend, &state, me.group->comm.segment, own_bytes, me.stream);
+    CHECK(state.first_step == far && state.counters[0].step == far - 1);
     CHECK_OK(step(&me));
     recover(self, &me);
-    device_copy(test_backend, &state, me.group->world.segment, own_bytes, me.stream);
+    device_copy(test_backend, &state, me.group->comm.segment, own_bytes, me.stream);
     CHECK(state.first_step == far + 8);
     part(self, &me);
 }
@@ -268,7 +268,7 @@ static void steps_go_on_after_a_reset(void) {
 
 static void plant(epf_group *group, epf_fault_kind kind, uint64_t at, int64_t first,
                   int64_t second) {
-    group->watch->faults[kind] = (epf_fault){at, 5, first, second};
+    group->monitor->faults[kind] = (epf_fault){at, 5, first, second};
 }
 
 static int64_t signature(epf_step_kind kind, epf_dtype dtype, int64_t hash, int parity) {
@@ -287,7 +287,7 @@ static void read_planted_faults(rank_context *self) {
     CHECK_FAILS(epf_group_check(group), EPF_ERROR_EXPERT_ID, "token 3 chose expert 4294967299");
     CHECK_OK(epf_group_check(group));
 
-    const int64_t ours = signature(EPF_STEP_FAST_DISPATCH, EPF_BFLOAT16, 77, 0);
+    const int64_t ours = signature(EPF_STEP_LL_DISPATCH, EPF_BFLOAT16, 77, 0);
     const struct {
         epf_fault_kind kind;
         epf_status status;
@@ -301,14 +301,14 @@ static void read_planted_faults(rank_context *self) {
         {EPF_FAULT_TOO_MANY_CHOSEN, EPF_ERROR_EXPERT_ID, 0, "more experts set in the map"},
         {EPF_FAULT_OTHER_HANDLE, EPF_ERROR_MISMATCH, 12, "routing of step 12"},
         {EPF_FAULT_OTHER_CALL, EPF_ERROR_MISMATCH,
-         signature(EPF_STEP_BULK_COMBINE, EPF_BFLOAT16, 77, 0),
+         signature(EPF_STEP_HT_COMBINE, EPF_BFLOAT16, 77, 0),
          "rank 5 made a high-throughput combine where this rank made a low-latency dispatch"},
         {EPF_FAULT_OTHER_CALL, EPF_ERROR_MISMATCH,
-         signature(EPF_STEP_FAST_DISPATCH, EPF_DTYPE_NONE, 77, 0), "a low-latency prepare"},
+         signature(EPF_STEP_LL_DISPATCH, EPF_DTYPE_NONE, 77, 0), "a low-latency prepare"},
         {EPF_FAULT_OTHER_CALL, EPF_ERROR_MISMATCH,
-         signature(EPF_STEP_FAST_DISPATCH, EPF_FLOAT16, 77, 0), "dtype is float16 on rank 5"},
+         signature(EPF_STEP_LL_DISPATCH, EPF_FLOAT16, 77, 0), "dtype is float16 on rank 5"},
         {EPF_FAULT_OTHER_CALL, EPF_ERROR_MISMATCH,
-         signature(EPF_STEP_FAST_DISPATCH, EPF_BFLOAT16, 78, 0), "hidden"},
+         signature(EPF_STEP_LL_DISPATCH, EPF_BFLOAT16, 78, 0), "hidden"},
         {EPF_FAULT_OTHER_CALL, EPF_ERROR_MISMATCH, ours | 1, "out of step"},
     };
     for (size_t at = 0; at < EPF_COUNT_OF(cases); at++) {

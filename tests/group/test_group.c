@@ -1,5 +1,5 @@
 // Creating groups, and what they consist of. No step runs here.
-#include "comm/choice.h"
+#include "comm/loader.h"
 #include "comm/system.h"
 #include "group/group.h"
 #include "ranks.h"
@@ -102,10 +102,10 @@ static void bad_configs_are_refused(void) {
 
 static char *peer_arena(const epf_group *group, int rank, epf_stream stream) {
     char *segment = NULL;
-    const epf_world *world = &group->world;
-    device_copy(test_backend, &segment, (char **)(world->segment + world->at.peers) + rank,
+    const epf_comm *comm = &group->comm;
+    device_copy(test_backend, &segment, (char **)(comm->segment + comm->offsets.peers) + rank,
                 sizeof segment, stream);
-    return segment + world->at.arena;
+    return segment + comm->offsets.arena;
 }
 
 static void write_to_all(const rank_context *self, epf_group *group, epf_stream stream) {
@@ -128,7 +128,7 @@ static void greet(rank_context *self) {
     // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): the library zeroes the padding.
     CHECK(memcmp(&info, &expected, sizeof info) == 0);
     for (int expert = 0; expert < config.experts; expert++)
-        CHECK((epf_rank_of(&group->world, expert) == self->rank) ==
+        CHECK((epf_rank_of(&group->comm, expert) == self->rank) ==
               (expert >= info.first_expert && expert < info.first_expert + info.local_experts));
 
     void *inbox = NULL;
@@ -181,8 +181,8 @@ static void outlive_a_killed_rank(rank_context *self) {
 
 static void memory_outlives_its_rank(void) {
     run_ranks((rank_run){.function = outlive_a_destroyed_rank, .ranks = 3});
-    run_ranks(
-        (rank_run){.function = outlive_a_killed_rank, .ranks = 3, .processes = 2, .casualties = 1});
+    run_ranks((rank_run){
+        .function = outlive_a_killed_rank, .ranks = 3, .processes = 2, .killed_processes = 1});
 }
 
 static void check_creation_fails(rank_context *self, const epf_group_config *config,
@@ -241,13 +241,13 @@ static void creation_fails_on_all_ranks(void) {
 }
 
 // A caller's own bootstrap, which gives out after a number of all-gathers.
-typedef struct faltering {
+typedef struct failing_bootstrap {
     epf_bootstrap inner;
     int gathers_left;
-} faltering;
+} failing_bootstrap;
 
 static int gather_for_a_while(void *context, const void *mine, void *all, size_t bytes) {
-    faltering *state = context;
+    failing_bootstrap *state = context;
     if (state->gathers_left-- <= 0)
         return -42;
     return state->inner.allgather(state->inner.context, mine, all, bytes);
@@ -257,7 +257,7 @@ static void falter_at_every_point(rank_context *self) {
     epf_group_config config = small_config();
     epf_group *group = NULL;
     for (int gathers = 0; !group; gathers++) {
-        faltering state = {self->bootstrap, gathers};
+        failing_bootstrap state = {self->bootstrap, gathers};
         epf_bootstrap own = {sizeof own, self->rank, self->ranks, gather_for_a_while, &state};
         epf_status status = epf_group_create(&config, &own, &group);
         if (state.gathers_left < 0)
@@ -280,13 +280,13 @@ static void a_faulty_bootstrap_is_reported(void) {
 }
 
 // Makes the last rank seem to be elsewhere, by changing a byte wherever its host is described.
-typedef struct disguise {
+typedef struct fake_host {
     epf_bootstrap inner;
     size_t changed_byte;
-} disguise;
+} fake_host;
 
 static int gather_in_disguise(void *context, const void *mine, void *all, size_t bytes) {
-    disguise *state = context;
+    fake_host *state = context;
     epf_host host;
     CHECK_OK(epf_identify_host(&host));
     int result = state->inner.allgather(state->inner.context, mine, all, bytes);
@@ -299,7 +299,7 @@ static int gather_in_disguise(void *context, const void *mine, void *all, size_t
 
 static void seem_far_apart(rank_context *self) {
     epf_group_config config = small_config();
-    disguise state = {self->bootstrap, offsetof(epf_host, boot)};
+    fake_host state = {self->bootstrap, offsetof(epf_host, boot)};
     rank_context far = {
         .bootstrap = {sizeof(epf_bootstrap), self->rank, self->ranks, gather_in_disguise, &state}};
     epf_group *group = create_group(&far, config);
@@ -359,9 +359,9 @@ static void a_lack_of_descriptors_fails_all_at_once(void) {
 
 // ---- Leaks ----
 
-typedef struct holdings {
+typedef struct resource_counts {
     int64_t descriptors, threads, segments, heap_bytes, device_bytes;
-} holdings;
+} resource_counts;
 
 static int64_t count_entries(const char *path) {
     int64_t count = 0;
@@ -373,8 +373,8 @@ static int64_t count_entries(const char *path) {
     return count;
 }
 
-static holdings take_stock(rank_context *self) {
-    holdings held = {0};
+static resource_counts count_resources(rank_context *self) {
+    resource_counts held = {0};
     barrier(self);
     // Ranks take turns, since looking takes a descriptor and memory too.
     for (int turn = 0; turn < self->ranks; turn++, barrier(self)) {
@@ -412,12 +412,12 @@ static void create_often(rank_context *self, int times) {
 static void create_without_leaks(rank_context *self) {
     // The C library and CUDA keep some things from their first use.
     create_often(self, 5);
-    (void)take_stock(self);
-    holdings before = take_stock(self);
+    (void)count_resources(self);
+    resource_counts before = count_resources(self);
     const char *asked = getenv("EPFLOW_TEST_CREATIONS");
     int times = asked ? (int)strtol(asked, NULL, 10) : test_backend == EPF_BACKEND_CPU ? 1000 : 30;
     create_often(self, times);
-    holdings after = take_stock(self);
+    resource_counts after = count_resources(self);
     CHECK(after.descriptors == before.descriptors && after.threads == before.threads);
     CHECK(after.segments == 0);
     // Less than a segment for every other creation, or than malloc's smallest block for each.
@@ -462,7 +462,8 @@ static epf_group *shared_group;
 static bool taken[(1 << 20) / 256];
 
 static void mark(const char *memory, size_t bytes, bool value) {
-    size_t offset = (size_t)(memory - shared_group->world.segment - shared_group->world.at.arena);
+    size_t offset =
+        (size_t)(memory - shared_group->comm.segment - shared_group->comm.offsets.arena);
     CHECK((uintptr_t)memory % 256 == 0 && offset + bytes <= 1 << 20);
     for (size_t unit = offset / 256; unit * 256 < offset + bytes; unit++)
         CHECK(__atomic_exchange_n(&taken[unit], value, __ATOMIC_RELAXED) != value);
@@ -491,7 +492,7 @@ static void churn(rank_context *self) {
 static void threads_share_the_arena(void) {
     void *whole = NULL;
     shared_group = create_alone(small_config());
-    run_ranks((rank_run){.function = churn, .ranks = 4, .unmet = true});
+    run_ranks((rank_run){.function = churn, .ranks = 4, .own_bootstrap = true});
     CHECK_OK(epf_group_alloc(shared_group, 1 << 20, &whole));
     epf_group_destroy(shared_group);
 }

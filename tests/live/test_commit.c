@@ -1,7 +1,7 @@
 // The calls between steps, and what the rebalancer refuses.
 #include "rig.h"
 
-#include "comm/choice.h"
+#include "comm/loader.h"
 #include "core/dtype.h"
 #include "support/loopback.h"
 #include "support/random.h"

@@ -372,11 +372,11 @@ static void interrupt_a_transfer(rank_context *self) {
     if (self->rank == 0) {
         CHECK_OK(epf_read_tensors(rebalancer, model->tensors, model->tensor_count, false,
                                   &rebalancer->tensors));
-        rebalancer->meeting = &(epf_meeting){0};
+        rebalancer->session = &(epf_bootstrap_session){0};
         CHECK(epf_make_moves(rebalancer, &(epf_move){.from_rank = 1}, 1, false) ==
               EPF_ERROR_ABORTED);
         CHECK(asked == 3);
-        rebalancer->meeting = NULL;
+        rebalancer->session = NULL;
         epf_free_tensors(&rebalancer->tensors);
     }
     asked = INT32_MIN;

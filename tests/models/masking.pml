@@ -9,7 +9,7 @@
  * WITHOUT_SKIPPING: a step waits for a masked rank.
  */
 #define CALLS 2 /* a death during the first needs a second */
-#define TAKEN_AWAY 128
+#define EVICTED 128
 #define OLD_ROW 99
 
 #ifdef WITHOUT_FRESH_MEMORY
@@ -18,7 +18,7 @@
 #define MEMORY call
 #endif
 
-byte seats[RANKS];
+byte epochs[RANKS];
 byte rows[(CALLS + 1) * RANKS];
 byte survivors_of[CALLS + 1]; /* as the first rank to finish each roll call found them */
 /* Sets of ranks. Those that have `left` have given up on that roll call's survivors. */
@@ -27,36 +27,36 @@ byte moved[CALLS + 1], sent[CALLS + 1], left[CALLS + 1], dead;
 #define EACH(peer) for (peer : 0 .. RANKS - 1)
 #define HAS(set, rank) ((set) >> (rank) & 1)
 #define ROW(memory, owner) rows[(memory) * RANKS + owner]
-#define GONE(rank) (seats[rank] & TAKEN_AWAY)
+#define GONE(rank) (epochs[rank] & EVICTED)
 
-inline change_seat(owner, changed) {
+inline swap_epoch(owner, changed) {
 #ifdef WITHOUT_SWAP
     if
-    :: seats[owner] < call -> seats[owner] = changed
+    :: epochs[owner] < call -> epochs[owner] = changed
     :: else
     fi
 #else
-    atomic { seats[owner] = (seats[owner] < call -> changed : seats[owner]) }
+    atomic { epochs[owner] = (epochs[owner] < call -> changed : epochs[owner]) }
 #endif
 }
 
-inline call_roll() {
+inline agree_on_members() {
     survivors = 0;
     EACH(peer) {
         if
-        :: seats[peer] >= call
-        :: change_seat(peer, (seats[peer] | TAKEN_AWAY))
+        :: epochs[peer] >= call
+        :: swap_epoch(peer, (epochs[peer] | EVICTED))
         fi;
-        survivors = survivors | ((seats[peer] & ~TAKEN_AWAY) >= call) << peer
+        survivors = survivors | ((epochs[peer] & ~EVICTED) >= call) << peer
     }
 }
 
 /* Gives whether all of `awaited` have come. */
-inline meet(set, awaited) {
+inline barrier(set, awaited) {
     set = set | 1 << _pid;
     if
-    :: atomic { (set & awaited) == awaited -> met = true }
-    :: atomic { survivors & (dead | left[call]) & ~set -> met = false }
+    :: atomic { (set & awaited) == awaited -> passed = true }
+    :: atomic { survivors & (dead | left[call]) & ~set -> passed = false }
     fi
 }
 
@@ -68,35 +68,35 @@ inline step_under_the_mask() {
         fi
     }
 #ifdef WITHOUT_SKIPPING
-    meet(sent[call], ((1 << RANKS) - 1));
+    barrier(sent[call], ((1 << RANKS) - 1));
 #else
-    meet(sent[call], survivors);
+    barrier(sent[call], survivors);
 #endif
-    assert(!met || ROW(MEMORY, _pid) == call)
+    assert(!passed || ROW(MEMORY, _pid) == call)
 }
 
 inline recover() {
     for (call : 1 .. CALLS) {
-        change_seat(_pid, call);
+        swap_epoch(_pid, call);
         if
-        :: (seats[_pid] & ~TAKEN_AWAY) < call -> break
+        :: (epochs[_pid] & ~EVICTED) < call -> break
         :: else
         fi;
-        call_roll();
+        agree_on_members();
         atomic {
             assert(!survivors_of[call] || survivors_of[call] == survivors);
             survivors_of[call] = survivors
         }
         if
-        :: GONE(_pid) -> met = false
-        :: else -> meet(moved[call], survivors)
+        :: GONE(_pid) -> passed = false
+        :: else -> barrier(moved[call], survivors)
         fi;
         if
-        :: met -> step_under_the_mask()
+        :: passed -> step_under_the_mask()
         :: else
         fi;
         if
-        :: met -> break
+        :: passed -> break
         :: else -> left[call] = left[call] | 1 << _pid
         fi
     }
@@ -104,7 +104,7 @@ inline recover() {
 
 active [RANKS] proctype rank() {
     byte peer, call, survivors;
-    bool met;
+    bool passed;
     {
         EACH(peer) { ROW(0, peer) = OLD_ROW }
         recover()

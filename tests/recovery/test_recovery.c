@@ -1,7 +1,7 @@
 // Blame, masks, rejoining and waiting times, with ranks that stay away where a case wants them to.
 #include "layer.h"
 
-#include "exchange/front.h"
+#include "exchange/api.h"
 
 #include <dirent.h>
 #include <math.h>
@@ -40,7 +40,7 @@ static void only_prepare(layer *self) {
     CHECK_OK(epf_read_routing(&call, &self->routing, &request.routing));
     CHECK_OK(epf_read_receipt(&call, NULL, &request.receipt));
     CHECK_OK(epf_read_payload(&call, &self->dispatch, &request.payload));
-    CHECK_OK(epf_call_leave(&call, epf_run_bulk_prepare(&call, &request)));
+    CHECK_OK(epf_call_leave(&call, epf_run_ht_prepare(&call, &request)));
     device_sync(test_backend, self->stream);
 }
 
@@ -81,7 +81,7 @@ static void wait_for_waiters(rank_context *context) {
         CHECK_OK(epf_dispatch_send(self.group, &self.handle, &self.dispatch, self.stream));
         device_sync(test_backend, self.stream);
         CHECK_FAILS(layer_dispatch(&second), EPF_ERROR_TIMEOUT, "rank 3 stayed");
-        CHECK(self.group->watch->silent[1] && self.group->watch->silent[2]);
+        CHECK(self.group->monitor->silent[1] && self.group->monitor->silent[2]);
         CHECK(ranks_of(self.group, epf_group_get_silent_ranks) == 1u << 3);
         epf_group_abort(__atomic_load_n(&patient, __ATOMIC_ACQUIRE));
     } else if (self.rank == 1) {
@@ -309,8 +309,8 @@ static void die_during_the_mask(rank_context *context) {
 }
 
 static void a_second_death_needs_a_second_mask(void) {
-    run_ranks(
-        (rank_run){.function = die_during_the_mask, .ranks = 4, .processes = 4, .casualties = 2});
+    run_ranks((rank_run){
+        .function = die_during_the_mask, .ranks = 4, .processes = 4, .killed_processes = 2});
 }
 
 int main(int argc, char **argv) {

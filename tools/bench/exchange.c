@@ -74,17 +74,17 @@ static void apply_choices(exchange_options *options, const choices *chosen) {
     options->regime = chosen->mode;
     options->reduction = chosen->reduce;
     options->fp8 = chosen->dtype;
-    bool fast = options->regime == EPF_LOW_LATENCY;
-    options->quantize |= fast && options->fp8;
-    options->arena = chosen->buffers == UNSET ? !fast : chosen->buffers;
+    bool low_latency = options->regime == EPF_LOW_LATENCY;
+    options->quantize |= low_latency && options->fp8;
+    options->arena = chosen->buffers == UNSET ? !low_latency : chosen->buffers;
     options->lockstep =
-        chosen->way == UNSET ? fast && options->backend == EPF_BACKEND_CUDA : chosen->way;
-    options->graphs =
-        options->backend == EPF_BACKEND_CUDA && (chosen->launch == UNSET ? fast : chosen->launch);
+        chosen->way == UNSET ? low_latency && options->backend == EPF_BACKEND_CUDA : chosen->way;
+    options->graphs = options->backend == EPF_BACKEND_CUDA &&
+                      (chosen->launch == UNSET ? low_latency : chosen->launch);
     if (chosen->layout != UNSET)
         options->layout = chosen->layout;
     else
-        options->layout = fast ? EPF_LAYOUT_PADDED : EPF_LAYOUT_BY_TOKEN;
+        options->layout = low_latency ? EPF_LAYOUT_PADDED : EPF_LAYOUT_BY_TOKEN;
 }
 
 static void refuse_conflicts(const exchange_options *options, const char *tokens) {
@@ -115,7 +115,7 @@ static void share_gpu(exchange_options *options) {
                    options->ranks, GPU_QUEUES);
     int64_t most = gpu_sm_count() / (options->lockstep ? 1 : options->ranks);
     if (!options->sms && options->regime == EPF_HIGH_THROUGHPUT)
-        options->sms = epf_min(most, EPF_DEFAULT_BULK_SMS);
+        options->sms = epf_min(most, EPF_DEFAULT_HT_SMS);
     else if (!options->sms && !options->lockstep)
         options->sms = most;
     if (options->sms > most || most == 0)

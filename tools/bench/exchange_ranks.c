@@ -128,7 +128,7 @@ static void create_group(void *context, int rank) {
     bench_require(epf_group_get_info(all->rank[rank].group, &all->rank[rank].info));
     all->rank[rank].group->plain_copies = all->options->plain_copies;
     // In lockstep a kernel follows another rank's, which on several GPUs it could not overlap.
-    all->rank[rank].group->launches_early &= !all->options->lockstep;
+    all->rank[rank].group->uses_pdl &= !all->options->lockstep;
 }
 
 // The receipt holds what the experts need to run: their counts, and by token each row's choices.

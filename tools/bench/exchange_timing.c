@@ -37,31 +37,31 @@ typedef struct race {
     size_t share;
 
     int laps;
-    double *stamps; // [laps, streams, 2]: when each began and ended
+    double *timestamps; // [laps, streams, 2]: when each began and ended
 } race;
 
-static int stamp_of(const race *self, int lap, int stream) {
+static int timestamp_of(const race *self, int lap, int stream) {
     return 2 * (lap * self->streams + stream);
 }
 
 static void run_laps_on_thread(void *context, int stream) {
     race *self = context;
     for (int lap = 0; lap < self->laps; lap++) {
-        double *stamps = self->stamps + stamp_of(self, lap, stream);
-        stamps[0] = clock_us();
+        double *timestamps = self->timestamps + timestamp_of(self, lap, stream);
+        timestamps[0] = clock_us();
         self->lap(self, stream);
-        stamps[1] = clock_us();
+        timestamps[1] = clock_us();
     }
 }
 
 // On one stream the host launches ahead, and is not timed. Several streams go a lap at a time,
 // so that a failed lap ends the run at once.
 static void run_laps_on_gpu(race *self) {
-    int count = stamp_of(self, self->laps, 0);
+    int count = timestamp_of(self, self->laps, 0);
     gpu_mark **marks = gpu_marks_create(count);
     for (int lap = 0; lap < self->laps; lap++) {
         for (int stream = 0; stream < self->streams; stream++) {
-            gpu_mark **pair = marks + stamp_of(self, lap, stream);
+            gpu_mark **pair = marks + timestamp_of(self, lap, stream);
             gpu_mark_record(pair[0], self->rank[stream].stream, false);
             self->lap(self, stream);
             gpu_mark_record(pair[1], self->rank[stream].stream, false);
@@ -70,15 +70,15 @@ static void run_laps_on_gpu(race *self) {
             cluster_finish(self->all);
     }
     device_sync(self->backend, self->rank->stream);
-    gpu_marks_take(marks, count, self->stamps);
+    gpu_marks_take(marks, count, self->timestamps);
 }
 
 static double lap_us(const race *self, int lap) {
     double begin = -INFINITY;
     double end = -INFINITY;
     for (int stream = 0; stream < self->streams; stream++) {
-        begin = fmax(begin, self->stamps[stamp_of(self, lap, stream)]);
-        end = fmax(end, self->stamps[stamp_of(self, lap, stream) + 1]);
+        begin = fmax(begin, self->timestamps[timestamp_of(self, lap, stream)]);
+        end = fmax(end, self->timestamps[timestamp_of(self, lap, stream) + 1]);
     }
     return end - begin;
 }
@@ -86,7 +86,8 @@ static double lap_us(const race *self, int lap) {
 // One untimed lap goes first.
 static double median_lap_us(race *self, int laps) {
     self->laps = laps + 1;
-    self->stamps = device_alloc(EPF_BACKEND_CPU, sizeof(double) * stamp_of(self, self->laps, 0));
+    self->timestamps =
+        device_alloc(EPF_BACKEND_CPU, sizeof(double) * timestamp_of(self, self->laps, 0));
     if (self->backend == EPF_BACKEND_CUDA)
         run_laps_on_gpu(self);
     else
@@ -94,7 +95,7 @@ static double median_lap_us(race *self, int laps) {
     double times[MOST_LAPS];
     for (int lap = 0; lap < laps; lap++)
         times[lap] = lap_us(self, lap + 1);
-    free(self->stamps);
+    free(self->timestamps);
     return median(times, laps);
 }
 
@@ -172,14 +173,14 @@ double time_operation(const cluster *all, operation what, double floor_us, doubl
 }
 
 // The times at which each half of many round trips begins, and at which the last one ends.
-#define HALF_STAMPS (HALF_ROUND_TRIPS * HALVES + 1)
+#define HALF_TIMESTAMPS (HALF_ROUND_TRIPS * HALVES + 1)
 
-static void stamp_halves_on_gpu(const cluster *all, double *stamps) {
+static void time_halves_on_gpu(const cluster *all, double *timestamps) {
     epf_stream stream = all->rank->stream;
-    gpu_mark **marks = gpu_marks_create(HALF_STAMPS);
+    gpu_mark **marks = gpu_marks_create(HALF_TIMESTAMPS);
     device_capture_begin(stream);
     gpu_mark_record(marks[0], stream, true);
-    for (int at = 1; at < HALF_STAMPS; at++) {
+    for (int at = 1; at < HALF_TIMESTAMPS; at++) {
         cluster_call_half(all, (at - 1) % HALVES);
         gpu_mark_record(marks[at], stream, true);
     }
@@ -188,28 +189,28 @@ static void stamp_halves_on_gpu(const cluster *all, double *stamps) {
     device_graph_launch(graph, stream);
     cluster_finish(all);
     device_graph_destroy(graph);
-    gpu_marks_take(marks, HALF_STAMPS, stamps);
+    gpu_marks_take(marks, HALF_TIMESTAMPS, timestamps);
 }
 
-static void stamp_halves_on_cpu(const cluster *all, double *stamps) {
-    stamps[0] = clock_us();
-    for (int at = 1; at < HALF_STAMPS; at++) {
+static void time_halves_on_cpu(const cluster *all, double *timestamps) {
+    timestamps[0] = clock_us();
+    for (int at = 1; at < HALF_TIMESTAMPS; at++) {
         cluster_call_half(all, (at - 1) % HALVES);
-        stamps[at] = clock_us();
+        timestamps[at] = clock_us();
     }
     cluster_finish(all);
 }
 
 void time_halves(const cluster *all, double times_us[HALVES]) {
-    double stamps[HALF_STAMPS];
+    double timestamps[HALF_TIMESTAMPS];
     if (all->options->backend == EPF_BACKEND_CUDA)
-        stamp_halves_on_gpu(all, stamps);
+        time_halves_on_gpu(all, timestamps);
     else
-        stamp_halves_on_cpu(all, stamps);
+        time_halves_on_cpu(all, timestamps);
     for (int which = 0; which < HALVES; which++) {
         double times[HALF_ROUND_TRIPS];
         for (int trip = 0; trip < HALF_ROUND_TRIPS; trip++)
-            times[trip] = stamps[trip * HALVES + which + 1] - stamps[trip * HALVES + which];
+            times[trip] = timestamps[trip * HALVES + which + 1] - timestamps[trip * HALVES + which];
         times_us[which] = median(times, HALF_ROUND_TRIPS);
     }
 }

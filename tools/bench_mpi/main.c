@@ -19,7 +19,7 @@
 // Each term is positive and rounded to 8 bits at most twice.
 #define SUM_TOLERANCE 0.02
 
-typedef struct contest {
+typedef struct comparison {
     plain_problem problem;
     plain_exchange *plain;
     epf_group *group;
@@ -27,7 +27,7 @@ typedef struct contest {
     epf_routing routing;
     epf_receipt receipt;
     char *received[2], *output[2]; // the library's, then the plain one's
-} contest;
+} comparison;
 
 static int gather(void *context, const void *mine, void *all, size_t bytes) {
     (void)context;
@@ -63,7 +63,7 @@ static void draw_problem(plain_problem *problem) {
     problem->input = (char *)input;
 }
 
-static void set_up(contest *self, epf_regime regime) {
+static void set_up(comparison *self, epf_regime regime) {
     const plain_problem *problem = &self->problem;
     epf_bootstrap bootstrap = {sizeof bootstrap, problem->rank, problem->ranks, gather, NULL};
     epf_group_config config = {.size = sizeof config,
@@ -103,7 +103,7 @@ static void set_up(contest *self, epf_regime regime) {
     self->plain = plain_create(problem);
 }
 
-static void tear_down(contest *self) {
+static void tear_down(comparison *self) {
     const void *arrays[] = {self->handle.memory,   self->receipt.expert_counts,
                             self->receipt.row_ids, self->receipt.row_weights,
                             self->received[0],     self->received[1],
@@ -116,7 +116,7 @@ static void tear_down(contest *self) {
         free((void *)arrays[at]);
 }
 
-static void round_trip(contest *self, bool plain) {
+static void round_trip(comparison *self, bool plain) {
     const plain_problem *problem = &self->problem;
     if (plain) {
         plain_dispatch(self->plain, self->received[1]);
@@ -140,7 +140,7 @@ static void round_trip(contest *self, bool plain) {
     bench_require(epf_combine(self->group, &self->handle, &back, NULL));
 }
 
-static void check(contest *self) {
+static void check(comparison *self) {
     const plain_problem *problem = &self->problem;
     round_trip(self, false);
     round_trip(self, true);
@@ -158,7 +158,7 @@ static void check(contest *self) {
 
 // The two take turns, so that both meet the same machine. Each lap times the second of two round
 // trips, and takes the slowest rank's time.
-static void race(contest *self, double budget_us, double medians[2]) {
+static void race(comparison *self, double budget_us, double medians[2]) {
     static double times[2][MOST_LAPS];
     int laps = 0;
     for (double spent = 0; laps < FEWEST_LAPS || (laps < MOST_LAPS && spent < budget_us); laps++) {
@@ -200,7 +200,7 @@ int main(int argc, char **argv) {
         {"milliseconds", "spent on timing; default 1000", .number = &milliseconds, 1, 60000},
     };
     bench_parse(argc, argv, options, EPF_COUNT_OF(options));
-    contest self = {.problem = {.topk = (int)topk, .hidden = hidden, .by_token = by_token}};
+    comparison self = {.problem = {.topk = (int)topk, .hidden = hidden, .by_token = by_token}};
     plain_problem *problem = &self.problem;
     MPI_Init(NULL, NULL);
     MPI_Comm_rank(MPI_COMM_WORLD, &problem->rank);

@@ -7,22 +7,22 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef struct label {
+typedef struct meta {
     int32_t id;
     float weight;
-} label;
+} meta;
 
 // A bin is an expert, or by token a rank.
 struct plain_exchange {
     plain_problem problem;
     int bins_a_rank, bins;
     size_t row_bytes;
-    MPI_Datatype row, labels;
+    MPI_Datatype row, metadata;
     int *sent, *received, *next;                                      // [bins]
     int *send_counts, *send_starts, *receive_counts, *receive_starts; // [ranks]
     int32_t *places;                                                  // [tokens][topk], or -1
     char *packed, *by_source;
-    label *packed_labels, *received_labels;
+    meta *packed_metadata, *received_metadata;
 };
 
 plain_exchange *plain_create(const plain_problem *problem) {
@@ -33,9 +33,9 @@ plain_exchange *plain_create(const plain_problem *problem) {
     self->bins = problem->ranks * self->bins_a_rank;
     self->row_bytes = (size_t)problem->hidden * sizeof(uint16_t);
     MPI_Type_contiguous((int)self->row_bytes, MPI_BYTE, &self->row);
-    MPI_Type_contiguous(problem->topk * (int)sizeof(label), MPI_BYTE, &self->labels);
+    MPI_Type_contiguous(problem->topk * (int)sizeof(meta), MPI_BYTE, &self->metadata);
     MPI_Type_commit(&self->row);
-    MPI_Type_commit(&self->labels);
+    MPI_Type_commit(&self->metadata);
     self->sent = reference_alloc(3 * self->bins + 4 * problem->ranks, sizeof(int));
     self->received = self->sent + self->bins;
     self->next = self->received + self->bins;
@@ -46,20 +46,20 @@ plain_exchange *plain_create(const plain_problem *problem) {
     self->places = reference_alloc(choices, sizeof *self->places);
     self->packed = reference_alloc(choices, self->row_bytes);
     self->by_source = reference_alloc(problem->capacity, self->row_bytes);
-    self->packed_labels = reference_alloc(choices * problem->topk, sizeof(label));
-    self->received_labels = reference_alloc(problem->capacity * problem->topk, sizeof(label));
+    self->packed_metadata = reference_alloc(choices * problem->topk, sizeof(meta));
+    self->received_metadata = reference_alloc(problem->capacity * problem->topk, sizeof(meta));
     return self;
 }
 
 void plain_destroy(plain_exchange *self) {
     MPI_Type_free(&self->row);
-    MPI_Type_free(&self->labels);
+    MPI_Type_free(&self->metadata);
     free(self->sent);
     free(self->places);
     free(self->packed);
     free(self->by_source);
-    free(self->packed_labels);
-    free(self->received_labels);
+    free(self->packed_metadata);
+    free(self->received_metadata);
     free(self);
 }
 
@@ -104,9 +104,9 @@ static void pack(plain_exchange *self) {
         memcpy(self->packed + place * self->row_bytes, problem->input + token * self->row_bytes,
                self->row_bytes);
         for (int k = 0; problem->by_token && k < problem->topk; k++)
-            self->packed_labels[place * problem->topk + k] =
-                (label){problem->ids[token * problem->topk + k],
-                        problem->weights[token * problem->topk + k]};
+            self->packed_metadata[place * problem->topk + k] =
+                (meta){problem->ids[token * problem->topk + k],
+                       problem->weights[token * problem->topk + k]};
     }
 }
 
@@ -136,9 +136,9 @@ int64_t plain_dispatch(plain_exchange *self, char *received) {
                   by_token ? received : self->by_source, self->receive_counts, self->receive_starts,
                   self->row, MPI_COMM_WORLD);
     if (by_token)
-        MPI_Alltoallv(self->packed_labels, self->send_counts, self->send_starts, self->labels,
-                      self->received_labels, self->receive_counts, self->receive_starts,
-                      self->labels, MPI_COMM_WORLD);
+        MPI_Alltoallv(self->packed_metadata, self->send_counts, self->send_starts, self->metadata,
+                      self->received_metadata, self->receive_counts, self->receive_starts,
+                      self->metadata, MPI_COMM_WORLD);
     else
         regroup(self, received, true);
     return rows;

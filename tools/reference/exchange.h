@@ -30,7 +30,7 @@ typedef struct reference_exchange {
     int32_t *packed_starts; // [experts]: each one's first row on its rank, if packed
     int32_t *received;      // [ranks]: tokens
     int32_t **indices;      // [ranks][tokens * topk]: a choice's place among its expert's rows
-    int32_t **arrivals;     // [ranks][tokens * topk]: its token's number on the expert's rank
+    int32_t **recv_tokens;  // [ranks][tokens * topk]: its token's number on the expert's rank
     int64_t link_rows;      // distinct pairs of a token and another rank, over all ranks
 } reference_exchange;
 

@@ -76,7 +76,7 @@ int64_t reference_least_capacity(const reference_exchange *exchange, int rank, e
 static void number_choices(reference_exchange *exchange, int source) {
     int64_t choices = choice_count(exchange, source);
     exchange->indices[source] = reference_alloc(choices, sizeof(int32_t));
-    exchange->arrivals[source] = reference_alloc(choices, sizeof(int32_t));
+    exchange->recv_tokens[source] = reference_alloc(choices, sizeof(int32_t));
     for (int64_t choice = 0; choice < choices; choice++) {
         int rank = reference_rank_of(exchange, source, choice);
         if (rank < 0)
@@ -85,7 +85,7 @@ static void number_choices(reference_exchange *exchange, int source) {
             exchange->received[rank]++;
             exchange->link_rows += rank != source;
         }
-        exchange->arrivals[source][choice] = exchange->received[rank] - 1;
+        exchange->recv_tokens[source][choice] = exchange->received[rank] - 1;
         exchange->indices[source][choice] =
             exchange->expert_counts[id_of(exchange, source, choice)]++;
     }
@@ -99,7 +99,7 @@ void reference_exchange_route(reference_exchange *exchange) {
     exchange->packed_starts = reference_alloc(exchange->experts, sizeof(int32_t));
     exchange->received = reference_alloc(ranks, sizeof(int32_t));
     exchange->indices = reference_alloc(ranks, sizeof(int32_t *));
-    exchange->arrivals = reference_alloc(ranks, sizeof(int32_t *));
+    exchange->recv_tokens = reference_alloc(ranks, sizeof(int32_t *));
     exchange->link_rows = 0;
     for (int rank = 0; rank < ranks; rank++)
         for (int local = 0; local < reference_local_experts(exchange, rank); local++)
@@ -117,7 +117,7 @@ void reference_exchange_route(reference_exchange *exchange) {
 void reference_exchange_free(reference_exchange *exchange) {
     for (int source = 0; source < exchange->ranks; source++) {
         free(exchange->indices[source]);
-        free(exchange->arrivals[source]);
+        free(exchange->recv_tokens[source]);
     }
     free(exchange->capacities);
     free(exchange->owners);
@@ -125,7 +125,7 @@ void reference_exchange_free(reference_exchange *exchange) {
     free(exchange->packed_starts);
     free(exchange->received);
     free(exchange->indices);
-    free(exchange->arrivals);
+    free(exchange->recv_tokens);
 }
 
 int64_t reference_row_count(const reference_exchange *exchange, int rank) {
@@ -145,7 +145,7 @@ static int64_t first_row(const reference_exchange *exchange, int expert) {
 
 int64_t reference_row_of(const reference_exchange *exchange, int source, int64_t choice) {
     if (exchange->layout == EPF_LAYOUT_BY_TOKEN)
-        return exchange->arrivals[source][choice];
+        return exchange->recv_tokens[source][choice];
     return first_row(exchange, id_of(exchange, source, choice)) + exchange->indices[source][choice];
 }
 
@@ -272,7 +272,7 @@ static void describe_sends(const reference_exchange *exchange, int rank,
             int64_t place = token * exchange->ranks + target;
             if (receipt->token_ranks)
                 receipt->token_ranks[place] = choice >= 0;
-            put(receipt->token_rows, place, choice >= 0 ? exchange->arrivals[rank][choice] : -1);
+            put(receipt->token_rows, place, choice >= 0 ? exchange->recv_tokens[rank][choice] : -1);
             if (choice < 0)
                 continue;
             put(receipt->send_tokens, sent, token);

@@ -64,17 +64,17 @@ epf_gate_args gate_model_args(const gate_model *model, void *const arrays[GATE_A
 }
 
 // An expert or a group, as it competes.
-typedef struct entrant {
+typedef struct candidate {
     double key;
     double slack;    // how far fp32 arithmetic may move the key
     float inputs[4]; // entrants with the same inputs tie exactly, in any precision
     int id;
-} entrant;
+} candidate;
 
 typedef struct token_row {
     double scores[EPF_MAX_EXPERTS];
-    entrant experts[EPF_MAX_EXPERTS];
-    entrant groups[EPF_MAX_EXPERTS];
+    candidate experts[EPF_MAX_EXPERTS];
+    candidate groups[EPF_MAX_EXPERTS];
     bool in_play[EPF_MAX_EXPERTS]; // by group
     int64_t ids[EPF_MAX_TOPK];
 } token_row;
@@ -102,14 +102,14 @@ static void score_row(const epf_gate_args *args, int64_t token, token_row *row) 
     for (int id = 0; id < args->experts; id++) {
         float logit = float_at(args->logits, args->logits_dtype, token * args->logits_stride + id);
         float bias = args->bias ? float_at(args->bias, args->bias_dtype, id) : 0;
-        row->experts[id] = (entrant){.inputs = {logit, bias}, .id = id};
+        row->experts[id] = (candidate){.inputs = {logit, bias}, .id = id};
         max = fmax(max, finite_logit(logit));
     }
     for (int id = 0; id < args->experts && args->score == EPF_SCORE_SOFTMAX; id++)
         sum += fmax(exp(finite_logit(row->experts[id].inputs[0]) - max), 0);
 
     for (int id = 0; id < args->experts; id++) {
-        entrant *expert = &row->experts[id];
+        candidate *expert = &row->experts[id];
         double x = finite_logit(expert->inputs[0]) - (args->score == EPF_SCORE_SOFTMAX ? max : 0);
         double score = args->score == EPF_SCORE_SOFTMAX   ? exp(x) / sum
                        : args->score == EPF_SCORE_SIGMOID ? 1 / (1 + exp(-x))
@@ -123,7 +123,7 @@ static void score_row(const epf_gate_args *args, int64_t token, token_row *row) 
     }
 }
 
-static bool beats(const entrant *a, const entrant *b, double slack) {
+static bool beats(const candidate *a, const candidate *b, double slack) {
     if (isnan(a->key) || isnan(b->key))
         return isnan(b->key) && (!isnan(a->key) || a->id < b->id);
     bool same_inputs = true;
@@ -134,14 +134,15 @@ static bool beats(const entrant *a, const entrant *b, double slack) {
     return a->key > b->key + slack;
 }
 
-static bool surely_beats(const entrant *a, const entrant *b) {
+static bool surely_beats(const candidate *a, const candidate *b) {
     return beats(a, b, a->slack + b->slack);
 }
 
-static entrant score_group(const epf_gate_args *args, const entrant *members, int size, int id) {
-    const entrant *best = members;
-    const entrant *second = NULL;
-    for (const entrant *member = members + 1; member < members + size; member++) {
+static candidate score_group(const epf_gate_args *args, const candidate *members, int size,
+                             int id) {
+    const candidate *best = members;
+    const candidate *second = NULL;
+    for (const candidate *member = members + 1; member < members + size; member++) {
         if (beats(member, best, 0)) {
             second = best;
             best = member;
@@ -149,7 +150,7 @@ static entrant score_group(const epf_gate_args *args, const entrant *members, in
             second = member;
         }
     }
-    entrant group = *best;
+    candidate group = *best;
     group.id = id;
     if (args->group_score == EPF_GROUP_SCORE_TOP2 && second) {
         group.key += second->key;
@@ -196,7 +197,7 @@ static const char *ids_fault(const epf_gate_args *args, token_row *row) {
     bool taken[EPF_MAX_EXPERTS] = {false};
     int size = args->experts / args->groups;
     for (int k = 0; k < args->topk; k++) {
-        const entrant *chosen = &row->experts[row->ids[k]];
+        const candidate *chosen = &row->experts[row->ids[k]];
         if (taken[chosen->id])
             return FAULT("choice %d repeats expert %d", k, chosen->id);
         taken[chosen->id] = true;

@@ -1,6 +1,6 @@
 #include "support/loopback.h"
 
-#include "comm/choice.h"
+#include "comm/loader.h"
 #include "comm/system.h"
 #include "support/device.h"
 
@@ -10,9 +10,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef struct parcel parcel;
-struct parcel {
-    parcel *next;
+typedef struct queued_message queued_message;
+struct queued_message {
+    queued_message *next;
     int source;
     int64_t bytes;
     char data[];
@@ -21,12 +21,12 @@ struct parcel {
 // It lasts as long as any rank can post to it.
 typedef struct mailbox {
     pthread_mutex_t lock;
-    parcel *first;
+    queued_message *first;
     int users;
 } mailbox;
 
 typedef struct loopback {
-    const epf_site *site;
+    const epf_transport_ctx *ctx;
     mailbox *boxes[EPF_MAX_RANKS];
     epf_message awaited[2 * EPF_MAX_RANKS];
     int awaited_count;
@@ -39,18 +39,18 @@ static void *allocate(size_t bytes) {
     return memset(device_alloc(EPF_BACKEND_CPU, bytes), 0, bytes);
 }
 
-static epf_status open_loopback(const epf_site *site, void **state) {
+static epf_status open_loopback(const epf_transport_ctx *ctx, void **state) {
     loopback *self = *state = allocate(sizeof *self);
     mailbox *own = allocate(sizeof *own);
     pthread_mutex_init(&own->lock, NULL);
-    own->users = site->ranks;
-    self->site = site;
+    own->users = ctx->ranks;
+    self->ctx = ctx;
     const void *all = NULL;
-    if (site->gather(site, EPF_OK, (const void *)&own, sizeof(mailbox *), &all) != EPF_OK) {
+    if (ctx->gather(ctx, EPF_OK, (const void *)&own, sizeof(mailbox *), &all) != EPF_OK) {
         fprintf(stderr, "the loopback: %s\n", epf_last_error());
         exit(1);
     }
-    memcpy((void *)self->boxes, all, (size_t)site->ranks * sizeof(mailbox *));
+    memcpy((void *)self->boxes, all, (size_t)ctx->ranks * sizeof(mailbox *));
     return EPF_OK;
 }
 
@@ -61,7 +61,7 @@ static void leave(mailbox *box) {
     if (!last)
         return;
     while (box->first) {
-        parcel *unread = box->first;
+        queued_message *unread = box->first;
         box->first = unread->next;
         free(unread);
     }
@@ -71,45 +71,45 @@ static void leave(mailbox *box) {
 
 static bool close_loopback(void *state) {
     loopback *self = state;
-    for (int rank = 0; rank < self->site->ranks; rank++)
+    for (int rank = 0; rank < self->ctx->ranks; rank++)
         leave(self->boxes[rank]);
     free(self);
     return true;
 }
 
 static void post(const loopback *self, const epf_message *message, epf_stream stream) {
-    parcel *sent = device_alloc(EPF_BACKEND_CPU, sizeof *sent + (size_t)message->bytes);
-    *sent = (parcel){NULL, self->site->rank, message->bytes};
+    queued_message *sent = device_alloc(EPF_BACKEND_CPU, sizeof *sent + (size_t)message->bytes);
+    *sent = (queued_message){NULL, self->ctx->rank, message->bytes};
     device_copy(backend_in_use, sent->data, message->data, (size_t)message->bytes, stream);
     mailbox *box = self->boxes[message->peer];
     pthread_mutex_lock(&box->lock);
-    parcel **end = &box->first;
+    queued_message **end = &box->first;
     while (*end)
         end = &(*end)->next;
     *end = sent;
     pthread_mutex_unlock(&box->lock);
 }
 
-static epf_status start(void *state, const epf_shipment *shipment, epf_stream stream) {
+static epf_status start(void *state, const epf_send_batch *batch, epf_stream stream) {
     loopback *self = state;
     device_sync(backend_in_use, stream);
-    for (int at = 0; at < shipment->send_count; at++)
-        post(self, &shipment->sends[at], stream);
-    self->awaited_count = shipment->receive_count;
-    memcpy(self->awaited, shipment->receives, (size_t)self->awaited_count * sizeof(epf_message));
+    for (int at = 0; at < batch->send_count; at++)
+        post(self, &batch->sends[at], stream);
+    self->awaited_count = batch->receive_count;
+    memcpy(self->awaited, batch->receives, (size_t)self->awaited_count * sizeof(epf_message));
     // Their memory is the transport's now, so whoever still wanted it finds junk.
     for (int at = 0; backend_in_use == EPF_BACKEND_CPU && at < self->awaited_count; at++)
         memset(self->awaited[at].data, 0xa5, (size_t)self->awaited[at].bytes);
     return EPF_OK;
 }
 
-static parcel *take(const loopback *self, int source) {
-    mailbox *box = self->boxes[self->site->rank];
+static queued_message *take(const loopback *self, int source) {
+    mailbox *box = self->boxes[self->ctx->rank];
     pthread_mutex_lock(&box->lock);
-    parcel **link = &box->first;
+    queued_message **link = &box->first;
     while (*link && (*link)->source != source)
         link = &(*link)->next;
-    parcel *found = *link;
+    queued_message *found = *link;
     if (found)
         *link = found->next;
     pthread_mutex_unlock(&box->lock);
@@ -118,8 +118,8 @@ static parcel *take(const loopback *self, int source) {
 
 static epf_status finish(void *state, epf_stream stream) {
     loopback *self = state;
-    const epf_site *site = self->site;
-    epf_alarm_cause cause = EPF_ALARM_NONE;
+    const epf_transport_ctx *ctx = self->ctx;
+    epf_async_cause cause = EPF_ASYNC_NONE;
     int64_t began = 0;
     // A copy from the host that queued behind a waiting kernel could hold up the peer it waits for.
     device_sync(backend_in_use, stream);
@@ -127,26 +127,26 @@ static epf_status finish(void *state, epf_stream stream) {
         epf_sleep_ns(receive_delay_ns);
     for (const epf_message *message = self->awaited; message < self->awaited + self->awaited_count;
          message++) {
-        parcel *got = take(self, message->peer);
+        queued_message *got = take(self, message->peer);
         for (; !got && !cause; got = take(self, message->peer)) {
-            cause = __atomic_load_n(&site->alarm->cause, __ATOMIC_ACQUIRE);
-            cause = cause ? cause : site->pause(site, &began);
-            if (began && site->count_wait)
-                site->count_wait(site, message->peer, began);
+            cause = __atomic_load_n(&ctx->async_error->cause, __ATOMIC_ACQUIRE);
+            cause = cause ? cause : ctx->pause(ctx, &began);
+            if (began && ctx->count_wait)
+                ctx->count_wait(ctx, message->peer, began);
         }
-        site->alarm->silent[message->peer] |= !got;
+        ctx->async_error->silent[message->peer] |= !got;
         if (!got)
             continue;
         if (got->bytes != message->bytes) {
             fprintf(stderr, "rank %d sent %" PRId64 " bytes, but rank %d receives %" PRId64 "\n",
-                    got->source, got->bytes, site->rank, message->bytes);
+                    got->source, got->bytes, ctx->rank, message->bytes);
             exit(1);
         }
         device_copy(backend_in_use, message->data, got->data, (size_t)got->bytes, stream);
         free(got);
     }
     if (cause)
-        __atomic_store_n(&site->alarm->cause, cause, __ATOMIC_RELEASE);
+        __atomic_store_n(&ctx->async_error->cause, cause, __ATOMIC_RELEASE);
     return EPF_OK;
 }
 

@@ -1,7 +1,7 @@
 #include "support/one_sided.h"
 
-#include "comm/choice.h"
-#include "comm/nvshmem/volley.h"
+#include "comm/loader.h"
+#include "comm/nvshmem/put_batch.h"
 #include "comm/plugin.h"
 #include "support/random.h"
 
@@ -26,10 +26,10 @@ typedef struct heap {
 } heap;
 
 typedef struct one_sided {
-    const epf_site *site;
+    const epf_transport_ctx *ctx;
     heap *heaps[EPF_MAX_RANKS];
     int peers[EPF_MAX_RANKS], peer_count;
-    epf_volley volley;
+    epf_put_batch put_batch;
     uint64_t random;
 } one_sided;
 
@@ -43,32 +43,32 @@ static void *allocate(size_t bytes) {
     return memory;
 }
 
-static epf_status open_one_sided(const epf_site *site, void **state) {
+static epf_status open_one_sided(const epf_transport_ctx *ctx, void **state) {
     one_sided *self = allocate(sizeof *self);
     heap *own = allocate(sizeof *own);
-    size_t signals = (size_t)epf_signal_count(site->ranks);
+    size_t signals = (size_t)epf_signal_count(ctx->ranks);
     pthread_mutex_init(&own->lock, NULL);
-    own->users = site->ranks;
-    own->allocation = allocate((size_t)site->memory_bytes + 256);
+    own->users = ctx->ranks;
+    own->allocation = allocate((size_t)ctx->memory_bytes + 256);
     own->memory = own->allocation + -(uintptr_t)own->allocation % 256;
     own->signals = allocate(signals * sizeof *own->signals);
     own->flights = allocate(signals * sizeof *own->flights);
-    self->site = site;
-    self->random = (uint64_t)site->rank + 1;
-    self->heaps[site->rank] = own;
-    for (int rank = 0; rank < site->ranks; rank++)
-        if (site->nodes[rank] != site->nodes[site->rank])
+    self->ctx = ctx;
+    self->random = (uint64_t)ctx->rank + 1;
+    self->heaps[ctx->rank] = own;
+    for (int rank = 0; rank < ctx->ranks; rank++)
+        if (ctx->nodes[rank] != ctx->nodes[ctx->rank])
             self->peers[self->peer_count++] = rank;
     *state = self;
     const void *all = NULL;
-    TRY(site->gather(site, EPF_OK, (const void *)&own, sizeof(heap *), &all));
-    memcpy((void *)self->heaps, all, (size_t)site->ranks * sizeof(heap *));
+    TRY(ctx->gather(ctx, EPF_OK, (const void *)&own, sizeof(heap *), &all));
+    memcpy((void *)self->heaps, all, (size_t)ctx->ranks * sizeof(heap *));
     return EPF_OK;
 }
 
 static char *memory(void *state) {
     one_sided *self = state;
-    return self->heaps[self->site->rank]->memory;
+    return self->heaps[self->ctx->rank]->memory;
 }
 
 static void land(heap *target, int64_t signal) {
@@ -86,13 +86,13 @@ static void quiet(const one_sided *self) {
     for (int at = 0; at < self->peer_count; at++)
         for (int number = 0; self->heaps[self->peers[at]] && number < 2 * EPF_PARTS; number++)
             land(self->heaps[self->peers[at]],
-                 epf_signal_index(self->site->rank, number / EPF_PARTS, number % EPF_PARTS));
+                 epf_signal_index(self->ctx->rank, number / EPF_PARTS, number % EPF_PARTS));
 }
 
 static void issue(one_sided *self, uint64_t step, int peer, int part) {
     heap *target = self->heaps[peer];
-    int64_t signal = epf_signal_index(self->site->rank, step, part);
-    epf_put put = epf_put_of(&self->volley, step, peer, part);
+    int64_t signal = epf_signal_index(self->ctx->rank, step, part);
+    epf_put put = epf_put_of(&self->put_batch, step, peer, part);
     if (put.bytes)
         put.place = target->memory + (put.place - (char *)memory(self));
     pthread_mutex_lock(&target->lock);
@@ -102,12 +102,12 @@ static void issue(one_sided *self, uint64_t step, int peer, int part) {
         land(target, signal);
 }
 
-static epf_status start(void *state, const epf_shipment *shipment, epf_stream stream) {
+static epf_status start(void *state, const epf_send_batch *batch, epf_stream stream) {
     one_sided *self = state;
     (void)stream;
-    if (!epf_make_volley(shipment, self->peer_count, &self->volley))
-        return FAIL(self->site, EPF_ERROR_ARGUMENT, "a shipment is not alike for all far ranks");
-    uint64_t step = *shipment->step;
+    if (!epf_make_put_batch(batch, self->peer_count, &self->put_batch))
+        return FAIL(self->ctx, EPF_ERROR_ARGUMENT, "a shipment is not alike for all far ranks");
+    uint64_t step = *batch->step;
     for (int at = 0; step && at < self->peer_count * EPF_PARTS; at++)
         issue(self, step, self->peers[at / EPF_PARTS], at % EPF_PARTS);
     return EPF_OK;
@@ -120,25 +120,25 @@ static bool has_come(heap *own, int64_t signal, uint64_t step) {
 
 static epf_status finish(void *state, epf_stream stream) {
     one_sided *self = state;
-    const epf_site *site = self->site;
-    uint64_t step = *self->volley.step;
-    epf_alarm_cause cause = EPF_ALARM_NONE;
+    const epf_transport_ctx *ctx = self->ctx;
+    uint64_t step = *self->put_batch.step;
+    epf_async_cause cause = EPF_ASYNC_NONE;
     int64_t began = 0;
     (void)stream;
     for (int at = 0; step && at < self->peer_count * EPF_PARTS; at++) {
         int source = self->peers[at / EPF_PARTS];
         int64_t signal = epf_signal_index(source, step, at % EPF_PARTS);
-        bool come = has_come(self->heaps[site->rank], signal, step);
-        for (; !come && !cause; come = has_come(self->heaps[site->rank], signal, step)) {
-            cause = __atomic_load_n(&site->alarm->cause, __ATOMIC_ACQUIRE);
-            cause = cause ? cause : site->pause(site, &began);
-            if (began && site->count_wait)
-                site->count_wait(site, source, began);
+        bool come = has_come(self->heaps[ctx->rank], signal, step);
+        for (; !come && !cause; come = has_come(self->heaps[ctx->rank], signal, step)) {
+            cause = __atomic_load_n(&ctx->async_error->cause, __ATOMIC_ACQUIRE);
+            cause = cause ? cause : ctx->pause(ctx, &began);
+            if (began && ctx->count_wait)
+                ctx->count_wait(ctx, source, began);
         }
-        site->alarm->silent[source] |= !come;
+        ctx->async_error->silent[source] |= !come;
     }
     if (cause)
-        __atomic_store_n(&site->alarm->cause, cause, __ATOMIC_RELEASE);
+        __atomic_store_n(&ctx->async_error->cause, cause, __ATOMIC_RELEASE);
     else if (step)
         quiet(self);
     return EPF_OK;
@@ -146,11 +146,11 @@ static epf_status finish(void *state, epf_stream stream) {
 
 static epf_status reset(void *state) {
     one_sided *self = state;
-    const epf_site *site = self->site;
+    const epf_transport_ctx *ctx = self->ctx;
     quiet(self);
-    TRY(site->gather(site, EPF_OK, NULL, 0, NULL));
-    memset(self->heaps[site->rank]->signals, 0,
-           (size_t)epf_signal_count(site->ranks) * sizeof(uint64_t));
+    TRY(ctx->gather(ctx, EPF_OK, NULL, 0, NULL));
+    memset(self->heaps[ctx->rank]->signals, 0,
+           (size_t)epf_signal_count(ctx->ranks) * sizeof(uint64_t));
     return EPF_OK;
 }
 
@@ -170,7 +170,7 @@ static void leave(heap *held) {
 static bool close_one_sided(void *state) {
     one_sided *self = state;
     quiet(self);
-    for (int rank = 0; rank < self->site->ranks; rank++)
+    for (int rank = 0; rank < self->ctx->ranks; rank++)
         if (self->heaps[rank])
             leave(self->heaps[rank]);
     free(self);

@@ -42,9 +42,9 @@ struct epf_weight_channel {
 };
 
 // Both are collective, in failure too; `*channel` is then to be destroyed unless it is NULL.
-epf_status epf_peer_channel_create(epf_meeting *meeting, const epf_rebalancer *owner,
+epf_status epf_peer_channel_create(epf_bootstrap_session *session, const epf_rebalancer *owner,
                                    epf_weight_channel **channel);
-epf_status epf_network_channel_create(epf_meeting *meeting, epf_rebalancer *owner,
+epf_status epf_network_channel_create(epf_bootstrap_session *session, epf_rebalancer *owner,
                                       epf_transport transport, epf_weight_channel **channel);
 
 #endif

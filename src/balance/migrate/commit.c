@@ -63,18 +63,18 @@ static epf_status check_call(epf_rebalancer *self, const blocking_call *call,
 }
 
 static epf_status run_on_device(epf_rebalancer *self, const blocking_call *call,
-                                epf_meeting *meeting, epf_stream stream) {
+                                epf_bootstrap_session *session, epf_stream stream) {
     const epf_migrate_device *device = &self->device;
     epf_saved_context saved = {0};
     epf_status status = device->backend->enter(device, &saved);
     if (status != EPF_OK)
-        return epf_agree(meeting, status);
-    status = epf_agree(meeting, device->backend->wait(stream, call->name));
+        return epf_agree(session, status);
+    status = epf_agree(session, device->backend->wait(stream, call->name));
     if (status == EPF_OK) {
-        self->meeting = meeting;
+        self->session = session;
         self->stream = stream;
         status = call->run(self);
-        self->meeting = NULL;
+        self->session = NULL;
     }
     device->backend->leave(device, &saved);
     return status == EPF_ERROR_ABORTED
@@ -86,16 +86,16 @@ static epf_status run_call(epf_rebalancer *self, const blocking_call *call,
                            const epf_expert_tensor *tensors, int32_t count,
                            const epf_bootstrap *bootstrap, epf_stream stream) {
     EPF_REQUIRE(self, "rebalancer is NULL");
-    epf_meeting meeting;
-    EPF_TRY(epf_meeting_open(&meeting, bootstrap, call->purpose));
-    epf_status status = check_call(self, call, &meeting.bootstrap);
+    epf_bootstrap_session session;
+    EPF_TRY(epf_session_open(&session, bootstrap, call->purpose));
+    epf_status status = check_call(self, call, &session.bootstrap);
     if (status == EPF_OK)
         status = epf_read_tensors(self, tensors, count, call->sums, &self->tensors);
-    status = status == EPF_OK ? run_on_device(self, call, &meeting, stream)
-                              : epf_agree(&meeting, status);
+    status = status == EPF_OK ? run_on_device(self, call, &session, stream)
+                              : epf_agree(&session, status);
     if (!self->started)
         epf_free_tensors(&self->tensors);
-    epf_meeting_close(&meeting);
+    epf_session_close(&session);
     return status;
 }
 

@@ -35,19 +35,19 @@ static epf_status exchange_messages(epf_rebalancer *self, uint32_t header, bool 
     return epf_is_cancelled(self) ? EPF_ERROR_ABORTED : EPF_OK;
 }
 
-static epf_status allgather_by_bootstrap(epf_meeting *meeting, const void *mine, void *all,
-                                         size_t bytes) {
-    const epf_bootstrap *bootstrap = &meeting->bootstrap;
+static epf_status allgather_by_bootstrap(epf_bootstrap_session *session, const void *mine,
+                                         void *all, size_t bytes) {
+    const epf_bootstrap *bootstrap = &session->bootstrap;
     if (bootstrap->ranks == 1) {
         memcpy(all, mine, bytes);
         return EPF_OK;
     }
     int result = bootstrap->allgather(bootstrap->context, mine, all, bytes);
     if (result != 0)
-        meeting->broken =
+        session->broken =
             EPF_FAIL(EPF_ERROR_SYSTEM, "could not %s: the bootstrap's allgather gave %d on rank %d",
-                     meeting->purpose, result, bootstrap->rank);
-    return meeting->broken;
+                     session->purpose, result, bootstrap->rank);
+    return session->broken;
 }
 
 static uint32_t header_of(const epf_rebalancer *self, epf_control_tag tag, size_t offset) {
@@ -57,8 +57,8 @@ static uint32_t header_of(const epf_rebalancer *self, epf_control_tag tag, size_
 
 epf_status epf_workers_allgather(epf_rebalancer *self, epf_control_tag tag, const void *mine,
                                  void *all, size_t bytes) {
-    if (self->meeting)
-        return allgather_by_bootstrap(self->meeting, mine, all, bytes);
+    if (self->session)
+        return allgather_by_bootstrap(self->session, mine, all, bytes);
     for (size_t done = 0; done < bytes; done += PAYLOAD_BYTES)
         EPF_TRY(exchange_messages(
             self, header_of(self, tag, done), false, (const char *)mine + done, (char *)all + done,
@@ -91,7 +91,7 @@ epf_status epf_workers_agree(epf_rebalancer *self, epf_status status, uint64_t h
                              const char *what) {
     rank_status mine = {hash, self->last_chunk, status};
     const rank_status *all = self->gathered;
-    if (self->meeting && status != EPF_OK && self->meeting->broken != EPF_OK)
+    if (self->session && status != EPF_OK && self->session->broken != EPF_OK)
         return status;
     EPF_TRY(epf_workers_allgather(self, EPF_CONTROL_TARGETS, &mine, self->gathered, sizeof mine));
     EPF_TRY(first_failure(self, status));
@@ -156,7 +156,7 @@ epf_status epf_vote_to_switch(epf_rebalancer *self, epf_status status) {
     if (status == EPF_OK)
         status = epf_balancer_stage(self->balancer, batch->first_layer, batch->layers, batch->next);
     bool staged = status == EPF_OK, switched = false;
-    status = self->meeting ? vote_by_bootstrap(self, status, &switched)
+    status = self->session ? vote_by_bootstrap(self, status, &switched)
                            : vote_by_reports(self, status, &switched);
     // Plans stay staged until the next switch, which must not take these.
     if (staged && !switched)

@@ -1,6 +1,6 @@
 // A rebalancer's creation and end. All ranks learn of one rank's failure before they go on.
 #include "balance/migrate/channel.h"
-#include "comm/choice.h"
+#include "comm/loader.h"
 
 #include <epflow/planner.h>
 
@@ -195,7 +195,7 @@ typedef struct setting {
     double value;
 } setting;
 
-static epf_status require_same_config(const epf_rebalancer *self, epf_meeting *meeting) {
+static epf_status require_same_config(const epf_rebalancer *self, epf_bootstrap_session *session) {
     const epf_rebalancer_config *config = &self->config;
     const epf_balancer_config *shape = config->balancer;
     const setting settings[] = {
@@ -224,8 +224,8 @@ static epf_status require_same_config(const epf_rebalancer *self, epf_meeting *m
     double mine[EPF_COUNT_OF(settings)];
     for (size_t at = 0; at < EPF_COUNT_OF(settings); at++)
         mine[at] = settings[at].value;
-    EPF_TRY(epf_gather(meeting, EPF_OK, mine, sizeof mine));
-    const double(*all)[EPF_COUNT_OF(settings)] = meeting->gathered;
+    EPF_TRY(epf_gather(session, EPF_OK, mine, sizeof mine));
+    const double(*all)[EPF_COUNT_OF(settings)] = session->gathered;
     for (int rank = 1; rank < self->layout.ranks; rank++)
         for (size_t at = 0; at < EPF_COUNT_OF(settings); at++)
             if (all[rank][at] != all[0][at])
@@ -234,14 +234,14 @@ static epf_status require_same_config(const epf_rebalancer *self, epf_meeting *m
     return EPF_OK;
 }
 
-static epf_status choose_transport(const epf_rebalancer *self, epf_meeting *meeting,
+static epf_status choose_transport(const epf_rebalancer *self, epf_bootstrap_session *session,
                                    epf_transport *transport) {
     *transport = self->config.transport;
     if (*transport != EPF_TRANSPORT_AUTO)
         return EPF_OK;
     epf_host mine = {0};
-    const epf_host *hosts = meeting->gathered;
-    EPF_TRY(epf_gather(meeting, epf_identify_host(&mine), &mine, sizeof mine));
+    const epf_host *hosts = session->gathered;
+    EPF_TRY(epf_gather(session, epf_identify_host(&mine), &mine, sizeof mine));
     *transport = EPF_TRANSPORT_PEER_MEMORY;
     for (int rank = 1; rank < self->layout.ranks; rank++)
         if (!epf_is_same_host(&hosts[0], &hosts[rank]))
@@ -250,14 +250,14 @@ static epf_status choose_transport(const epf_rebalancer *self, epf_meeting *meet
     return EPF_OK;
 }
 
-static epf_status open_channel(epf_rebalancer *self, epf_meeting *meeting) {
+static epf_status open_channel(epf_rebalancer *self, epf_bootstrap_session *session) {
     epf_transport transport = EPF_TRANSPORT_AUTO;
     if (self->config.source != EPF_WEIGHTS_FROM_PEERS)
         return EPF_OK;
-    EPF_TRY(choose_transport(self, meeting, &transport));
+    EPF_TRY(choose_transport(self, session, &transport));
     epf_status status = transport == EPF_TRANSPORT_PEER_MEMORY
-                            ? epf_peer_channel_create(meeting, self, &self->channel)
-                            : epf_network_channel_create(meeting, self, transport, &self->channel);
+                            ? epf_peer_channel_create(session, self, &self->channel)
+                            : epf_network_channel_create(session, self, transport, &self->channel);
     if (status != EPF_ERROR_UNAVAILABLE)
         return status;
     return EPF_FAIL(status,
@@ -266,7 +266,7 @@ static epf_status open_channel(epf_rebalancer *self, epf_meeting *meeting) {
                     epf_last_error());
 }
 
-static epf_status join(epf_rebalancer *self, epf_meeting *meeting) {
+static epf_status join(epf_rebalancer *self, epf_bootstrap_session *session) {
     epf_migrate_device *device = &self->device;
     device->index = self->config.balancer->device;
     device->backend = &epf_migrate_cpu;
@@ -277,12 +277,12 @@ static epf_status join(epf_rebalancer *self, epf_meeting *meeting) {
     epf_saved_context saved = {0};
     epf_status status = device->backend->enter(device, &saved);
     if (status != EPF_OK)
-        return epf_agree(meeting, status);
-    status = epf_agree(meeting, open_control_plane(self));
+        return epf_agree(session, status);
+    status = epf_agree(session, open_control_plane(self));
     if (status == EPF_OK)
-        status = require_same_config(self, meeting);
+        status = require_same_config(self, session);
     if (status == EPF_OK)
-        status = open_channel(self, meeting);
+        status = open_channel(self, session);
     device->backend->leave(device, &saved);
     return status;
 }
@@ -304,15 +304,15 @@ static epf_status begin(epf_rebalancer **made, epf_rebalancer **result) {
 
 epf_status epf_rebalancer_create(const epf_rebalancer_config *config,
                                  const epf_bootstrap *bootstrap, epf_rebalancer **rebalancer) {
-    epf_meeting meeting;
+    epf_bootstrap_session session;
     epf_rebalancer *self = NULL;
     epf_status begun = begin(&self, rebalancer);
-    epf_status status = epf_meeting_open(&meeting, bootstrap, "create the rebalancer");
+    epf_status status = epf_session_open(&session, bootstrap, "create the rebalancer");
     if (status == EPF_OK) {
         if (begun == EPF_OK)
-            begun = read_config(self, config, &meeting.bootstrap);
-        status = begun == EPF_OK ? join(self, &meeting) : epf_agree(&meeting, begun);
-        epf_meeting_close(&meeting);
+            begun = read_config(self, config, &session.bootstrap);
+        status = begun == EPF_OK ? join(self, &session) : epf_agree(&session, begun);
+        epf_session_close(&session);
     }
     if (begun == EPF_OK && status == EPF_OK)
         *rebalancer = self;

@@ -5,7 +5,7 @@
 // It does not overlap steps: NCCL's kernels wait for their peers, and two communicators at work
 // together can deadlock; and MPI need not allow a second thread.
 #include "balance/migrate/channel.h"
-#include "comm/choice.h"
+#include "comm/loader.h"
 
 #include <sched.h>
 #include <stdlib.h>
@@ -19,48 +19,48 @@
 
 typedef struct network_channel {
     epf_weight_channel channel;
-    epf_site site;
+    epf_transport_ctx ctx;
     epf_rebalancer *owner;
-    epf_meeting *meeting; // while the transport opens
+    epf_bootstrap_session *session; // while the transport opens
     const epf_transport_ops *ops;
     void *state;
     epf_segment *buffers;
     // Two-sided transports use this, and the owner's deadline and abort, on the host only.
-    epf_alarm alarm;
+    epf_async_error async_error;
     int32_t nodes[EPF_MAX_RANKS];
 } network_channel;
 
-static const network_channel *channel_of(const epf_site *site) {
-    return (const network_channel *)((const char *)site - offsetof(network_channel, site));
+static const network_channel *channel_of(const epf_transport_ctx *ctx) {
+    return (const network_channel *)((const char *)ctx - offsetof(network_channel, ctx));
 }
 
-static epf_status gather(const epf_site *site, epf_status status, const void *mine, size_t bytes,
-                         const void **all) {
-    epf_meeting *meeting = channel_of(site)->meeting;
+static epf_status gather(const epf_transport_ctx *ctx, epf_status status, const void *mine,
+                         size_t bytes, const void **all) {
+    epf_bootstrap_session *session = channel_of(ctx)->session;
     if (all)
-        *all = meeting->gathered;
-    return bytes ? epf_gather(meeting, status, mine, bytes) : epf_agree(meeting, status);
+        *all = session->gathered;
+    return bytes ? epf_gather(session, status, mine, bytes) : epf_agree(session, status);
 }
 
-static epf_alarm_cause pause_between_looks(const epf_site *site, int64_t *began) {
-    const network_channel *self = channel_of(site);
+static epf_async_cause pause_between_looks(const epf_transport_ctx *ctx, int64_t *began) {
+    const network_channel *self = channel_of(ctx);
     int64_t now = epf_now_ns();
     *began = *began ? *began : now;
     if (epf_is_aborted(self->owner))
-        return EPF_ALARM_ABORTED;
+        return EPF_ASYNC_ABORTED;
     if (now - *began >=
-        epf_max(epf_rebalancer_timeout_ns(self->owner), self->meeting ? LEAST_MEETING_NS : 0))
-        return EPF_ALARM_SILENCE;
+        epf_max(epf_rebalancer_timeout_ns(self->owner), self->session ? LEAST_MEETING_NS : 0))
+        return EPF_ASYNC_TIMEOUT;
     if (now - *began < YIELDING_NS)
         sched_yield();
     else
         epf_sleep_ns(SLEEP_NS);
-    return EPF_ALARM_NONE;
+    return EPF_ASYNC_NONE;
 }
 
 typedef struct chunk_batch {
     epf_message sends[BUFFERS], receives[BUFFERS];
-    epf_shipment shipment;
+    epf_send_batch send_batch;
     // What this rank unpacks, and from where. Its chunks for itself stay in their outgoing buffers.
     epf_chunk incoming[BUFFERS];
     const char *incoming_data[BUFFERS];
@@ -73,7 +73,7 @@ static char *buffer_of(const network_channel *self, int buffer) {
 
 static epf_status pack_batch(const network_channel *self, const epf_transfer *transfer,
                              epf_chunk *chunk, chunk_batch *work) {
-    int rank = self->site.rank;
+    int rank = self->ctx.rank;
     for (; chunk->bytes; epf_next_chunk(transfer, chunk)) {
         int sender = chunk->move->from_rank, receiver = chunk->move->to_rank;
         if (work->sent[sender] == BUFFERS || work->received[receiver] == BUFFERS)
@@ -89,36 +89,36 @@ static epf_status pack_batch(const network_channel *self, const epf_transfer *tr
             work->incoming_data[in] = message.data;
         }
         if (sender == rank && receiver != rank)
-            work->sends[work->shipment.send_count++] = message;
+            work->sends[work->send_batch.send_count++] = message;
         if (receiver == rank && sender != rank)
-            work->receives[work->shipment.receive_count++] = message;
+            work->receives[work->send_batch.receive_count++] = message;
     }
     return EPF_OK;
 }
 
 static epf_status check_alarm(const network_channel *self) {
-    epf_alarm_cause cause = __atomic_load_n(&self->alarm.cause, __ATOMIC_ACQUIRE);
-    if (cause == EPF_ALARM_NONE)
+    epf_async_cause cause = __atomic_load_n(&self->async_error.cause, __ATOMIC_ACQUIRE);
+    if (cause == EPF_ASYNC_NONE)
         return EPF_OK;
-    if (cause == EPF_ALARM_ABORTED)
+    if (cause == EPF_ASYNC_ABORTED)
         return EPF_FAIL(EPF_ERROR_SYSTEM,
                         "a transfer of weights over the network was aborted or "
                         "failed, which closes the channel; make a new rebalancer");
     bool silent[EPF_MAX_RANKS];
-    for (int rank = 0; rank < self->site.ranks; rank++)
-        silent[rank] = self->alarm.silent[rank];
+    for (int rank = 0; rank < self->ctx.ranks; rank++)
+        silent[rank] = self->async_error.silent[rank];
     return EPF_FAIL(EPF_ERROR_TIMEOUT,
                     "%s stayed silent while weights were on the network; make a new rebalancer",
-                    epf_list_ranks(silent, self->site.ranks).text);
+                    epf_list_ranks(silent, self->ctx.ranks).text);
 }
 
 static epf_status send_and_receive(const network_channel *self, chunk_batch *work) {
     const epf_migrate_device *device = &self->owner->device;
-    if (work->shipment.send_count + work->shipment.receive_count == 0)
+    if (work->send_batch.send_count + work->send_batch.receive_count == 0)
         return EPF_OK;
-    work->shipment.sends = work->sends;
-    work->shipment.receives = work->receives;
-    EPF_TRY(self->ops->start(self->state, &work->shipment, device->stream));
+    work->send_batch.sends = work->sends;
+    work->send_batch.receives = work->receives;
+    EPF_TRY(self->ops->start(self->state, &work->send_batch, device->stream));
     EPF_TRY(self->ops->finish(self->state, device->stream));
     EPF_TRY(device->backend->wait(device->stream, "moving weights"));
     return check_alarm(self);
@@ -130,7 +130,7 @@ static epf_status run_batches(const network_channel *self, const epf_transfer *t
         chunk_batch work = {0};
         EPF_TRY(pack_batch(self, transfer, &chunk, &work));
         EPF_TRY(send_and_receive(self, &work));
-        for (int at = 0; at < work.received[self->site.rank]; at++)
+        for (int at = 0; at < work.received[self->ctx.rank]; at++)
             EPF_TRY(epf_unpack_chunk(transfer, &work.incoming[at], work.incoming_data[at]));
     }
     return EPF_OK;
@@ -141,7 +141,7 @@ static epf_status run(epf_weight_channel *channel, const epf_transfer *transfer)
     network_channel *self = (network_channel *)channel;
     epf_status status = run_batches(self, transfer);
     if (status != EPF_OK && status != EPF_ERROR_TIMEOUT)
-        __atomic_store_n(&self->alarm.cause, EPF_ALARM_ABORTED, __ATOMIC_RELEASE);
+        __atomic_store_n(&self->async_error.cause, EPF_ASYNC_ABORTED, __ATOMIC_RELEASE);
     return status;
 }
 
@@ -160,34 +160,34 @@ static epf_status begin(network_channel *self, epf_rebalancer *owner, epf_transp
     self->owner = owner;
     for (int rank = 0; rank < owner->layout.ranks; rank++)
         self->nodes[rank] = rank;
-    self->site = (epf_site){.rank = owner->rank,
-                            .ranks = owner->layout.ranks,
-                            .device = owner->device.index,
-                            .nodes = self->nodes,
-                            .communicator = owner->config.communicator,
-                            .memory_bytes = (int64_t)bytes,
-                            .timeout_ns = &owner->timeout_ns,
-                            .aborted = &owner->aborted,
-                            .alarm = &self->alarm,
-                            .set_message = epf_set_message,
-                            .gather = gather,
-                            .pause = pause_between_looks};
+    self->ctx = (epf_transport_ctx){.rank = owner->rank,
+                                    .ranks = owner->layout.ranks,
+                                    .device = owner->device.index,
+                                    .nodes = self->nodes,
+                                    .communicator = owner->config.communicator,
+                                    .memory_bytes = (int64_t)bytes,
+                                    .timeout_ns = &owner->timeout_ns,
+                                    .aborted = &owner->aborted,
+                                    .async_error = &self->async_error,
+                                    .set_message = epf_set_message,
+                                    .gather = gather,
+                                    .pause = pause_between_looks};
     EPF_TRY(epf_find_transport(transport, &self->ops));
     EPF_TRY(epf_segment_create(owner->device.backend->memory, bytes, &self->buffers));
-    return epf_segment_reach(self->buffers);
+    return epf_segment_enable_access(self->buffers);
 }
 
-epf_status epf_network_channel_create(epf_meeting *meeting, epf_rebalancer *owner,
+epf_status epf_network_channel_create(epf_bootstrap_session *session, epf_rebalancer *owner,
                                       epf_transport transport, epf_weight_channel **channel) {
     network_channel *self = calloc(1, sizeof *self);
     *channel = (epf_weight_channel *)self;
     if (!self)
-        return epf_agree(meeting, epf_system_failure("allocating a channel"));
+        return epf_agree(session, epf_system_failure("allocating a channel"));
     epf_status begun = begin(self, owner, transport);
-    EPF_TRY(epf_agree(meeting, begun));
+    EPF_TRY(epf_agree(session, begun));
     EPF_TRY(begun);
-    self->meeting = meeting;
-    epf_status status = self->ops->open(&self->site, &self->state);
-    self->meeting = NULL;
-    return epf_agree(meeting, status);
+    self->session = session;
+    epf_status status = self->ops->open(&self->ctx, &self->state);
+    self->session = NULL;
+    return epf_agree(session, status);
 }

@@ -148,20 +148,20 @@ static void destroy(epf_weight_channel *channel) {
     free(self);
 }
 
-epf_status epf_peer_channel_create(epf_meeting *meeting, const epf_rebalancer *owner,
+epf_status epf_peer_channel_create(epf_bootstrap_session *session, const epf_rebalancer *owner,
                                    epf_weight_channel **channel) {
     peer_channel *self = calloc(1, sizeof *self);
     *channel = (epf_weight_channel *)self;
     if (!self)
-        return epf_agree(meeting, epf_system_failure("allocating a channel"));
+        return epf_agree(session, epf_system_failure("allocating a channel"));
     size_t bytes =
         (size_t)epf_round_up((int64_t)owner->config.channel_bytes, BUFFERS * INT64_C(256));
     self->channel = (epf_weight_channel){bytes / BUFFERS, true, run, destroy};
     self->rank = owner->rank;
-    EPF_TRY(epf_agree(meeting, EPF_OK));
+    EPF_TRY(epf_agree(session, EPF_OK));
     int64_t timeout_ns = epf_rebalancer_timeout_ns(owner);
     EPF_TRY(
-        epf_peer_memory_create(meeting, &epf_host_memory, sizeof(flags), timeout_ns, &self->flags));
-    return epf_peer_memory_create(meeting, owner->device.backend->memory, bytes, timeout_ns,
+        epf_peer_memory_create(session, &epf_host_memory, sizeof(flags), timeout_ns, &self->flags));
+    return epf_peer_memory_create(session, owner->device.backend->memory, bytes, timeout_ns,
                                   &self->buffers);
 }

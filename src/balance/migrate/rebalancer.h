@@ -64,9 +64,9 @@ struct epf_rebalancer {
     bool started; // and not yet joined
 
     // The worker's alone.
-    epf_meeting *meeting; // during a commit, in place of the control plane
-    epf_stream stream;    // of that commit
-    int64_t polled_ns;    // when the config's `interrupted` was last called
+    epf_bootstrap_session *session; // during a commit, in place of the control plane
+    epf_stream stream;              // of that commit
+    int64_t polled_ns;              // when the config's `interrupted` was last called
     epf_tensor_list tensors;
     bool dead[EPF_MAX_RANKS]; // as the sweep found them in `requests`
     int32_t dead_count;

@@ -213,7 +213,7 @@ epf_status epf_sleep_until(epf_rebalancer *self, epf_condition *condition, int64
 
 bool epf_is_aborted(epf_rebalancer *self) {
     const epf_rebalancer_config *config = &self->config;
-    if (!self->meeting)
+    if (!self->session)
         return false;
     if (config->interrupted && epf_now_ns() - self->polled_ns >= INTERRUPTION_NS) {
         self->polled_ns = epf_now_ns();

@@ -17,14 +17,14 @@ typedef struct plan_version {
 } plan_version;
 
 // Fills the meeting's `gathered`, and fails on all ranks if `status` does on any.
-static epf_status compare(epf_rebalancer *self, epf_meeting *meeting, epf_status status) {
-    const plan_version *all = meeting->gathered;
+static epf_status compare(epf_rebalancer *self, epf_bootstrap_session *session, epf_status status) {
+    const plan_version *all = session->gathered;
     // No thread runs unless `status` is a failure, and peers then read nothing else.
     plan_version mine = {.present = 1, .status = status};
     if (status == EPF_OK)
         mine = (plan_version){1, status, self->state.rounds, self->state.moved_slots,
                               epf_hash_placement(self)};
-    EPF_TRY(epf_allgather(meeting, &mine, meeting->gathered, sizeof mine));
+    EPF_TRY(epf_allgather(session, &mine, session->gathered, sizeof mine));
     EPF_TRY(status);
     for (int rank = 0; rank < self->layout.ranks; rank++)
         if (all[rank].status != EPF_OK)
@@ -54,12 +54,12 @@ static epf_status find_latest(const epf_rebalancer *self, const plan_version *al
 }
 
 // `room` holds a whole plan, and then a layer from each rank.
-static epf_status fetch_plan(const epf_rebalancer *self, epf_meeting *meeting, int from,
+static epf_status fetch_plan(const epf_rebalancer *self, epf_bootstrap_session *session, int from,
                              int32_t *room) {
     size_t slots = (size_t)self->layout.slots, layers = (size_t)self->layers;
     int32_t *all = room + layers * slots;
     for (size_t layer = 0; layer < layers; layer++) {
-        EPF_TRY(epf_allgather(meeting, self->placement + layer * slots, all, slots * sizeof *all));
+        EPF_TRY(epf_allgather(session, self->placement + layer * slots, all, slots * sizeof *all));
         memcpy(room + layer * slots, all + (size_t)from * slots, slots * sizeof *all);
     }
     return EPF_OK;
@@ -77,24 +77,24 @@ static epf_status take_plan(epf_rebalancer *self, const int32_t *plan, plan_vers
     return self->device.backend->wait(stream, "epf_rebalancer_reset");
 }
 
-static epf_status reset(epf_rebalancer *self, epf_meeting *meeting, epf_stream stream) {
+static epf_status reset(epf_rebalancer *self, epf_bootstrap_session *session, epf_stream stream) {
     __atomic_store_n(&self->aborted, 0, __ATOMIC_RELAXED);
     epf_status status = epf_rebalancer_stop(self, stream);
     size_t rows = (size_t)self->layers + (size_t)self->layout.ranks;
     int32_t *room = malloc(rows * (size_t)self->layout.slots * sizeof *room);
     if (!room && status == EPF_OK)
         status = epf_system_failure("allocating room for the ranks' plans");
-    const plan_version *all = meeting->gathered;
+    const plan_version *all = session->gathered;
     int latest = 0;
     bool differs = false;
-    status = compare(self, meeting, status);
+    status = compare(self, session, status);
     if (status == EPF_OK)
         status = find_latest(self, all, &latest, &differs);
     if (status == EPF_OK && differs && room) {
-        status = fetch_plan(self, meeting, latest, room);
+        status = fetch_plan(self, session, latest, room);
         if (status == EPF_OK)
             status = take_plan(self, room, all[latest], stream);
-        status = compare(self, meeting, status);
+        status = compare(self, session, status);
     }
     free(room);
     return status;
@@ -104,19 +104,19 @@ epf_status epf_rebalancer_reset(epf_rebalancer *rebalancer, const epf_bootstrap 
                                 epf_stream stream) {
     EPF_REQUIRE(rebalancer, "rebalancer is NULL");
     const epf_migrate_device *device = &rebalancer->device;
-    epf_meeting meeting;
-    EPF_TRY(epf_meeting_open(&meeting, bootstrap, "reset the rebalancer"));
+    epf_bootstrap_session session;
+    EPF_TRY(epf_session_open(&session, bootstrap, "reset the rebalancer"));
     epf_saved_context saved = {0};
-    epf_status status = epf_require_rebalancer_bootstrap(rebalancer, &meeting.bootstrap);
+    epf_status status = epf_require_rebalancer_bootstrap(rebalancer, &session.bootstrap);
     if (status == EPF_OK) {
         status = device->backend->enter(device, &saved);
         if (status == EPF_OK) {
-            status = reset(rebalancer, &meeting, stream);
+            status = reset(rebalancer, &session, stream);
             device->backend->leave(device, &saved);
         } else {
-            status = compare(rebalancer, &meeting, status);
+            status = compare(rebalancer, &session, status);
         }
     }
-    epf_meeting_close(&meeting);
+    epf_session_close(&session);
     return status;
 }

@@ -204,7 +204,7 @@ static epf_status fill_staging_slots(epf_rebalancer *self) {
     const epf_layer_batch *batch = &self->batch;
     if (batch->move_count == 0)
         return EPF_OK;
-    if (!self->meeting)
+    if (!self->session)
         EPF_TRY(epf_sleep_until(self, has_reached, self->free_from));
     if (self->config.source == EPF_WEIGHTS_FROM_CALLER)
         return let_caller_move(self);

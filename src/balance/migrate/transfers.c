@@ -31,7 +31,7 @@ static epf_status move_from_host(epf_rebalancer *self, const epf_move *move) {
 }
 
 epf_status epf_make_moves(epf_rebalancer *self, const epf_move *moves, int32_t count, bool adds) {
-    bool from_peers = self->channel && (self->meeting || self->channel->overlaps_steps);
+    bool from_peers = self->channel && (self->session || self->channel->overlaps_steps);
     if (from_peers)
         EPF_TRY(move_between_ranks(self, moves, count, adds));
     for (const epf_move *move = moves; move < moves + count; move++)

@@ -15,10 +15,11 @@ typedef struct load_request {
     int32_t arrays; // a bit for each one asked for
 } load_request;
 
-static epf_status require_same_request(epf_meeting *meeting, epf_status status, load_request mine) {
-    const load_request *all = meeting->gathered;
-    EPF_TRY(epf_gather(meeting, status, &mine, sizeof mine));
-    for (int rank = 0; rank < meeting->bootstrap.ranks; rank++)
+static epf_status require_same_request(epf_bootstrap_session *session, epf_status status,
+                                       load_request mine) {
+    const load_request *all = session->gathered;
+    EPF_TRY(epf_gather(session, status, &mine, sizeof mine));
+    for (int rank = 0; rank < session->bootstrap.ranks; rank++)
         if (memcmp(&all[rank], &mine, sizeof mine) != 0)
             return EPF_FAIL(EPF_ERROR_MISMATCH,
                             "rank %d differs in its layers (%d), its experts (%d) or the loads "
@@ -27,12 +28,13 @@ static epf_status require_same_request(epf_meeting *meeting, epf_status status, 
     return EPF_OK;
 }
 
-static epf_status sum_over_ranks(epf_meeting *meeting, double *loads, size_t count, double *all) {
+static epf_status sum_over_ranks(epf_bootstrap_session *session, double *loads, size_t count,
+                                 double *all) {
     for (size_t first = 0; loads && first < count; first += CHUNK) {
         size_t length = count - first < CHUNK ? count - first : CHUNK;
-        EPF_TRY(epf_allgather(meeting, loads + first, all, length * sizeof *loads));
+        EPF_TRY(epf_allgather(session, loads + first, all, length * sizeof *loads));
         memcpy(loads + first, all, length * sizeof *loads);
-        for (size_t rank = 1; rank < (size_t)meeting->bootstrap.ranks; rank++)
+        for (size_t rank = 1; rank < (size_t)session->bootstrap.ranks; rank++)
             for (size_t at = 0; at < length; at++)
                 loads[first + at] += all[rank * length + at];
     }
@@ -60,19 +62,19 @@ epf_status epf_balancer_get_loads(epf_balancer *balancer, const epf_balancer_loa
     if (!ours.bootstrap)
         return read_own(balancer, &ours, count);
 
-    epf_meeting meeting;
-    EPF_TRY(epf_meeting_open(&meeting, ours.bootstrap, "sum the loads"));
-    double *all = malloc((size_t)meeting.bootstrap.ranks * CHUNK * sizeof *all);
+    epf_bootstrap_session session;
+    EPF_TRY(epf_session_open(&session, ours.bootstrap, "sum the loads"));
+    double *all = malloc((size_t)session.bootstrap.ranks * CHUNK * sizeof *all);
     epf_status status = all ? read_own(balancer, &ours, count)
                             : epf_system_failure("allocating room for all ranks' loads");
     load_request mine = {config->layers, config->experts,
                          (ours.window ? 1 : 0) | (ours.decayed ? 2 : 0)};
-    status = require_same_request(&meeting, status, mine);
+    status = require_same_request(&session, status, mine);
     if (status == EPF_OK && all)
-        status = sum_over_ranks(&meeting, ours.window, count, all);
+        status = sum_over_ranks(&session, ours.window, count, all);
     if (status == EPF_OK && all)
-        status = sum_over_ranks(&meeting, ours.decayed, count, all);
+        status = sum_over_ranks(&session, ours.decayed, count, all);
     free(all);
-    epf_meeting_close(&meeting);
+    epf_session_close(&session);
     return status;
 }

@@ -158,11 +158,11 @@ static epf_status require_peer_access(int device, const epf_gpu_id *owner) {
     return EPF_OK;
 }
 
-static epf_status reach(epf_segment *segment) {
+static epf_status enable_access(epf_segment *segment) {
     int device = 0;
     EPF_CUDA_TRY(cudaGetDevice(&device));
     uint64_t bit = device < 64 ? UINT64_C(1) << device : 0;
-    if (segment->reached_by & bit)
+    if (segment->accessible_from & bit)
         return EPF_OK;
     EPF_TRY(require_peer_access(device, &segment->name.gpu));
     CUmemAccessDesc access = {{.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device},
@@ -173,12 +173,12 @@ static epf_status reach(epf_segment *segment) {
         return EPF_FAIL(EPF_ERROR_UNAVAILABLE, "GPU %d has no peer access to that memory: %s",
                         device, epf_last_error());
     if (status == EPF_OK)
-        segment->reached_by |= bit;
+        segment->accessible_from |= bit;
     return status;
 }
 
 // A mapping keeps its memory alive, so the segment needs no handle afterwards.
-static epf_status overlay(epf_segment *segment, const epf_segment *fresh) {
+static epf_status remap(epf_segment *segment, const epf_segment *fresh) {
     CUdeviceptr base = (CUdeviceptr)segment->base;
     if (segment->mapped)
         EPF_TRY(CALL(cuMemUnmap, base, segment->name.bytes));
@@ -186,10 +186,10 @@ static epf_status overlay(epf_segment *segment, const epf_segment *fresh) {
         driver.cuMemRelease(segment->handle);
     segment->mapped = false;
     segment->handle = 0;
-    segment->reached_by = 0;
+    segment->accessible_from = 0;
     EPF_TRY(CALL(cuMemMap, base, segment->name.bytes, 0, fresh->handle, 0));
     segment->mapped = true;
-    return reach(segment);
+    return enable_access(segment);
 }
 
 static void destroy(epf_segment *segment) {
@@ -201,4 +201,4 @@ static void destroy(epf_segment *segment) {
         driver.cuMemRelease(segment->handle);
 }
 
-const epf_memory_kind epf_cuda_memory = {create, share, import, reach, overlay, destroy};
+const epf_memory_kind epf_cuda_memory = {create, share, import, enable_access, remap, destroy};

@@ -35,7 +35,7 @@ static pthread_mutex_t channels_lock = PTHREAD_MUTEX_INITIALIZER;
 static channel *channels;
 
 typedef struct transport {
-    const epf_site *site;
+    const epf_transport_ctx *ctx;
     channel *channel;
     int tag;
     int count, receives; // the receives come first
@@ -46,13 +46,13 @@ typedef struct transport {
     bool abandoned_sends; // a late peer may yet read their memory
 } transport;
 
-static epf_status check(const epf_site *site, int result, const char *what) {
+static epf_status check(const epf_transport_ctx *ctx, int result, const char *what) {
     char text[MPI_MAX_ERROR_STRING] = "";
     int length = 0;
     if (result == MPI_SUCCESS)
         return EPF_OK;
     MPI_Error_string(result, text, &length);
-    return FAIL(site, EPF_ERROR_SYSTEM, "%s failed: %s", what, text);
+    return FAIL(ctx, EPF_ERROR_SYSTEM, "%s failed: %s", what, text);
 }
 
 static bool is_running(void) {
@@ -71,56 +71,56 @@ static epf_status post(transport *self, const epf_message *message, bool sends) 
     int64_t count = is_long ? message->bytes / UNIT_BYTES : message->bytes;
     MPI_Datatype type = is_long ? self->channel->unit : MPI_BYTE;
     if (count > INT_MAX || (is_long && message->bytes % UNIT_BYTES))
-        return FAIL(self->site, EPF_ERROR_SYSTEM, "MPI cannot count a message of %" PRId64 " bytes",
+        return FAIL(self->ctx, EPF_ERROR_SYSTEM, "MPI cannot count a message of %" PRId64 " bytes",
                     message->bytes);
     int result = sends ? MPI_Isend(message->data, (int)count, type, message->peer, self->tag,
                                    communicator, request)
                        : MPI_Irecv(message->data, (int)count, type, message->peer, self->tag,
                                    communicator, request);
     if (result != MPI_SUCCESS)
-        return check(self->site, result, sends ? "MPI_Isend" : "MPI_Irecv");
+        return check(self->ctx, result, sends ? "MPI_Isend" : "MPI_Irecv");
     self->peers[self->count++] = message->peer;
     self->receives += !sends;
     return EPF_OK;
 }
 
-static epf_status start(void *state, const epf_shipment *shipment, epf_stream stream) {
+static epf_status start(void *state, const epf_send_batch *batch, epf_stream stream) {
     transport *self = state;
     epf_status status = EPF_OK;
     (void)stream;
     self->count = self->receives = 0;
-    for (int at = 0; status == EPF_OK && at < shipment->receive_count; at++)
-        status = post(self, &shipment->receives[at], false);
-    for (int at = 0; status == EPF_OK && at < shipment->send_count; at++)
-        status = post(self, &shipment->sends[at], true);
+    for (int at = 0; status == EPF_OK && at < batch->receive_count; at++)
+        status = post(self, &batch->receives[at], false);
+    for (int at = 0; status == EPF_OK && at < batch->send_count; at++)
+        status = post(self, &batch->sends[at], true);
     return status;
 }
 
-// Gives EPF_ALARM_NONE once all requests have completed, and otherwise names those that have not.
-static epf_alarm_cause await_requests(transport *self) {
-    const epf_site *site = self->site;
-    epf_alarm_cause cause = EPF_ALARM_NONE;
-    for (int64_t began = 0;; cause = site->pause(site, &began)) {
+// Gives EPF_ASYNC_NONE once all requests have completed, and otherwise names those that have not.
+static epf_async_cause await_requests(transport *self) {
+    const epf_transport_ctx *ctx = self->ctx;
+    epf_async_cause cause = EPF_ASYNC_NONE;
+    for (int64_t began = 0;; cause = ctx->pause(ctx, &began)) {
         int completed = 0;
         int result =
             MPI_Testsome(self->count, self->requests, &completed, self->indices, self->statuses);
         for (int at = 0; result == MPI_ERR_IN_STATUS && at < completed; at++)
             if (self->statuses[at].MPI_ERROR != MPI_SUCCESS)
-                site->alarm->silent[self->peers[self->indices[at]]] = 1;
+                ctx->async_error->silent[self->peers[self->indices[at]]] = 1;
         if (result == MPI_ERR_IN_STATUS)
-            return EPF_ALARM_SILENCE;
+            return EPF_ASYNC_TIMEOUT;
         if (result != MPI_SUCCESS)
-            cause = EPF_ALARM_SILENCE;
+            cause = EPF_ASYNC_TIMEOUT;
         bool all = true;
         for (int at = 0; at < self->count; at++) {
             all &= self->requests[at] == MPI_REQUEST_NULL;
-            if (began && site->count_wait && self->requests[at] != MPI_REQUEST_NULL)
-                site->count_wait(site, self->peers[at], began);
+            if (began && ctx->count_wait && self->requests[at] != MPI_REQUEST_NULL)
+                ctx->count_wait(ctx, self->peers[at], began);
             if (cause && self->requests[at] != MPI_REQUEST_NULL)
-                site->alarm->silent[self->peers[at]] = 1;
+                ctx->async_error->silent[self->peers[at]] = 1;
         }
         if (all || cause)
-            return all && result == MPI_SUCCESS ? EPF_ALARM_NONE : cause;
+            return all && result == MPI_SUCCESS ? EPF_ASYNC_NONE : cause;
     }
 }
 
@@ -145,14 +145,14 @@ static bool abandon(transport *self) {
 
 static epf_status finish(void *state, epf_stream stream) {
     transport *self = state;
-    epf_alarm *alarm = self->site->alarm;
+    epf_async_error *async_error = self->ctx->async_error;
     (void)stream;
-    epf_alarm_cause cause = __atomic_load_n(&alarm->cause, __ATOMIC_ACQUIRE);
+    epf_async_cause cause = __atomic_load_n(&async_error->cause, __ATOMIC_ACQUIRE);
     if (!cause)
         cause = await_requests(self);
     if (cause) {
         abandon(self);
-        __atomic_store_n(&alarm->cause, cause, __ATOMIC_RELEASE);
+        __atomic_store_n(&async_error->cause, cause, __ATOMIC_RELEASE);
     }
     return EPF_OK;
 }
@@ -160,21 +160,20 @@ static epf_status finish(void *state, epf_stream stream) {
 // ---- Opening ----
 
 static epf_status await_peers(transport *self, const char *what) {
-    return await_requests(self)
-               ? FAIL(self->site, EPF_ERROR_TIMEOUT, "MPI did not %s in time", what)
-               : EPF_OK;
+    return await_requests(self) ? FAIL(self->ctx, EPF_ERROR_TIMEOUT, "MPI did not %s in time", what)
+                                : EPF_OK;
 }
 
 // Every rank of a channel opens and resets its groups in the same order, unless its threads race.
 static epf_status take_tag(transport *self, epf_status status) {
-    const epf_site *site = self->site;
+    const epf_transport_ctx *ctx = self->ctx;
     int64_t mine = 0;
     const int64_t *all = NULL;
     pthread_mutex_lock(&channels_lock);
     if (status == EPF_OK)
         mine = self->channel->tags_used++;
     pthread_mutex_unlock(&channels_lock);
-    status = site->gather(site, status, &mine, sizeof mine, (const void **)&all);
+    status = ctx->gather(ctx, status, &mine, sizeof mine, (const void **)&all);
     if (status != EPF_OK)
         return status;
     int *bound = NULL, known = 0;
@@ -184,10 +183,10 @@ static epf_status take_tag(transport *self, epf_status status) {
 }
 
 static epf_status find_channel(transport *self, MPI_Comm parent, const int *members) {
-    const epf_site *site = self->site;
+    const epf_transport_ctx *ctx = self->ctx;
     MPI_Group everyone = MPI_GROUP_NULL, group = MPI_GROUP_NULL;
     MPI_Comm_group(parent, &everyone);
-    MPI_Group_incl(everyone, site->ranks, members, &group);
+    MPI_Group_incl(everyone, ctx->ranks, members, &group);
     MPI_Group_free(&everyone);
     pthread_mutex_lock(&channels_lock);
     for (channel *known = channels; known; known = known->next) {
@@ -207,8 +206,8 @@ static epf_status find_channel(transport *self, MPI_Comm parent, const int *memb
     self->channel = result == MPI_SUCCESS ? malloc(sizeof *self->channel) : NULL;
     if (!self->channel) {
         MPI_Group_free(&group);
-        return result == MPI_SUCCESS ? FAIL(site, EPF_ERROR_MEMORY, "no memory for a communicator")
-                                     : check(site, result, "MPI_Comm_create_group");
+        return result == MPI_SUCCESS ? FAIL(ctx, EPF_ERROR_MEMORY, "no memory for a communicator")
+                                     : check(ctx, result, "MPI_Comm_create_group");
     }
     MPI_Datatype unit = MPI_DATATYPE_NULL;
     MPI_Type_contiguous(UNIT_BYTES, MPI_BYTE, &unit);
@@ -221,36 +220,36 @@ static epf_status find_channel(transport *self, MPI_Comm parent, const int *memb
     return EPF_OK;
 }
 
-static MPI_Comm parent_of(const epf_site *site) {
-    return site->communicator ? *(MPI_Comm *)site->communicator : MPI_COMM_WORLD;
+static MPI_Comm parent_of(const epf_transport_ctx *ctx) {
+    return ctx->communicator ? *(MPI_Comm *)ctx->communicator : MPI_COMM_WORLD;
 }
 
-static epf_status begin(const epf_site *site, void **state, int *parent_rank) {
+static epf_status begin(const epf_transport_ctx *ctx, void **state, int *parent_rank) {
     if (!is_running())
-        return FAIL(site, EPF_ERROR_UNAVAILABLE,
+        return FAIL(ctx, EPF_ERROR_UNAVAILABLE,
                     "the mpi transport needs MPI to be running: start the ranks with mpirun, and "
                     "call MPI_Init (in Python, import mpi4py.MPI) before creating the group");
-    if (parent_of(site) == MPI_COMM_NULL)
-        return FAIL(site, EPF_ERROR_ARGUMENT, "communicator points to MPI_COMM_NULL");
+    if (parent_of(ctx) == MPI_COMM_NULL)
+        return FAIL(ctx, EPF_ERROR_ARGUMENT, "communicator points to MPI_COMM_NULL");
     transport *self = *state = calloc(1, sizeof *self);
     if (self) {
-        self->site = site;
-        size_t room = 4 * (size_t)site->ranks;
+        self->ctx = ctx;
+        size_t room = 4 * (size_t)ctx->ranks;
         self->requests = calloc(room, sizeof(MPI_Request));
         self->peers = calloc(room, sizeof *self->peers);
         self->indices = calloc(room, sizeof *self->indices);
         self->statuses = calloc(room, sizeof *self->statuses);
     }
     if (!self || !self->requests || !self->peers || !self->indices || !self->statuses)
-        return FAIL(site, EPF_ERROR_MEMORY, "no memory for MPI's requests");
-    return check(site, MPI_Comm_rank(parent_of(site), parent_rank), "MPI_Comm_rank");
+        return FAIL(ctx, EPF_ERROR_MEMORY, "no memory for MPI's requests");
+    return check(ctx, MPI_Comm_rank(parent_of(ctx), parent_rank), "MPI_Comm_rank");
 }
 
-static epf_status require_own_processes(const epf_site *site, const int *members) {
-    for (int rank = 0; rank < site->ranks; rank++)
+static epf_status require_own_processes(const epf_transport_ctx *ctx, const int *members) {
+    for (int rank = 0; rank < ctx->ranks; rank++)
         for (int other = 0; other < rank; other++)
             if (members[other] == members[rank])
-                return FAIL(site, EPF_ERROR_ARGUMENT,
+                return FAIL(ctx, EPF_ERROR_ARGUMENT,
                             "ranks %d and %d are both rank %d of the MPI communicator; each must "
                             "be a process of its own, started by one mpirun",
                             other, rank, members[rank]);
@@ -258,35 +257,35 @@ static epf_status require_own_processes(const epf_site *site, const int *members
 }
 
 // MPI may connect two ranks only at their first message, and only while both are inside it.
-static epf_status greet_peers(transport *self) {
-    const epf_site *site = self->site;
-    static char greetings[EPF_MAX_RANKS + 1];
+static epf_status connect_peers(transport *self) {
+    const epf_transport_ctx *ctx = self->ctx;
+    static char warmup_bytes[EPF_MAX_RANKS + 1];
     epf_status status = EPF_OK;
     for (int sends = 0; sends < 2; sends++)
-        for (int peer = 0; status == EPF_OK && peer < site->ranks; peer++)
-            if (site->nodes[peer] != site->nodes[site->rank])
+        for (int peer = 0; status == EPF_OK && peer < ctx->ranks; peer++)
+            if (ctx->nodes[peer] != ctx->nodes[ctx->rank])
                 status = post(self,
                               &(epf_message){.peer = peer,
-                                             .data = greetings + (sends ? EPF_MAX_RANKS : peer),
+                                             .data = warmup_bytes + (sends ? EPF_MAX_RANKS : peer),
                                              .bytes = 1},
                               sends);
     return status == EPF_OK ? await_peers(self, "connect the ranks") : status;
 }
 
-static epf_status open_transport(const epf_site *site, void **state) {
+static epf_status open_transport(const epf_transport_ctx *ctx, void **state) {
     int parent_rank = 0, members[EPF_MAX_RANKS];
     const void *all = NULL;
-    epf_status begun = begin(site, state, &parent_rank);
-    epf_status status = site->gather(site, begun, &parent_rank, sizeof parent_rank, &all);
+    epf_status begun = begin(ctx, state, &parent_rank);
+    epf_status status = ctx->gather(ctx, begun, &parent_rank, sizeof parent_rank, &all);
     if (status != EPF_OK || begun != EPF_OK)
         return status;
-    memcpy(members, all, (size_t)site->ranks * sizeof *members);
-    status = require_own_processes(site, members);
+    memcpy(members, all, (size_t)ctx->ranks * sizeof *members);
+    status = require_own_processes(ctx, members);
     if (status != EPF_OK)
         return status;
-    epf_status found = find_channel(*state, parent_of(site), members);
+    epf_status found = find_channel(*state, parent_of(ctx), members);
     status = take_tag(*state, found);
-    return status == EPF_OK && found == EPF_OK ? greet_peers(*state) : status;
+    return status == EPF_OK && found == EPF_OK ? connect_peers(*state) : status;
 }
 
 // Receives that had met their sends end while all ranks are inside MPI, which the barrier sees to.
@@ -297,7 +296,7 @@ static epf_status reset(void *state) {
     if (status == EPF_OK) {
         self->cancelled = false;
         self->count = self->receives = 0;
-        status = check(self->site, MPI_Ibarrier(self->channel->communicator, self->requests),
+        status = check(self->ctx, MPI_Ibarrier(self->channel->communicator, self->requests),
                        "MPI_Ibarrier");
     }
     if (status == EPF_OK) {
@@ -324,7 +323,7 @@ static bool close_transport(void *state) {
 
 EPF_API const epf_transport_ops epf_transport_plugin = {
     .version = EPF_VERSION_TEXT,
-    .takes_less = true,
+    .allows_short_sends = true,
     .open = open_transport,
     .reset = reset,
     .close = close_transport,

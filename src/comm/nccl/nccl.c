@@ -12,171 +12,171 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define NCCL(site, call) check_nccl(site, call, #call)
+#define NCCL(ctx, call) check_nccl(ctx, call, #call)
 
 typedef struct transport {
-    const epf_site *site;
+    const epf_transport_ctx *ctx;
     epf_watchdog *watchdog;
     cudaStream_t stream;
     cudaEvent_t ready, done;
-    char *greetings;
+    char *warmup_bytes;
     bool captured; // ever
 } transport;
 
-static epf_status check_nccl(const epf_site *site, ncclResult_t result, const char *what) {
+static epf_status check_nccl(const epf_transport_ctx *ctx, ncclResult_t result, const char *what) {
     return result == ncclSuccess ? EPF_OK
-                                 : FAIL(site, EPF_ERROR_SYSTEM, "%s failed: %s (%s)", what,
+                                 : FAIL(ctx, EPF_ERROR_SYSTEM, "%s failed: %s (%s)", what,
                                         ncclGetErrorString(result), ncclGetLastError(NULL));
 }
 
 // ---- Shipments ----
 
-static ncclResult_t post(ncclComm_t communicator, const epf_shipment *shipment,
+static ncclResult_t post(ncclComm_t communicator, const epf_send_batch *batch,
                          cudaStream_t stream) {
     ncclResult_t result = ncclGroupStart();
     if (result != ncclSuccess)
         return result;
-    for (int at = 0; result == ncclSuccess && at < shipment->send_count; at++) {
-        const epf_message *out = &shipment->sends[at];
+    for (int at = 0; result == ncclSuccess && at < batch->send_count; at++) {
+        const epf_message *out = &batch->sends[at];
         result =
             ncclSend(out->data, (size_t)out->bytes, ncclUint8, out->peer, communicator, stream);
     }
-    for (int at = 0; result == ncclSuccess && at < shipment->receive_count; at++) {
-        const epf_message *in = &shipment->receives[at];
+    for (int at = 0; result == ncclSuccess && at < batch->receive_count; at++) {
+        const epf_message *in = &batch->receives[at];
         result = ncclRecv(in->data, (size_t)in->bytes, ncclUint8, in->peer, communicator, stream);
     }
     ncclResult_t ended = ncclGroupEnd();
     return result == ncclSuccess ? ended : result;
 }
 
-static epf_status post_unless_aborted(transport *self, const epf_shipment *shipment) {
+static epf_status post_unless_aborted(transport *self, const epf_send_batch *batch) {
     epf_watchdog *watchdog = self->watchdog;
     epf_status status = EPF_OK;
     pthread_mutex_lock(&watchdog->lock);
     if (!self->captured)
         memset(watchdog->awaited, 0, sizeof watchdog->awaited);
-    for (int at = 0; at < shipment->receive_count; at++)
-        watchdog->awaited[shipment->receives[at].peer] = true;
+    for (int at = 0; at < batch->receive_count; at++)
+        watchdog->awaited[batch->receives[at].peer] = true;
     if (watchdog->communicator)
-        status = check_nccl(self->site, post(watchdog->communicator, shipment, self->stream),
+        status = check_nccl(self->ctx, post(watchdog->communicator, batch, self->stream),
                             "NCCL's send or receive");
     pthread_mutex_unlock(&watchdog->lock);
     return status;
 }
 
-static epf_status start(void *state, const epf_shipment *shipment, epf_stream stream) {
+static epf_status start(void *state, const epf_send_batch *batch, epf_stream stream) {
     transport *self = state;
-    const epf_site *site = self->site;
+    const epf_transport_ctx *ctx = self->ctx;
     enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    TRY(CUDA(site, cudaStreamIsCapturing(stream, &capture)));
+    TRY(CUDA(ctx, cudaStreamIsCapturing(stream, &capture)));
     self->captured |= capture != cudaStreamCaptureStatusNone;
     // Behind a shipment that is stuck, NCCL's queues would fill up and block this thread while it
     // holds the lock that the watchdog needs. So there is never one to queue behind.
     if (capture == cudaStreamCaptureStatusNone)
-        TRY(CUDA(site, cudaStreamSynchronize(self->stream)));
-    TRY(CUDA(site, cudaEventRecord(self->ready, stream)));
-    TRY(CUDA(site, cudaStreamWaitEvent(self->stream, self->ready, 0)));
-    TRY(CUDA(site, epf_add_mark(self->watchdog->marks, self->stream)));
-    epf_status posted = post_unless_aborted(self, shipment);
-    TRY(CUDA(site, epf_add_mark(self->watchdog->marks, self->stream)));
-    TRY(CUDA(site, cudaEventRecord(self->done, self->stream)));
+        TRY(CUDA(ctx, cudaStreamSynchronize(self->stream)));
+    TRY(CUDA(ctx, cudaEventRecord(self->ready, stream)));
+    TRY(CUDA(ctx, cudaStreamWaitEvent(self->stream, self->ready, 0)));
+    TRY(CUDA(ctx, epf_add_progress(self->watchdog->progress, self->stream)));
+    epf_status posted = post_unless_aborted(self, batch);
+    TRY(CUDA(ctx, epf_add_progress(self->watchdog->progress, self->stream)));
+    TRY(CUDA(ctx, cudaEventRecord(self->done, self->stream)));
     return posted;
 }
 
 static epf_status finish(void *state, epf_stream stream) {
     transport *self = state;
-    return CUDA(self->site, cudaStreamWaitEvent(stream, self->done, 0));
+    return CUDA(self->ctx, cudaStreamWaitEvent(stream, self->done, 0));
 }
 
 // ---- Opening ----
 
-typedef struct card {
+typedef struct peer_info {
     ncclUniqueId id; // rank 0's counts
     bool has_parent;
-} card;
+} peer_info;
 
-static epf_status begin(const epf_site *site, void **state, card *mine) {
-    int least = 0, greatest = 0, ranks = site->ranks;
+static epf_status begin(const epf_transport_ctx *ctx, void **state, peer_info *mine) {
+    int least = 0, greatest = 0, ranks = ctx->ranks;
     transport *self = *state = calloc(1, sizeof *self);
     if (!self)
-        return FAIL(site, EPF_ERROR_MEMORY, "no memory for the NCCL transport");
-    self->site = site;
-    mine->has_parent = site->communicator;
-    if (site->communicator)
-        TRY(NCCL(site, ncclCommCount(site->communicator, &ranks)));
-    if (ranks != site->ranks)
-        return FAIL(site, EPF_ERROR_ARGUMENT,
+        return FAIL(ctx, EPF_ERROR_MEMORY, "no memory for the NCCL transport");
+    self->ctx = ctx;
+    mine->has_parent = ctx->communicator;
+    if (ctx->communicator)
+        TRY(NCCL(ctx, ncclCommCount(ctx->communicator, &ranks)));
+    if (ranks != ctx->ranks)
+        return FAIL(ctx, EPF_ERROR_ARGUMENT,
                     "communicator has %d ranks; it must have just the group's %d", ranks,
-                    site->ranks);
-    TRY(CUDA(site, cudaDeviceGetStreamPriorityRange(&least, &greatest)));
-    TRY(CUDA(site, cudaStreamCreateWithPriority(&self->stream, cudaStreamNonBlocking, greatest)));
-    TRY(CUDA(site, cudaEventCreateWithFlags(&self->ready, cudaEventDisableTiming)));
-    TRY(CUDA(site, cudaEventCreateWithFlags(&self->done, cudaEventDisableTiming)));
-    TRY(CUDA(site, cudaMalloc((void **)&self->greetings, (size_t)site->ranks + sizeof(uint64_t))));
-    return site->rank == 0 && !site->communicator ? NCCL(site, ncclGetUniqueId(&mine->id)) : EPF_OK;
+                    ctx->ranks);
+    TRY(CUDA(ctx, cudaDeviceGetStreamPriorityRange(&least, &greatest)));
+    TRY(CUDA(ctx, cudaStreamCreateWithPriority(&self->stream, cudaStreamNonBlocking, greatest)));
+    TRY(CUDA(ctx, cudaEventCreateWithFlags(&self->ready, cudaEventDisableTiming)));
+    TRY(CUDA(ctx, cudaEventCreateWithFlags(&self->done, cudaEventDisableTiming)));
+    TRY(CUDA(ctx, cudaMalloc((void **)&self->warmup_bytes, (size_t)ctx->ranks + sizeof(uint64_t))));
+    return ctx->rank == 0 && !ctx->communicator ? NCCL(ctx, ncclGetUniqueId(&mine->id)) : EPF_OK;
 }
 
 // The group aborts its communicator after a time-out, so it never uses the caller's own.
-static epf_status create_communicator(const epf_site *site, const card *cards,
+static epf_status create_communicator(const epf_transport_ctx *ctx, const peer_info *infos,
                                       ncclComm_t *communicator) {
-    for (int rank = 1; rank < site->ranks; rank++)
-        if (cards[rank].has_parent != cards[0].has_parent)
-            return FAIL(site, EPF_ERROR_MISMATCH,
+    for (int rank = 1; rank < ctx->ranks; rank++)
+        if (infos[rank].has_parent != infos[0].has_parent)
+            return FAIL(ctx, EPF_ERROR_MISMATCH,
                         "communicator is set on only one of ranks 0 and %d", rank);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 1;
-    if (!site->communicator)
-        return NCCL(site, ncclCommInitRankConfig(communicator, site->ranks, cards[0].id, site->rank,
-                                                 &config));
+    if (!ctx->communicator)
+        return NCCL(
+            ctx, ncclCommInitRankConfig(communicator, ctx->ranks, infos[0].id, ctx->rank, &config));
     // A parent that does not block gives the new communicator only later.
-    ncclResult_t result = ncclCommSplit(site->communicator, 0, site->rank, communicator, &config);
-    for (int64_t began = 0; result == ncclInProgress && !site->pause(site, &began);)
-        (void)ncclCommGetAsyncError(site->communicator, &result);
-    return check_nccl(site, result, "ncclCommSplit");
+    ncclResult_t result = ncclCommSplit(ctx->communicator, 0, ctx->rank, communicator, &config);
+    for (int64_t began = 0; result == ncclInProgress && !ctx->pause(ctx, &began);)
+        (void)ncclCommGetAsyncError(ctx->communicator, &result);
+    return check_nccl(ctx, result, "ncclCommSplit");
 }
 
 // NCCL connects two ranks at their first message, and blocks the host until both have come. Here
 // they have; in a step, the watchdog could not end that wait. This also loads the kernels.
-static epf_status greet_peers(transport *self) {
-    const epf_site *site = self->site;
-    epf_message *messages = calloc(2 * (size_t)site->ranks, sizeof *messages);
+static epf_status connect_peers(transport *self) {
+    const epf_transport_ctx *ctx = self->ctx;
+    epf_message *messages = calloc(2 * (size_t)ctx->ranks, sizeof *messages);
     if (!messages)
-        return FAIL(site, EPF_ERROR_MEMORY, "no memory for the NCCL transport");
-    epf_shipment greeting = {.sends = messages, .receives = messages + site->ranks};
-    for (int peer = 0; peer < site->ranks; peer++) {
-        if (site->nodes[peer] == site->nodes[site->rank])
+        return FAIL(ctx, EPF_ERROR_MEMORY, "no memory for the NCCL transport");
+    epf_send_batch warmup = {.sends = messages, .receives = messages + ctx->ranks};
+    for (int peer = 0; peer < ctx->ranks; peer++) {
+        if (ctx->nodes[peer] == ctx->nodes[ctx->rank])
             continue;
-        messages[greeting.send_count++] =
-            (epf_message){.peer = peer, .data = self->greetings + site->ranks, .bytes = 1};
-        messages[site->ranks + greeting.receive_count++] =
-            (epf_message){.peer = peer, .data = self->greetings + peer, .bytes = 1};
+        messages[warmup.send_count++] =
+            (epf_message){.peer = peer, .data = self->warmup_bytes + ctx->ranks, .bytes = 1};
+        messages[ctx->ranks + warmup.receive_count++] =
+            (epf_message){.peer = peer, .data = self->warmup_bytes + peer, .bytes = 1};
     }
     // Without marks, since the steps' deadline may be far too short for this.
-    epf_status status = post_unless_aborted(self, &greeting);
+    epf_status status = post_unless_aborted(self, &warmup);
     free(messages);
     TRY(status);
-    TRY(CUDA(site, cudaStreamSynchronize(self->stream)));
-    TRY(CUDA(site, epf_add_mark((uint64_t *)self->greetings, self->stream)));
-    return CUDA(site, cudaStreamSynchronize(self->stream));
+    TRY(CUDA(ctx, cudaStreamSynchronize(self->stream)));
+    TRY(CUDA(ctx, epf_add_progress((uint64_t *)self->warmup_bytes, self->stream)));
+    return CUDA(ctx, cudaStreamSynchronize(self->stream));
 }
 
-static epf_status open_transport(const epf_site *site, void **state) {
-    card mine;
-    const void *cards = NULL;
+static epf_status open_transport(const epf_transport_ctx *ctx, void **state) {
+    peer_info mine;
+    const void *infos = NULL;
     ncclComm_t communicator = NULL;
     memset(&mine, 0, sizeof mine);
-    epf_status begun = begin(site, state, &mine);
-    TRY(site->gather(site, begun, &mine, sizeof mine, &cards));
+    epf_status begun = begin(ctx, state, &mine);
+    TRY(ctx->gather(ctx, begun, &mine, sizeof mine, &infos));
     TRY(begun);
     transport *self = *state;
-    epf_status status = create_communicator(site, cards, &communicator);
+    epf_status status = create_communicator(ctx, infos, &communicator);
     if (status == EPF_OK)
-        self->watchdog = epf_watchdog_start(site, communicator);
+        self->watchdog = epf_watchdog_start(ctx, communicator);
     if (status == EPF_OK && !self->watchdog)
-        status = FAIL(site, EPF_ERROR_SYSTEM, "NCCL's watchdog could not be started");
-    TRY(site->gather(site, status, NULL, 0, NULL));
+        status = FAIL(ctx, EPF_ERROR_SYSTEM, "NCCL's watchdog could not be started");
+    TRY(ctx->gather(ctx, status, NULL, 0, NULL));
     TRY(status);
-    return greet_peers(self);
+    return connect_peers(self);
 }
 
 // The device has been drained, so no kernel of NCCL's is left.
@@ -190,7 +190,7 @@ static bool close_transport(void *state) {
         (void)cudaEventDestroy(self->done);
     if (self->stream)
         (void)cudaStreamDestroy(self->stream);
-    (void)cudaFree(self->greetings);
+    (void)cudaFree(self->warmup_bytes);
     (void)cudaGetLastError();
     free(self);
     return true;

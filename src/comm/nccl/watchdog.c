@@ -5,7 +5,7 @@
 
 #define NS_PER_SECOND INT64_C(1000000000)
 #define LOOK_INTERVAL_NS 5000000
-#define PARTING_NS NS_PER_SECOND
+#define SHUTDOWN_NS NS_PER_SECOND
 
 static int64_t now_ns(void) {
     struct timespec now;
@@ -19,7 +19,7 @@ static void wait_until(epf_watchdog *self, int64_t ns) {
 }
 
 // Called with the lock held, which it gives up.
-static void let_go(epf_watchdog *self) {
+static void unlock_and_release(epf_watchdog *self) {
     bool last = --self->users == 0;
     pthread_mutex_unlock(&self->lock);
     if (!last)
@@ -27,7 +27,7 @@ static void let_go(epf_watchdog *self) {
     // Otherwise this would spoil a capture that another thread has under way.
     enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
     (void)cudaThreadExchangeStreamCaptureMode(&mode);
-    (void)cudaFreeHost(self->marks);
+    (void)cudaFreeHost(self->progress);
     (void)cudaThreadExchangeStreamCaptureMode(&mode);
     pthread_cond_destroy(&self->changed);
     pthread_mutex_destroy(&self->lock);
@@ -35,35 +35,36 @@ static void let_go(epf_watchdog *self) {
 }
 
 // For a shipment that has been running for `waited_ns`.
-static epf_alarm_cause judge(epf_watchdog *self, int64_t waited_ns) {
-    const epf_site *site = self->site;
+static epf_async_cause check_health(epf_watchdog *self, int64_t waited_ns) {
+    const epf_transport_ctx *ctx = self->ctx;
     ncclResult_t health = ncclSuccess;
-    if (__atomic_load_n(&site->alarm->cause, __ATOMIC_ACQUIRE) ||
-        __atomic_load_n(site->aborted, __ATOMIC_RELAXED))
-        return EPF_ALARM_ABORTED;
+    if (__atomic_load_n(&ctx->async_error->cause, __ATOMIC_ACQUIRE) ||
+        __atomic_load_n(ctx->aborted, __ATOMIC_RELAXED))
+        return EPF_ASYNC_ABORTED;
     bool lost = ncclCommGetAsyncError(self->communicator, &health) != ncclSuccess ||
                 (health != ncclSuccess && health != ncclInProgress);
-    return lost || (uint64_t)waited_ns >= __atomic_load_n(site->timeout_ns, __ATOMIC_RELAXED)
-               ? EPF_ALARM_SILENCE
-               : EPF_ALARM_NONE;
+    return lost || (uint64_t)waited_ns >= __atomic_load_n(ctx->timeout_ns, __ATOMIC_RELAXED)
+               ? EPF_ASYNC_TIMEOUT
+               : EPF_ASYNC_NONE;
 }
 
 // Gives whether it has given up on a shipment, or else the transport has closed.
-static bool watch(epf_watchdog *self) {
+static bool monitor_batches(epf_watchdog *self) {
     uint64_t seen = 0;
-    for (int64_t since = 0; self->site; wait_until(self, now_ns() + LOOK_INTERVAL_NS)) {
-        uint64_t marks = __atomic_load_n(self->marks, __ATOMIC_RELAXED);
-        if (marks != seen)
+    for (int64_t since = 0; self->ctx; wait_until(self, now_ns() + LOOK_INTERVAL_NS)) {
+        uint64_t progress = __atomic_load_n(self->progress, __ATOMIC_RELAXED);
+        if (progress != seen)
             since = now_ns();
-        seen = marks;
-        epf_alarm_cause cause = marks & 1 ? judge(self, now_ns() - since) : EPF_ALARM_NONE;
+        seen = progress;
+        epf_async_cause cause =
+            progress & 1 ? check_health(self, now_ns() - since) : EPF_ASYNC_NONE;
         if (!cause)
             continue;
-        epf_alarm *alarm = self->site->alarm;
-        for (int rank = 0; rank < self->site->ranks; rank++)
-            alarm->silent[rank] = self->awaited[rank];
+        epf_async_error *async_error = self->ctx->async_error;
+        for (int rank = 0; rank < self->ctx->ranks; rank++)
+            async_error->silent[rank] = self->awaited[rank];
         // Before the abort, which is what lets the work that reads it run.
-        __atomic_store_n(&alarm->cause, cause, __ATOMIC_SEQ_CST);
+        __atomic_store_n(&async_error->cause, cause, __ATOMIC_SEQ_CST);
         return true;
     }
     return false;
@@ -75,7 +76,7 @@ static void *run(void *argument) {
     (void)cudaSetDevice(self->device);
     (void)cudaThreadExchangeStreamCaptureMode(&mode);
     pthread_mutex_lock(&self->lock);
-    bool gave_up = watch(self);
+    bool gave_up = monitor_batches(self);
     ncclComm_t communicator = self->communicator;
     self->communicator = NULL;
     pthread_mutex_unlock(&self->lock);
@@ -84,13 +85,14 @@ static void *run(void *argument) {
     pthread_mutex_lock(&self->lock);
     self->ended = true;
     pthread_cond_broadcast(&self->changed);
-    let_go(self);
+    unlock_and_release(self);
     return NULL;
 }
 
-epf_watchdog *epf_watchdog_start(const epf_site *site, ncclComm_t communicator) {
+epf_watchdog *epf_watchdog_start(const epf_transport_ctx *ctx, ncclComm_t communicator) {
     epf_watchdog *self = calloc(1, sizeof *self);
-    if (!self || cudaHostAlloc((void **)&self->marks, sizeof *self->marks, cudaHostAllocMapped)) {
+    if (!self ||
+        cudaHostAlloc((void **)&self->progress, sizeof *self->progress, cudaHostAllocMapped)) {
         free(self);
         (void)ncclCommAbort(communicator);
         return NULL;
@@ -101,16 +103,16 @@ epf_watchdog *epf_watchdog_start(const epf_site *site, ncclComm_t communicator) 
     pthread_cond_init(&self->changed, &monotonic);
     pthread_condattr_destroy(&monotonic);
     pthread_mutex_init(&self->lock, NULL);
-    self->site = site;
+    self->ctx = ctx;
     self->communicator = communicator;
-    self->device = site->device;
-    *self->marks = 0;
+    self->device = ctx->device;
+    *self->progress = 0;
 
     pthread_t thread;
     pthread_mutex_lock(&self->lock);
     self->users = 1;
     if (pthread_create(&thread, NULL, run, self) != 0) {
-        let_go(self);
+        unlock_and_release(self);
         (void)ncclCommAbort(communicator);
         return NULL;
     }
@@ -122,9 +124,9 @@ epf_watchdog *epf_watchdog_start(const epf_site *site, ncclComm_t communicator) 
 
 void epf_watchdog_stop(epf_watchdog *watchdog) {
     pthread_mutex_lock(&watchdog->lock);
-    watchdog->site = NULL;
+    watchdog->ctx = NULL;
     pthread_cond_broadcast(&watchdog->changed);
-    for (int64_t end = now_ns() + PARTING_NS; !watchdog->ended && now_ns() < end;)
+    for (int64_t end = now_ns() + SHUTDOWN_NS; !watchdog->ended && now_ns() < end;)
         wait_until(watchdog, end);
-    let_go(watchdog);
+    unlock_and_release(watchdog);
 }

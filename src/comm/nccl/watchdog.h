@@ -4,7 +4,7 @@
 #ifndef EPF_COMM_NCCL_WATCHDOG_H
 #define EPF_COMM_NCCL_WATCHDOG_H
 
-#include "comm/network.h"
+#include "comm/transport.h"
 
 #include <cuda_runtime_api.h>
 #include <nccl.h>
@@ -13,27 +13,27 @@
 EPF_BEGIN_C
 
 typedef struct epf_watchdog {
-    // Guards all but `marks`. It is held across every call on the communicator, because NCCL allows
-    // no call on one that another thread is aborting.
+    // Guards all but `progress`. It is held across every call on the communicator, because NCCL
+    // allows no call on one that another thread is aborting.
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    const epf_site *site;    // NULL once the transport has closed
-    ncclComm_t communicator; // NULL once it is being ended
+    const epf_transport_ctx *ctx; // NULL once the transport has closed
+    ncclComm_t communicator;      // NULL once it is being ended
     int device;
     bool ended;
     int users;
     bool awaited[EPF_MAX_RANKS]; // by the shipment under way, or by any that a graph could hold
     // In host memory that the device maps. A kernel adds 1 before each shipment and one after, so
     // it is odd while one runs, also in a graph. The thread reads it relaxed: it guards no data.
-    uint64_t *marks;
+    uint64_t *progress;
 } epf_watchdog;
 
 // Takes the communicator, also if it fails and gives NULL.
-epf_watchdog *epf_watchdog_start(const epf_site *site, ncclComm_t communicator);
+epf_watchdog *epf_watchdog_start(const epf_transport_ctx *ctx, ncclComm_t communicator);
 // Has the communicator ended, and waits a short while for that.
 void epf_watchdog_stop(epf_watchdog *watchdog);
 
-cudaError_t epf_add_mark(uint64_t *marks, cudaStream_t stream);
+cudaError_t epf_add_progress(uint64_t *progress, cudaStream_t stream);
 
 EPF_END_C
 #endif

@@ -23,39 +23,39 @@ static struct {
 
 // ---- Who the ranks are ----
 
-typedef struct card {
+typedef struct peer_info {
     uint64_t process, job_name;
     bool started;
-} card;
+} peer_info;
 
-static epf_status write_card(const epf_site *site, card *mine) {
-    TRY(epf_runtime_check_version(site));
+static epf_status fill_peer_info(const epf_transport_ctx *ctx, peer_info *mine) {
+    TRY(epf_runtime_check_version(ctx));
     if (!job.process && getrandom(&job.process, sizeof job.process, 0) != sizeof job.process)
-        return FAIL(site, EPF_ERROR_SYSTEM, "getrandom failed");
-    if (job.attached && job.device != site->device)
-        return FAIL(site, EPF_ERROR_ARGUMENT,
+        return FAIL(ctx, EPF_ERROR_SYSTEM, "getrandom failed");
+    if (job.attached && job.device != ctx->device)
+        return FAIL(ctx, EPF_ERROR_ARGUMENT,
                     "device is %d, but this process uses NVSHMEM on device %d, and may on only one",
-                    site->device, job.device);
+                    ctx->device, job.device);
     mine->process = job.process;
     mine->job_name = job.name;
     mine->started = epf_runtime_is_started();
-    if (mine->started && epf_runtime_pes() != site->ranks)
-        return FAIL(site, EPF_ERROR_ARGUMENT,
+    if (mine->started && epf_runtime_pes() != ctx->ranks)
+        return FAIL(ctx, EPF_ERROR_ARGUMENT,
                     "the group has %d ranks, but this process is in an NVSHMEM job of %d; each of "
                     "its nvshmem groups must have just those processes",
-                    site->ranks, epf_runtime_pes());
+                    ctx->ranks, epf_runtime_pes());
     return EPF_OK;
 }
 
-static epf_status compare_cards(const epf_site *site, const card *cards) {
-    for (int rank = 1; rank < site->ranks; rank++) {
+static epf_status compare_peer_infos(const epf_transport_ctx *ctx, const peer_info *infos) {
+    for (int rank = 1; rank < ctx->ranks; rank++) {
         for (int other = 0; other < rank; other++)
-            if (cards[other].process == cards[rank].process)
-                return FAIL(site, EPF_ERROR_ARGUMENT,
+            if (infos[other].process == infos[rank].process)
+                return FAIL(ctx, EPF_ERROR_ARGUMENT,
                             "ranks %d and %d are in one process; NVSHMEM needs one for each", other,
                             rank);
-        if (cards[rank].started != cards[0].started || cards[rank].job_name != cards[0].job_name)
-            return FAIL(site, EPF_ERROR_MISMATCH,
+        if (infos[rank].started != infos[0].started || infos[rank].job_name != infos[0].job_name)
+            return FAIL(ctx, EPF_ERROR_MISMATCH,
                         "ranks 0 and %d are not in the same NVSHMEM job, which a process cannot "
                         "leave",
                         rank);
@@ -65,36 +65,36 @@ static epf_status compare_cards(const epf_site *site, const card *cards) {
 
 // ---- The rest runs under the lock ----
 
-static epf_status start_job(const epf_site *site, uint64_t name) {
+static epf_status start_job(const epf_transport_ctx *ctx, uint64_t name) {
     epf_unique_id id = {0};
     const void *ids = NULL;
-    epf_status made = site->rank == 0 ? epf_runtime_make_id(site, &id) : EPF_OK;
-    TRY(site->gather(site, made, &id, sizeof id, &ids));
+    epf_status made = ctx->rank == 0 ? epf_runtime_make_id(ctx, &id) : EPF_OK;
+    TRY(ctx->gather(ctx, made, &id, sizeof id, &ids));
     job.name = name;
-    return epf_runtime_start(site, ids);
+    return epf_runtime_start(ctx, ids);
 }
 
-static epf_status attach(const epf_site *site, epf_stream stream) {
+static epf_status attach(const epf_transport_ctx *ctx, epf_stream stream) {
     if (!job.attached)
-        TRY(epf_runtime_attach(site));
+        TRY(epf_runtime_attach(ctx));
     job.attached = true;
-    job.device = site->device;
-    TRY(CUDA(site, epf_load_kernels()));
+    job.device = ctx->device;
+    TRY(CUDA(ctx, epf_load_kernels()));
     // A group that failed may have puts under way, into a block that is about to be freed.
-    return epf_job_quiet(site, stream);
+    return epf_job_quiet(ctx, stream);
 }
 
-typedef struct standing {
+typedef struct heap_state {
     int32_t pe;
     bool left[MOST_BLOCKS];
-} standing;
+} heap_state;
 
 // Gives a free place in `blocks`, or -1.
-static int free_left_blocks(const epf_site *site, const standing *all) {
+static int free_left_blocks(const epf_transport_ctx *ctx, const heap_state *all) {
     int place = -1;
     for (int at = MOST_BLOCKS - 1; at >= 0; at--) {
         bool left = true;
-        for (int rank = 0; left && rank < site->ranks; rank++)
+        for (int rank = 0; left && rank < ctx->ranks; rank++)
             left = all[rank].left[at];
         if (left) {
             epf_runtime_free(job.blocks[at]);
@@ -106,26 +106,26 @@ static int free_left_blocks(const epf_site *site, const standing *all) {
     return place;
 }
 
-static epf_status take_block(const epf_site *site, card first, int64_t bytes, epf_stream stream,
-                             int32_t *pes, char **block) {
-    standing mine = {0};
+static epf_status take_block(const epf_transport_ctx *ctx, peer_info first, int64_t bytes,
+                             epf_stream stream, int32_t *pes, char **block) {
+    heap_state mine = {0};
     const void *all = NULL;
-    epf_status status = first.started ? EPF_OK : start_job(site, first.process);
+    epf_status status = first.started ? EPF_OK : start_job(ctx, first.process);
     if (status == EPF_OK)
-        status = attach(site, stream);
+        status = attach(ctx, stream);
     if (status == EPF_OK)
         mine.pe = epf_runtime_pe();
     memcpy(mine.left, job.left, sizeof mine.left);
-    TRY(site->gather(site, status, &mine, sizeof mine, &all));
-    for (int rank = 0; rank < site->ranks; rank++)
-        pes[rank] = ((const standing *)all)[rank].pe;
-    int place = free_left_blocks(site, all);
+    TRY(ctx->gather(ctx, status, &mine, sizeof mine, &all));
+    for (int rank = 0; rank < ctx->ranks; rank++)
+        pes[rank] = ((const heap_state *)all)[rank].pe;
+    int place = free_left_blocks(ctx, all);
     if (place < 0)
-        return FAIL(site, EPF_ERROR_MEMORY, "%d nvshmem groups exist, which is the most",
+        return FAIL(ctx, EPF_ERROR_MEMORY, "%d nvshmem groups exist, which is the most",
                     MOST_BLOCKS);
     *block = job.blocks[place] = epf_runtime_allocate(bytes);
     if (!*block)
-        return FAIL(site, EPF_ERROR_MEMORY,
+        return FAIL(ctx, EPF_ERROR_MEMORY,
                     "NVSHMEM's heap has no room for %" PRId64 " bytes; see NVSHMEM_SYMMETRIC_SIZE",
                     bytes);
     return EPF_OK;
@@ -133,20 +133,20 @@ static epf_status take_block(const epf_site *site, card first, int64_t bytes, ep
 
 // ---- The interface ----
 
-epf_status epf_job_join(const epf_site *site, epf_status status, int64_t bytes, epf_stream stream,
-                        int32_t *pes, char **block) {
-    card mine;
-    const void *cards = NULL;
+epf_status epf_job_join(const epf_transport_ctx *ctx, epf_status status, int64_t bytes,
+                        epf_stream stream, int32_t *pes, char **block) {
+    peer_info mine;
+    const void *infos = NULL;
     memset(&mine, 0, sizeof mine);
     pthread_mutex_lock(&job.lock);
     if (status == EPF_OK)
-        status = write_card(site, &mine);
+        status = fill_peer_info(ctx, &mine);
     pthread_mutex_unlock(&job.lock);
     // Not under the lock, which two ranks might yet turn out to share.
-    TRY(site->gather(site, status, &mine, sizeof mine, &cards));
-    TRY(compare_cards(site, cards));
+    TRY(ctx->gather(ctx, status, &mine, sizeof mine, &infos));
+    TRY(compare_peer_infos(ctx, infos));
     pthread_mutex_lock(&job.lock);
-    status = take_block(site, *(const card *)cards, bytes, stream, pes, block);
+    status = take_block(ctx, *(const peer_info *)infos, bytes, stream, pes, block);
     pthread_mutex_unlock(&job.lock);
     return status;
 }
@@ -158,7 +158,7 @@ void epf_job_leave(const char *block) {
     pthread_mutex_unlock(&job.lock);
 }
 
-epf_status epf_job_quiet(const epf_site *site, epf_stream stream) {
-    TRY(CUDA(site, epf_launch_quiet(stream)));
-    return CUDA(site, cudaStreamSynchronize(stream));
+epf_status epf_job_quiet(const epf_transport_ctx *ctx, epf_stream stream) {
+    TRY(CUDA(ctx, epf_launch_quiet(stream)));
+    return CUDA(ctx, cudaStreamSynchronize(stream));
 }

@@ -6,15 +6,15 @@
 #ifndef EPF_COMM_NVSHMEM_JOB_H
 #define EPF_COMM_NVSHMEM_JOB_H
 
-#include "comm/network.h"
+#include "comm/transport.h"
 
 // Collective, and it fails on all ranks if any `status` is an error. Starts the job, unless the
 // ranks are one already. Gives each rank's PE, and a block of symmetric memory, not cleared.
-epf_status epf_job_join(const epf_site *site, epf_status status, int64_t bytes, epf_stream stream,
-                        int32_t *pes, char **block);
+epf_status epf_job_join(const epf_transport_ctx *ctx, epf_status status, int64_t bytes,
+                        epf_stream stream, int32_t *pes, char **block);
 // Local, with none of the block's kernels running. NULL is ignored.
 void epf_job_leave(const char *block);
 // Local: returns once this process's puts have landed. Call it only when all PEs are known to live.
-epf_status epf_job_quiet(const epf_site *site, epf_stream stream);
+epf_status epf_job_quiet(const epf_transport_ctx *ctx, epf_stream stream);
 
 #endif

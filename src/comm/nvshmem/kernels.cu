@@ -29,15 +29,15 @@ constexpr uint64_t ASKING_INTERVAL_NS = 50000;
 
 // Block (i, part) sends that part to the i-th peer.
 static __global__ void __launch_bounds__(PUT_THREADS)
-    put_volley(epf_reach reach, const __grid_constant__ epf_volley volley) {
-    uint64_t step = *volley.step;
+    issue_puts(epf_put_ctx put_ctx, const __grid_constant__ epf_put_batch put_batch) {
+    uint64_t step = *put_batch.step;
     // This rank has failed and waits for nobody, so its peers' inboxes may still be in use.
     if (step == 0)
         return;
-    epf_far_rank peer = reach.peers[blockIdx.x];
+    epf_internode_peer peer = put_ctx.peers[blockIdx.x];
     int part = (int)blockIdx.y;
-    epf_put put = epf_put_of(&volley, step, peer.rank, part);
-    uint64_t *signal = reach.signals + epf_signal_index(reach.rank, step, part);
+    epf_put put = epf_put_of(&put_batch, step, peer.rank, part);
+    uint64_t *signal = put_ctx.signals + epf_signal_index(put_ctx.rank, step, part);
     if (put.bytes > 0)
         nvshmemx_putmem_signal_nbi_block(put.place, put.data, (size_t)put.bytes, signal, step,
                                          NVSHMEM_SIGNAL_SET, peer.pe);
@@ -46,54 +46,55 @@ static __global__ void __launch_bounds__(PUT_THREADS)
 }
 
 // Signals are numbered by peer, then by part.
-EPF_DEVICE bool has_come(const epf_reach &reach, uint64_t step, int number) {
-    int source = reach.peers[number / EPF_PARTS].rank;
-    return nvshmem_uint64_test(reach.signals + epf_signal_index(source, step, number % EPF_PARTS),
+EPF_DEVICE bool has_signal(const epf_put_ctx &put_ctx, uint64_t step, int number) {
+    int source = put_ctx.peers[number / EPF_PARTS].rank;
+    return nvshmem_uint64_test(put_ctx.signals + epf_signal_index(source, step, number % EPF_PARTS),
                                NVSHMEM_CMP_EQ, step);
 }
 
-EPF_DEVICE epf_alarm_cause judge(const epf_reach &reach, uint64_t waited_ns) {
-    if (load_relaxed(reach.aborted) || load_relaxed(&reach.alarm->cause))
-        return EPF_ALARM_ABORTED;
-    return waited_ns >= load_relaxed(reach.timeout_ns) ? EPF_ALARM_SILENCE : EPF_ALARM_NONE;
+EPF_DEVICE epf_async_cause check_deadline(const epf_put_ctx &put_ctx, uint64_t waited_ns) {
+    if (load_relaxed(put_ctx.aborted) || load_relaxed(&put_ctx.async_error->cause))
+        return EPF_ASYNC_ABORTED;
+    return waited_ns >= load_relaxed(put_ctx.timeout_ns) ? EPF_ASYNC_TIMEOUT : EPF_ASYNC_NONE;
 }
 
 // `next` is the first signal that this thread still awaits, and `cause` is thread 0's.
-EPF_DEVICE void give_up(const epf_reach &reach, uint64_t step, int next, epf_alarm_cause cause) {
-    for (int number = next; number < reach.peer_count * EPF_PARTS; number += WAIT_THREADS)
-        if (number == next || !has_come(reach, step, number))
-            reach.alarm->silent[reach.peers[number / EPF_PARTS].rank] = 1;
-    meet();
+EPF_DEVICE void give_up(const epf_put_ctx &put_ctx, uint64_t step, int next,
+                        epf_async_cause cause) {
+    for (int number = next; number < put_ctx.peer_count * EPF_PARTS; number += WAIT_THREADS)
+        if (number == next || !has_signal(put_ctx, step, number))
+            put_ctx.async_error->silent[put_ctx.peers[number / EPF_PARTS].rank] = 1;
+    block_barrier();
     if (threadIdx.x == 0) {
         release_fence();
-        store_relaxed(&reach.alarm->cause, cause);
+        store_relaxed(&put_ctx.async_error->cause, cause);
     }
 }
 
 static __global__ void __launch_bounds__(WAIT_THREADS)
-    await_volleys(epf_reach reach, const uint64_t *step_word) {
+    await_puts(epf_put_ctx put_ctx, const uint64_t *step_word) {
     uint64_t step = *step_word;
     if (step == 0)
         return;
-    int count = reach.peer_count * EPF_PARTS, next = (int)threadIdx.x;
+    int count = put_ctx.peer_count * EPF_PARTS, next = (int)threadIdx.x;
     uint64_t began = now_ns(), asked = began;
     for (;;) {
         // The verdict precedes the look: a kernel that lost the GPU for a while must not blame a
         // peer whose signal came meanwhile.
-        epf_alarm_cause cause = EPF_ALARM_NONE;
+        epf_async_cause cause = EPF_ASYNC_NONE;
         if (threadIdx.x == 0 && now_ns() - asked >= ASKING_INTERVAL_NS) {
             asked = now_ns();
-            cause = judge(reach, asked - began);
+            cause = check_deadline(put_ctx, asked - began);
         }
-        bool patient = meet_and(cause == EPF_ALARM_NONE);
-        while (next < count && has_come(reach, step, next))
+        bool patient = block_barrier_and(cause == EPF_ASYNC_NONE);
+        while (next < count && has_signal(put_ctx, step, next))
             next += WAIT_THREADS;
-        if (meet_and(next >= count))
+        if (block_barrier_and(next >= count))
             break;
         // No quiet: it has no deadline, and the peer may be dead. Puts may thus outlast this
         // kernel, but a rank that has failed changes nothing in its outboxes except to void heads.
         if (!patient)
-            return give_up(reach, step, next, cause);
+            return give_up(put_ctx, step, next, cause);
     }
     // Every peer has just been heard from. One that dies right now is left to NVSHMEM's time-outs.
     if (threadIdx.x == 0)
@@ -106,19 +107,20 @@ static __global__ void complete_puts() {
 
 cudaError_t epf_load_kernels(void) {
     cudaFuncAttributes attributes;
-    cudaError_t error = cudaFuncGetAttributes(&attributes, put_volley);
-    return error ? error : cudaFuncGetAttributes(&attributes, await_volleys);
+    cudaError_t error = cudaFuncGetAttributes(&attributes, issue_puts);
+    return error ? error : cudaFuncGetAttributes(&attributes, await_puts);
 }
 
-cudaError_t epf_launch_puts(const epf_reach *reach, const epf_volley *volley, cudaStream_t stream) {
-    void *arguments[] = {(void *)reach, (void *)volley};
-    return cudaLaunchKernel((const void *)put_volley, dim3(reach->peer_count, EPF_PARTS),
+cudaError_t epf_launch_puts(const epf_put_ctx *put_ctx, const epf_put_batch *put_batch,
+                            cudaStream_t stream) {
+    void *arguments[] = {(void *)put_ctx, (void *)put_batch};
+    return cudaLaunchKernel((const void *)issue_puts, dim3(put_ctx->peer_count, EPF_PARTS),
                             PUT_THREADS, arguments, 0, stream);
 }
 
-cudaError_t epf_launch_wait(const epf_reach *reach, const uint64_t *step, cudaStream_t stream) {
-    void *arguments[] = {(void *)reach, &step};
-    return cudaLaunchKernel((const void *)await_volleys, 1, WAIT_THREADS, arguments, 0, stream);
+cudaError_t epf_launch_wait(const epf_put_ctx *put_ctx, const uint64_t *step, cudaStream_t stream) {
+    void *arguments[] = {(void *)put_ctx, &step};
+    return cudaLaunchKernel((const void *)await_puts, 1, WAIT_THREADS, arguments, 0, stream);
 }
 
 cudaError_t epf_launch_quiet(cudaStream_t stream) {

@@ -2,29 +2,30 @@
 #ifndef EPF_COMM_NVSHMEM_KERNELS_H
 #define EPF_COMM_NVSHMEM_KERNELS_H
 
-#include "comm/nvshmem/volley.h"
+#include "comm/nvshmem/put_batch.h"
 
 #include <cuda_runtime_api.h>
 
 EPF_BEGIN_C
 
-typedef struct epf_far_rank {
+typedef struct epf_internode_peer {
     int32_t rank, pe;
-} epf_far_rank;
+} epf_internode_peer;
 
 // What a group's kernels need, and which never changes.
-typedef struct epf_reach {
+typedef struct epf_put_ctx {
     int32_t rank, peer_count;
-    const epf_far_rank *peers; // on the device
-    uint64_t *signals;         // symmetric; see epf_signal_index
+    const epf_internode_peer *peers; // on the device
+    uint64_t *signals;               // symmetric; see epf_signal_index
     const uint64_t *timeout_ns, *aborted;
-    epf_alarm *alarm;
-} epf_reach;
+    epf_async_error *async_error;
+} epf_put_ctx;
 
 // Loading a kernel at its first launch can wait for the device, and so for a peer.
 cudaError_t epf_load_kernels(void);
-cudaError_t epf_launch_puts(const epf_reach *reach, const epf_volley *volley, cudaStream_t stream);
-cudaError_t epf_launch_wait(const epf_reach *reach, const uint64_t *step, cudaStream_t stream);
+cudaError_t epf_launch_puts(const epf_put_ctx *put_ctx, const epf_put_batch *put_batch,
+                            cudaStream_t stream);
+cudaError_t epf_launch_wait(const epf_put_ctx *put_ctx, const uint64_t *step, cudaStream_t stream);
 // Completes the puts of all this process's earlier kernels. It has no deadline.
 cudaError_t epf_launch_quiet(cudaStream_t stream);
 

@@ -11,14 +11,14 @@ typedef struct epf_unique_id {
 } epf_unique_id;
 
 // Whether the library that was loaded can serve the device code that was linked in.
-epf_status epf_runtime_check_version(const epf_site *site);
+epf_status epf_runtime_check_version(const epf_transport_ctx *ctx);
 // By anyone in this process.
 bool epf_runtime_is_started(void);
-epf_status epf_runtime_make_id(const epf_site *site, epf_unique_id *id);
+epf_status epf_runtime_make_id(const epf_transport_ctx *ctx, epf_unique_id *id);
 // Collective. The site's ranks become the PEs.
-epf_status epf_runtime_start(const epf_site *site, const epf_unique_id *id);
+epf_status epf_runtime_start(const epf_transport_ctx *ctx, const epf_unique_id *id);
 // Local. Hands the started runtime's state to this plug-in's kernels, and keeps it from ending.
-epf_status epf_runtime_attach(const epf_site *site);
+epf_status epf_runtime_attach(const epf_transport_ctx *ctx);
 int epf_runtime_pe(void);
 int epf_runtime_pes(void);
 

@@ -12,8 +12,8 @@ constexpr int MOST_MAP_BLOCKS = 15;
 constexpr int AT_ONCE = 4;
 
 // A lane holds a choice. Of a token's lanes that name the same place, the lowest counts it.
-EPF_DEVICE void count_once(int32_t *counts, int seat, int place) {
-    unsigned alike = warp_match(place < 0 ? -1 : seat * EPF_MAX_RANKS + place);
+EPF_DEVICE void count_once(int32_t *counts, int lane_token, int place) {
+    unsigned alike = warp_match(place < 0 ? -1 : lane_token * EPF_MAX_RANKS + place);
     if (place >= 0 && !(alike & lanes_below()))
         atomicAdd(&counts[place], 1);
 }
@@ -34,23 +34,26 @@ EPF_DEVICE void count_choices(const epf_counting &call) {
         ranks[rank] = nodes[rank] = 0;
     __syncthreads();
 
-    int seats = WARP / call.topk, seat = lane_id() / call.topk, k = lane_id() % call.topk;
-    for (int first = warp_id() * seats; first < call.tokens; first += AT_ONCE * WARPS * seats) {
+    int warp_tokens = WARP / call.topk, lane_token = lane_id() / call.topk,
+        k = lane_id() % call.topk;
+    for (int first = warp_id() * warp_tokens; first < call.tokens;
+         first += AT_ONCE * WARPS * warp_tokens) {
         int64_t ids[AT_ONCE];
 #pragma unroll
-        for (int turn = 0; turn < AT_ONCE; turn++) {
-            int token = first + turn * WARPS * seats + seat;
-            ids[turn] = seat < seats && token < call.tokens ? epf_counted_id(&call, token, k)
-                                                            : EPF_NO_EXPERT;
+        for (int unrolled = 0; unrolled < AT_ONCE; unrolled++) {
+            int token = first + unrolled * WARPS * warp_tokens + lane_token;
+            ids[unrolled] = lane_token < warp_tokens && token < call.tokens
+                                ? epf_counted_id(&call, token, k)
+                                : EPF_NO_EXPERT;
         }
 #pragma unroll
-        for (int turn = 0; turn < AT_ONCE; turn++) {
-            int rank = epf_is_counted(&call, ids[turn]) ? holders[ids[turn]] : -1;
+        for (int unrolled = 0; unrolled < AT_ONCE; unrolled++) {
+            int rank = epf_is_counted(&call, ids[unrolled]) ? holders[ids[unrolled]] : -1;
             if (rank >= 0)
-                atomicAdd(&experts[ids[turn]], 1);
-            count_once(ranks, seat, rank);
+                atomicAdd(&experts[ids[unrolled]], 1);
+            count_once(ranks, lane_token, rank);
             if (call.node_counts)
-                count_once(nodes, seat, rank < 0 ? -1 : rank / call.node_ranks);
+                count_once(nodes, lane_token, rank < 0 ? -1 : rank / call.node_ranks);
         }
     }
     __syncthreads();

@@ -62,8 +62,8 @@ static __global__ void __launch_bounds__(THREADS) lists_to_dense(const epf_conve
         float sum = 0.0f;
         unsigned octet = 0;
         for (int k = 0; k < call.topk; k++) {
-            int other = warp_read(column, k);
-            float other_weight = warp_read(weight, k);
+            int other = warp_shuffle(column, k);
+            float other_weight = warp_shuffle(weight, k);
             if (other == column)
                 sum += other_weight;
             if (other >> 3 == column >> 3)
@@ -96,7 +96,7 @@ static __global__ void __launch_bounds__(THREADS) dense_to_lists(const epf_conve
             int end = chosen + warp_inclusive_sum(__popc(bits));
             for (int k = end - __popc(bits); bits && k < call.topk; k++, bits &= bits - 1)
                 pool[k] = (int16_t)(8 * octet + __ffs(bits) - 1);
-            chosen = warp_read(end, WARP - 1);
+            chosen = warp_shuffle(end, WARP - 1);
         }
         warp_sync();
         if (lane_id() < call.topk)

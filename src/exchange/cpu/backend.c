@@ -1,17 +1,17 @@
 // The CPU back end: each step runs on the calling thread, and has ended when its function returns.
+#include "exchange/cpu/step_ctx.h"
 #include "exchange/cpu/steps.h"
-#include "exchange/cpu/turn.h"
 
 const epf_exchange_backend epf_cpu_exchange = {
-    .refuse = epf_turn_refuse,
-    .fast_dispatch_send = epf_cpu_fast_dispatch_send,
-    .fast_dispatch_receive = epf_cpu_fast_dispatch_receive,
-    .fast_combine_send = epf_cpu_fast_combine_send,
-    .fast_combine_receive = epf_cpu_fast_combine_receive,
+    .refuse = epf_step_refuse,
+    .ll_dispatch_send = epf_cpu_ll_dispatch_send,
+    .ll_dispatch_receive = epf_cpu_ll_dispatch_receive,
+    .ll_combine_send = epf_cpu_ll_combine_send,
+    .ll_combine_receive = epf_cpu_ll_combine_receive,
     .measure = epf_cpu_measure,
-    .bulk_prepare = epf_cpu_bulk_prepare,
-    .bulk_dispatch = epf_cpu_bulk_dispatch,
-    .bulk_combine = epf_cpu_bulk_combine,
+    .ht_prepare = epf_cpu_ht_prepare,
+    .ht_dispatch = epf_cpu_ht_dispatch,
+    .ht_combine = epf_cpu_ht_combine,
     .describe_sends = epf_cpu_describe_sends,
     .collect_row_weights = epf_cpu_collect_row_weights,
     .row_gradients = epf_cpu_row_gradients,

@@ -2,7 +2,7 @@
 #include "exchange/cpu/rows.h"
 #include "exchange/cpu/steps.h"
 
-static int32_t arrival_count(const epf_step *step) {
+static int32_t recv_token_count(const epf_step *step) {
     return epf_has_routing(step) ? step->route.header->received : 0;
 }
 
@@ -11,9 +11,9 @@ epf_status epf_cpu_collect_row_weights(const epf_step *step, const float *row_we
     (void)stream;
     const epf_route *route = &step->route;
     bool by_token = route->layout == EPF_LAYOUT_BY_TOKEN;
-    int64_t terms = (int64_t)arrival_count(step) * route->topk;
-    for (int64_t at = 0; at < terms; at++) {
-        int32_t row = route->terms[at].row;
+    int64_t recv_choices = (int64_t)recv_token_count(step) * route->topk;
+    for (int64_t at = 0; at < recv_choices; at++) {
+        int32_t row = route->recv_choices[at].row;
         route->values[at] = row_weights && row >= 0 ? row_weights[by_token ? at : row] : 0.0f;
     }
     return EPF_OK;
@@ -24,8 +24,8 @@ static float weigh_row(const epf_gradients *gradients, int32_t row, float weight
     const epf_sum *sum = &gradients->sum;
     char *gradient = epf_row(gradients->grad_input, row);
     float product = epf_dot_rows(sum->dtype, gradient, epf_row(sum->input, row), sum->hidden);
-    epf_weighted_row term = {gradient, weight};
-    epf_cpu_row_kernels()->sum(sum->dtype, &term, 1, gradient, 0, sum->hidden);
+    epf_weighted_row scaled = {gradient, weight};
+    epf_cpu_row_kernels()->sum(sum->dtype, &scaled, 1, gradient, 0, sum->hidden);
     return product;
 }
 
@@ -34,20 +34,22 @@ epf_status epf_cpu_row_gradients(const epf_step *step, const epf_gradients *grad
     (void)stream;
     const epf_route *route = &step->route;
     bool by_token = route->layout == EPF_LAYOUT_BY_TOKEN;
-    int32_t arrivals = arrival_count(step);
-    for (int32_t arrival = 0; arrival < arrivals; arrival++) {
-        const epf_term *terms = epf_terms_of(route, arrival);
-        float *values = route->values + (int64_t)arrival * route->topk;
+    int32_t recv_tokens = recv_token_count(step);
+    for (int32_t recv_token = 0; recv_token < recv_tokens; recv_token++) {
+        const epf_recv_choice *recv_choices = epf_recv_choices_of(route, recv_token);
+        float *values = route->values + (int64_t)recv_token * route->topk;
         float shared =
-            by_token ? weigh_row(gradients, arrival, epf_arrival_weight(route, arrival)) : 0.0f;
+            by_token ? weigh_row(gradients, recv_token, epf_recv_token_weight(route, recv_token))
+                     : 0.0f;
         for (int k = 0; k < route->topk; k++) {
-            if (terms[k].row < 0)
+            if (recv_choices[k].row < 0)
                 values[k] = 0.0f;
             else if (by_token)
                 values[k] = shared;
             else
-                values[k] = weigh_row(gradients, terms[k].row,
-                                      gradients->weights_in_values ? values[k] : terms[k].weight);
+                values[k] =
+                    weigh_row(gradients, recv_choices[k].row,
+                              gradients->weights_in_values ? values[k] : recv_choices[k].weight);
         }
     }
     return EPF_OK;
@@ -59,22 +61,23 @@ static void identity_gradients_of(const epf_step *step, const epf_gradients *gra
     const epf_sum *sum = &gradients->sum;
     const char *gradient = epf_row(gradients->grad_output, token);
     float *grad_weights = gradients->grad_weights + token * route->topk;
-    epf_weighted_row terms[EPF_MAX_TOPK];
+    epf_weighted_row addends[EPF_MAX_TOPK];
     int count = 0;
     float product = 0.0f;
     for (int k = 0; k < route->topk; k++) {
-        if (routed && epf_is_identity(&step->world, &epf_choices_of(route, token)[k])) {
+        if (routed && epf_is_identity(&step->comm, &epf_choices_of(route, token)[k])) {
             if (count == 0 && sum->identity.data)
                 product =
                     epf_dot_rows(sum->dtype, gradient, epf_row(sum->identity, token), sum->hidden);
             grad_weights[k] = product;
-            terms[count++] = (epf_weighted_row){gradient, epf_choice_weight(route, sum, token, k)};
+            addends[count++] =
+                (epf_weighted_row){gradient, epf_choice_weight(route, sum, token, k)};
         } else if (!sum->weighted) {
             grad_weights[k] = 0.0f;
         }
     }
     if (gradients->grad_identity.data)
-        epf_cpu_row_kernels()->sum(sum->dtype, terms, count,
+        epf_cpu_row_kernels()->sum(sum->dtype, addends, count,
                                    epf_row(gradients->grad_identity, token), 0, sum->hidden);
 }
 

@@ -8,21 +8,21 @@
 #include <unistd.h>
 
 void epf_link_count(const epf_step *step, int peer, epf_traffic traffic) {
-    if (!step->counts_traffic || peer == step->world.rank)
+    if (!step->counts_traffic || peer == step->comm.rank)
         return;
-    epf_traffic *total = &epf_state_of(step->world.segment)->traffic;
+    epf_traffic *total = &epf_state_of(step->comm.segment)->traffic;
     total->dispatch_rows += traffic.dispatch_rows;
     total->bytes += traffic.bytes;
     total->remote_read_bytes += traffic.remote_read_bytes;
 }
 
 char *epf_link_in_place(const epf_step *step, int peer) {
-    return epf_peer(&step->world, peer);
+    return epf_peer(&step->comm, peer);
 }
 
 void *epf_link_outgoing(const epf_step *step, int peer, void *place, int64_t bytes) {
     epf_link_count(step, peer, (epf_traffic){.bytes = (uint64_t)bytes});
-    return epf_peer(&step->world, peer) + ((char *)place - step->world.segment);
+    return epf_peer(&step->comm, peer) + ((char *)place - step->comm.segment);
 }
 
 void epf_link_put(const epf_step *step, int peer, void *place, const void *data, int64_t bytes) {
@@ -36,8 +36,8 @@ void epf_link_signal(const epf_step *step, int peer, uint64_t *flag, uint64_t wo
     uint64_t *theirs = epf_link_outgoing(step, peer, flag, sizeof *flag);
     __atomic_store_n(theirs, word, __ATOMIC_SEQ_CST);
 
-    epf_state *state = epf_state_of(epf_peer(&step->world, peer));
-    uint32_t for_us = (uint32_t)step->world.rank + 1;
+    epf_state *state = epf_state_of(epf_peer(&step->comm, peer));
+    uint32_t for_us = (uint32_t)step->comm.rank + 1;
     if (__atomic_load_n(&state->sleeping, __ATOMIC_SEQ_CST) != for_us ||
         !__atomic_compare_exchange_n(&state->sleeping, &for_us, 0, false, __ATOMIC_SEQ_CST,
                                      __ATOMIC_SEQ_CST))
@@ -49,7 +49,7 @@ void epf_link_signal(const epf_step *step, int peer, uint64_t *flag, uint64_t wo
 void epf_link_sleep(const epf_step *step, int peer, int64_t nanoseconds,
                     bool (*ready)(const void *context, int peer), const void *context) {
     const int64_t second = 1000000000;
-    epf_state *state = epf_state_of(step->world.segment);
+    epf_state *state = epf_state_of(step->comm.segment);
     uint32_t rings = __atomic_load_n(&state->doorbell, __ATOMIC_SEQ_CST);
     __atomic_store_n(&state->sleeping, (uint32_t)peer + 1, __ATOMIC_SEQ_CST);
     if (!ready(context, peer)) {

@@ -6,9 +6,9 @@
 #include "exchange/step.h"
 
 // What is sent to a rank on another node is lost: the network packs that rank's share itself.
-static inline bool epf_link_is_far(const epf_step *step, int peer) {
-    const int32_t *nodes = (const int32_t *)(step->world.segment + step->world.at.nodes);
-    return step->network && nodes[peer] != nodes[step->world.rank];
+static inline bool epf_link_is_internode(const epf_step *step, int peer) {
+    const int32_t *nodes = (const int32_t *)(step->comm.segment + step->comm.offsets.nodes);
+    return step->network && nodes[peer] != nodes[step->comm.rank];
 }
 
 // Gives memory to fill, and never to read, whose `bytes` stand at the peer's `place` by the time

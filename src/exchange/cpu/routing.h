@@ -2,48 +2,49 @@
 #ifndef EPF_EXCHANGE_CPU_ROUTING_H
 #define EPF_EXCHANGE_CPU_ROUTING_H
 
-#include "exchange/cpu/turn.h"
+#include "exchange/cpu/step_ctx.h"
 
 static inline const epf_choice *epf_choices_of(const epf_route *route, int64_t token) {
     return route->choices + token * route->topk;
 }
 
-static inline const epf_term *epf_terms_of(const epf_route *route, int64_t arrival) {
-    return route->terms + arrival * route->topk;
+static inline const epf_recv_choice *epf_recv_choices_of(const epf_route *route,
+                                                         int64_t recv_token) {
+    return route->recv_choices + recv_token * route->topk;
 }
 
-static inline bool epf_is_sent(const epf_world *world, const epf_choice *choice) {
-    return choice->expert >= 0 && choice->expert < world->experts;
+static inline bool epf_is_sent(const epf_comm *comm, const epf_choice *choice) {
+    return choice->expert >= 0 && choice->expert < comm->experts;
 }
 
-static inline bool epf_is_identity(const epf_world *world, const epf_choice *choice) {
-    return choice->expert >= world->experts;
+static inline bool epf_is_identity(const epf_comm *comm, const epf_choice *choice) {
+    return choice->expert >= comm->experts;
 }
 
 // ---- choices.c: the sender's side ----
 
 // Tallies own choices, and stores them in the route if that has memory.
-void epf_choose(const epf_turn *turn, const epf_routing *routing);
+void epf_number_choices(const epf_step_ctx *ctx, const epf_routing *routing);
 // Sends `peer` its counts and our statistics, and then the summary.
-void epf_post_counts(const epf_turn *turn, int peer, const epf_routing *routing);
+void epf_post_counts(const epf_step_ctx *ctx, int peer, const epf_routing *routing);
 // Writes the labels of the round's tokens into our part of each destination's buffer, and their
 // numbers into `sent` [R].
-void epf_send_labels(const epf_turn *turn, const epf_round *round, int32_t *sent);
+void epf_send_metadata(const epf_step_ctx *ctx, const epf_round *round, int32_t *sent);
 
 // ---- placement.c: the receiver's side, once the summaries have agreed ----
 
 // Adds up the sources' counts into `expert_counts` [L], and gives the tokens that come.
-int64_t epf_total_counts(const epf_turn *turn, int32_t *expert_counts);
+int64_t epf_total_counts(const epf_step_ctx *ctx, int32_t *expert_counts);
 // Fills the route's counts and starts, and turns each source's counts into the rows at which its
 // choices begin. False, with a fault, if they do not fit.
-bool epf_place(const epf_turn *turn);
+bool epf_place_rows(const epf_step_ctx *ctx);
 // Stores `count` of a source's labels as arrivals and terms, and describes their rows.
-void epf_take_labels(const epf_turn *turn, int source, const char *labels, int32_t count,
-                     const epf_receipt *receipt);
+void epf_receive_metadata(const epf_step_ctx *ctx, int source, const char *metadata, int32_t count,
+                          const epf_receipt *receipt);
 // The largest T of any rank.
-int32_t epf_most_tokens(const epf_turn *turn);
+int32_t epf_most_tokens(const epf_step_ctx *ctx);
 // Marks the route as filled or as empty, and writes the rest of the receipt's receiving side.
-void epf_end_routing(const epf_turn *turn, bool filled, const epf_receipt *receipt,
+void epf_end_routing(const epf_step_ctx *ctx, bool filled, const epf_receipt *receipt,
                      int32_t statistics_count);
 
 typedef struct epf_span {
@@ -51,6 +52,6 @@ typedef struct epf_span {
 } epf_span;
 
 // The arrivals from `source` whose tokens lie in the round.
-epf_span epf_arrivals_in(const epf_route *route, int source, const epf_round *round);
+epf_span epf_recv_tokens_in(const epf_route *route, int source, const epf_round *round);
 
 #endif

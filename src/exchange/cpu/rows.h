@@ -6,30 +6,30 @@
 #include "exchange/cpu/routing.h"
 
 // Whether the step's received array has a row for each arrival, and not for each choice.
-static inline bool epf_rows_are_arrivals(const epf_step *step) {
-    return step->by_arrival || step->route.layout == EPF_LAYOUT_BY_TOKEN;
+static inline bool epf_rows_are_recv_tokens(const epf_step *step) {
+    return step->by_recv_token || step->route.layout == EPF_LAYOUT_BY_TOKEN;
 }
 
-static inline bool epf_is_bulk(const epf_turn *turn) {
-    return turn->step->kind >= EPF_STEP_BULK_PREPARE;
+static inline bool epf_is_ht(const epf_step_ctx *ctx) {
+    return ctx->step->kind >= EPF_STEP_HT_PREPARE;
 }
 
 // The offer that `rank` made in this step, or NULL.
-static inline const epf_offer *epf_offer_of(const epf_turn *turn, int rank) {
-    const epf_offer *offer = &epf_summary_from(turn, rank)->offer;
-    return epf_is_bulk(turn) && offer->rows ? offer : NULL;
+static inline const epf_zero_copy *epf_zero_copy_of(const epf_step_ctx *ctx, int rank) {
+    const epf_zero_copy *zero_copy = &epf_summary_from(ctx, rank)->zero_copy;
+    return epf_is_ht(ctx) && zero_copy->rows ? zero_copy : NULL;
 }
 
 // In a bulk step: the row of a choice that was sent to `rank`, in that rank's received array.
 static inline int32_t epf_remote_row(const epf_step *step, int rank, const epf_choice *choice) {
-    return epf_rows_are_arrivals(step) ? step->route.remote_arrivals[rank] + choice->position
-                                       : step->route.remote_rows[choice->expert] + choice->index;
+    return epf_rows_are_recv_tokens(step) ? step->route.remote_recv_tokens[rank] + choice->position
+                                          : step->route.remote_rows[choice->expert] + choice->index;
 }
 
 // NULL unless the network has left the rank's rows where they came.
-static inline char *epf_far_row(const epf_step *step, int rank, int64_t position) {
-    const epf_far_rows *rows = step->far_rows;
-    return rows && epf_link_is_far(step, rank)
+static inline char *epf_internode_row(const epf_step *step, int rank, int64_t position) {
+    const epf_internode_rows *rows = step->internode_rows;
+    return rows && epf_link_is_internode(step, rank)
                ? rows->first + rank * rows->source_bytes + position * rows->row_bytes
                : NULL;
 }
@@ -44,36 +44,37 @@ static inline bool epf_outgrows_caches(int64_t rows, int32_t row_bytes) {
 // ---- scatter.c: dispatch. A source's part of the buffer holds its rows, densely, in order. ----
 
 // A row and its scales, wherever they lie.
-typedef struct epf_parcel {
+typedef struct epf_row_ref {
     char *data;
     char *scales;
     int64_t scale_stride;
     bool streamed; // whether to write the row past the caches
-} epf_parcel;
+} epf_row_ref;
 
-bool epf_streams_output(const epf_turn *turn, const epf_payload *payload);
-void epf_copy_parcel(const epf_payload *payload, epf_parcel to, epf_parcel from);
+bool epf_streams_output(const epf_step_ctx *ctx, const epf_payload *payload);
+void epf_copy_row_and_scales(const epf_payload *payload, epf_row_ref to, epf_row_ref from);
 // Gives the codes and scales, which it leaves at `place` as they stand in a window.
-epf_parcel epf_quantize_token(const epf_payload *payload, int32_t token, char *place);
+epf_row_ref epf_quantize_token(const epf_payload *payload, int32_t token, char *place);
 
-void epf_scatter_send(const epf_turn *turn, const epf_payload *payload, const epf_round *round);
-void epf_scatter_take(const epf_turn *turn, const epf_payload *payload, const epf_round *round);
-void epf_zero_gaps(const epf_turn *turn, const epf_payload *payload);
+void epf_scatter_send(const epf_step_ctx *ctx, const epf_payload *payload, const epf_round *round);
+void epf_scatter_receive(const epf_step_ctx *ctx, const epf_payload *payload,
+                         const epf_round *round);
+void epf_zero_gaps(const epf_step_ctx *ctx, const epf_payload *payload);
 
-// ---- gather.c: combine. The buffer holds the sum's `places` for each of the round's tokens. ----
+// ---- gather.c: combine. The buffer holds the sum's `slots` for each of the round's tokens. ----
 
 // Sends `home` what it needs of our rows.
-void epf_gather_send(const epf_turn *turn, const epf_sum *sum, const epf_round *round, int home);
-void epf_gather_take(const epf_turn *turn, const epf_sum *sum, const epf_round *round);
-void epf_zero_sums(const epf_turn *turn, const epf_sum *sum);
+void epf_gather_send(const epf_step_ctx *ctx, const epf_sum *sum, const epf_round *round, int home);
+void epf_gather_receive(const epf_step_ctx *ctx, const epf_sum *sum, const epf_round *round);
+void epf_zero_sums(const epf_step_ctx *ctx, const epf_sum *sum);
 
 // The weight of an arrival's one row, by token.
-static inline float epf_arrival_weight(const epf_route *route, int32_t arrival) {
-    const epf_term *terms = epf_terms_of(route, arrival);
+static inline float epf_recv_token_weight(const epf_route *route, int32_t recv_token) {
+    const epf_recv_choice *recv_choices = epf_recv_choices_of(route, recv_token);
     float weight = 0.0f;
     for (int k = 0; k < route->topk; k++)
-        if (terms[k].row >= 0)
-            weight += terms[k].weight;
+        if (recv_choices[k].row >= 0)
+            weight += recv_choices[k].weight;
     return weight;
 }
 

@@ -6,19 +6,19 @@
 #include <string.h>
 
 static void describe_nothing(const epf_step *step, const epf_receipt *receipt) {
-    const epf_world *world = &step->world;
+    const epf_comm *comm = &step->comm;
     int64_t tokens = step->route.tokens;
-    int64_t most_sends = tokens * epf_min(world->ranks, step->route.topk);
-    epf_note_run(receipt->send_counts, 0, world->ranks, 0);
-    epf_note_run(receipt->send_offsets, 0, world->ranks + 1, 0);
-    epf_note_run(receipt->send_tokens, 0, most_sends, -1);
-    epf_note_run(receipt->send_choices, 0, most_sends, -1);
-    epf_note_run(receipt->token_rows, 0, tokens * world->ranks, -1);
-    epf_note_run(receipt->node_counts, 0, world->nodes, 0);
+    int64_t most_sends = tokens * epf_min(comm->ranks, step->route.topk);
+    epf_fill_if_given(receipt->send_counts, 0, comm->ranks, 0);
+    epf_fill_if_given(receipt->send_offsets, 0, comm->ranks + 1, 0);
+    epf_fill_if_given(receipt->send_tokens, 0, most_sends, -1);
+    epf_fill_if_given(receipt->send_choices, 0, most_sends, -1);
+    epf_fill_if_given(receipt->token_rows, 0, tokens * comm->ranks, -1);
+    epf_fill_if_given(receipt->node_counts, 0, comm->nodes, 0);
     if (receipt->token_ranks)
-        memset(receipt->token_ranks, 0, (size_t)(tokens * world->ranks));
+        memset(receipt->token_ranks, 0, (size_t)(tokens * comm->ranks));
     if (receipt->token_nodes)
-        memset(receipt->token_nodes, 0, (size_t)(tokens * world->nodes));
+        memset(receipt->token_nodes, 0, (size_t)(tokens * comm->nodes));
     if (receipt->lost_choices)
         memset(receipt->lost_choices, 0, (size_t)(tokens * step->route.topk));
 }
@@ -26,27 +26,28 @@ static void describe_nothing(const epf_step *step, const epf_receipt *receipt) {
 // `offsets` [R] are where each rank's tokens begin among the sends.
 static void describe_token(const epf_step *step, const epf_receipt *receipt, const int32_t *offsets,
                            int64_t token) {
-    const epf_world *world = &step->world;
+    const epf_comm *comm = &step->comm;
     const epf_route *route = &step->route;
     const epf_choice *choices = epf_choices_of(route, token);
-    const int32_t *node_of = (const int32_t *)(world->segment + world->at.nodes);
+    const int32_t *node_of = (const int32_t *)(comm->segment + comm->offsets.nodes);
     int32_t nodes[EPF_MAX_TOPK];
     int sends = 0;
     for (int k = 0; k < route->topk; k++) {
-        if (receipt->lost_choices && epf_is_sent(world, &choices[k]))
+        if (receipt->lost_choices && epf_is_sent(comm, &choices[k]))
             receipt->lost_choices[token * route->topk + k] =
-                epf_is_masked(world, epf_rank_of(world, choices[k].expert));
-        if (!choices[k].leads)
+                epf_is_masked(comm, epf_rank_of(comm, choices[k].expert));
+        if (!choices[k].first_on_rank)
             continue;
-        int peer = epf_rank_of(world, choices[k].expert);
+        int peer = epf_rank_of(comm, choices[k].expert);
         int32_t position = choices[k].position;
-        epf_note(receipt->send_tokens, offsets[peer] + position, (int32_t)token);
-        epf_note(receipt->send_choices, offsets[peer] + position, (int32_t)token * route->topk + k);
+        epf_store_if_given(receipt->send_tokens, offsets[peer] + position, (int32_t)token);
+        epf_store_if_given(receipt->send_choices, offsets[peer] + position,
+                           (int32_t)token * route->topk + k);
         if (receipt->token_ranks)
-            receipt->token_ranks[token * world->ranks + peer] = 1;
+            receipt->token_ranks[token * comm->ranks + peer] = 1;
         if (receipt->token_rows)
-            receipt->token_rows[token * world->ranks + peer] =
-                route->remote_arrivals[peer] + position;
+            receipt->token_rows[token * comm->ranks + peer] =
+                route->remote_recv_tokens[peer] + position;
 
         int32_t node = node_of[peer];
         bool counted = false;
@@ -56,7 +57,7 @@ static void describe_token(const epf_step *step, const epf_receipt *receipt, con
         if (receipt->node_counts)
             receipt->node_counts[node] += !counted;
         if (receipt->token_nodes)
-            receipt->token_nodes[token * world->nodes + node] = 1;
+            receipt->token_nodes[token * comm->nodes + node] = 1;
     }
 }
 
@@ -68,10 +69,10 @@ epf_status epf_cpu_describe_sends(const epf_step *step, const epf_receipt *recei
         return EPF_OK;
 
     int32_t offsets[EPF_MAX_RANKS + 1] = {0};
-    for (int peer = 0; peer < step->world.ranks; peer++) {
+    for (int peer = 0; peer < step->comm.ranks; peer++) {
         offsets[peer + 1] = offsets[peer] + step->route.send_counts[peer];
-        epf_note(receipt->send_counts, peer, step->route.send_counts[peer]);
-        epf_note(receipt->send_offsets, peer + 1, offsets[peer + 1]);
+        epf_store_if_given(receipt->send_counts, peer, step->route.send_counts[peer]);
+        epf_store_if_given(receipt->send_offsets, peer + 1, offsets[peer + 1]);
     }
     for (int64_t token = 0; token < step->route.tokens; token++)
         describe_token(step, receipt, offsets, token);

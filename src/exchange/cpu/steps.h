@@ -6,23 +6,21 @@
 
 // ---- fast.c ----
 
-epf_status epf_cpu_fast_dispatch_send(const epf_step *step, const epf_routing *routing,
-                                      const epf_payload *payload, epf_stream stream);
-epf_status epf_cpu_fast_dispatch_receive(const epf_step *step, const epf_receipt *receipt,
-                                         int32_t statistics_count, const epf_payload *payload,
-                                         epf_stream stream);
-epf_status epf_cpu_fast_combine_send(const epf_step *step, const epf_sum *sum, epf_stream stream);
-epf_status epf_cpu_fast_combine_receive(const epf_step *step, const epf_sum *sum,
-                                        epf_stream stream);
+epf_status epf_cpu_ll_dispatch_send(const epf_step *step, const epf_routing *routing,
+                                    const epf_payload *payload, epf_stream stream);
+epf_status epf_cpu_ll_dispatch_receive(const epf_step *step, const epf_receipt *receipt,
+                                       int32_t statistics_count, const epf_payload *payload,
+                                       epf_stream stream);
+epf_status epf_cpu_ll_combine_send(const epf_step *step, const epf_sum *sum, epf_stream stream);
+epf_status epf_cpu_ll_combine_receive(const epf_step *step, const epf_sum *sum, epf_stream stream);
 
 // ---- bulk.c ----
 
 epf_status epf_cpu_measure(const epf_step *step, const epf_routing *routing, epf_stream stream);
-epf_status epf_cpu_bulk_prepare(const epf_step *step, const epf_routing *routing,
-                                const epf_receipt *receipt, epf_stream stream);
-epf_status epf_cpu_bulk_dispatch(const epf_step *step, const epf_payload *payload,
-                                 epf_stream stream);
-epf_status epf_cpu_bulk_combine(const epf_step *step, const epf_sum *sum, epf_stream stream);
+epf_status epf_cpu_ht_prepare(const epf_step *step, const epf_routing *routing,
+                              const epf_receipt *receipt, epf_stream stream);
+epf_status epf_cpu_ht_dispatch(const epf_step *step, const epf_payload *payload, epf_stream stream);
+epf_status epf_cpu_ht_combine(const epf_step *step, const epf_sum *sum, epf_stream stream);
 
 // ---- sends.c ----
 

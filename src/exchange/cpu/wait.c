@@ -1,5 +1,5 @@
 // The one way to wait: a short spin, then sleep, under the watch's deadline.
-#include "exchange/cpu/turn.h"
+#include "exchange/cpu/step_ctx.h"
 
 #include <sched.h>
 #include <time.h>
@@ -12,7 +12,7 @@
 #define INTERRUPTION_NS 50000000
 
 typedef struct waiter {
-    const epf_turn *turn;
+    const epf_step_ctx *ctx;
     epf_condition condition;
     int64_t argument;
     int64_t began;
@@ -54,13 +54,13 @@ static void relax(bool may_share_core) {
 
 static bool is_ready(const void *context, int source) {
     const waiter *wait = context;
-    return wait->condition(wait->turn, source, wait->argument) ||
-           epf_is_masked(wait->turn->world, source);
+    return wait->condition(wait->ctx, source, wait->argument) ||
+           epf_is_masked(wait->ctx->comm, source);
 }
 
 static bool is_aborted(waiter *wait, int64_t now) {
-    const epf_group_config *config = wait->turn->step->config;
-    uint64_t *aborted = &wait->turn->world->watch->aborted;
+    const epf_group_config *config = wait->ctx->step->config;
+    uint64_t *aborted = &wait->ctx->comm->monitor->aborted;
     if (config->interrupted && now - wait->asked >= INTERRUPTION_NS) {
         wait->asked = now;
         if (config->interrupted(config->interrupted_context))
@@ -71,21 +71,21 @@ static bool is_aborted(waiter *wait, int64_t now) {
 
 // `awaited` counts as silent without another look, so that a time-out always names a rank.
 static void report_timeout(const waiter *wait, int awaited) {
-    const epf_world *world = wait->turn->world;
-    for (int source = 0; source < world->ranks; source++) {
+    const epf_comm *comm = wait->ctx->comm;
+    for (int source = 0; source < comm->ranks; source++) {
         bool silent = source == awaited || !is_ready(wait, source);
-        world->watch->silent[source] = silent;
-        __atomic_store_n(&epf_vigil_of(world, source)->silent, silent, __ATOMIC_RELAXED);
+        comm->monitor->silent[source] = silent;
+        __atomic_store_n(&epf_peer_health_of(comm, source)->silent, silent, __ATOMIC_RELAXED);
     }
-    epf_report(wait->turn, EPF_FAULT_TIMEOUT, awaited, 0, 0);
+    epf_report(wait->ctx, EPF_FAULT_TIMEOUT, awaited, 0, 0);
 }
 
 static bool await_source(waiter *wait, int source) {
-    const epf_turn *turn = wait->turn;
+    const epf_step_ctx *ctx = wait->ctx;
     core_counts cores = count_cores();
     // With more ranks than cores, a spinning rank holds the core that the awaited one needs.
-    int64_t spin = turn->world->ranks <= cores.online ? SPIN_NS : 0;
-    uint64_t *total = &epf_vigil_of(turn->world, source)->waited_ns;
+    int64_t spin = ctx->comm->ranks <= cores.online ? SPIN_NS : 0;
+    uint64_t *total = &epf_peer_health_of(ctx->comm, source)->waited_ns;
     uint64_t earlier = __atomic_load_n(total, __ATOMIC_RELAXED);
     for (;;) {
         // The time is read before the look, so that being descheduled between them is no time-out.
@@ -95,30 +95,30 @@ static bool await_source(waiter *wait, int source) {
         if (is_ready(wait, source))
             return true;
         if (now - wait->began < spin) {
-            relax(turn->world->ranks > cores.allowed);
+            relax(ctx->comm->ranks > cores.allowed);
             continue;
         }
         // Only the ranks that mask this one break it in the middle of a wait.
-        if (is_aborted(wait, now) || epf_is_broken(turn->world)) {
-            epf_report(turn, EPF_FAULT_ABORTED, turn->world->rank, 0, 0);
+        if (is_aborted(wait, now) || epf_is_broken(ctx->comm)) {
+            epf_report(ctx, EPF_FAULT_ABORTED, ctx->comm->rank, 0, 0);
             return false;
         }
-        uint64_t allowed = __atomic_load_n(&turn->world->watch->timeout_ns, __ATOMIC_RELAXED);
+        uint64_t allowed = __atomic_load_n(&ctx->comm->monitor->timeout_ns, __ATOMIC_RELAXED);
         if (waited >= allowed) {
             report_timeout(wait, source);
             return false;
         }
         int64_t nap = allowed - waited < NAP_NS ? (int64_t)(allowed - waited) : NAP_NS;
-        epf_link_sleep(turn->step, source, nap, is_ready, wait);
+        epf_link_sleep(ctx->step, source, nap, is_ready, wait);
     }
 }
 
-bool epf_await(const epf_turn *turn, epf_condition condition, int64_t argument) {
-    if (epf_is_broken(turn->world))
+bool epf_await(const epf_step_ctx *ctx, epf_condition condition, int64_t argument) {
+    if (epf_is_broken(ctx->comm))
         return false;
-    waiter wait = {.turn = turn, .condition = condition, .argument = argument};
-    for (int nth = 0; nth < turn->world->ranks; nth++) {
-        int source = epf_nth_peer(turn->world, nth);
+    waiter wait = {.ctx = ctx, .condition = condition, .argument = argument};
+    for (int nth = 0; nth < ctx->comm->ranks; nth++) {
+        int source = epf_nth_peer(ctx->comm, nth);
         if (is_ready(&wait, source))
             continue;
         if (!wait.began)

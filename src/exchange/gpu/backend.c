@@ -2,7 +2,7 @@
 #include "exchange/gpu/launch.h"
 
 // Graphs hold a dependent launch from this version of CUDA on.
-#define EARLY_LAUNCH_VERSION 12030
+#define PDL_VERSION 12030
 
 static epf_status launch(const void *kernel, const epf_step *step, int64_t blocks,
                          size_t shared_bytes, const void *const *arguments, epf_stream stream,
@@ -26,18 +26,18 @@ epf_status epf_launch(const void *kernel, const epf_step *step, int64_t blocks, 
     return launch(kernel, step, blocks, shared_bytes, arguments, stream, false);
 }
 
-epf_status epf_launch_early(const void *kernel, const epf_step *step, int64_t blocks,
-                            size_t shared_bytes, const void *const *arguments, epf_stream stream) {
-    return launch(kernel, step, blocks, shared_bytes, arguments, stream, step->launches_early);
+epf_status epf_launch_pdl(const void *kernel, const epf_step *step, int64_t blocks,
+                          size_t shared_bytes, const void *const *arguments, epf_stream stream) {
+    return launch(kernel, step, blocks, shared_bytes, arguments, stream, step->uses_pdl);
 }
 
 // Code that was compiled for an earlier GPU than Hopper does not wait, whatever it now runs on.
-epf_status epf_cuda_can_launch_early(bool *can) {
+epf_status epf_cuda_supports_pdl(bool *can) {
     struct cudaFuncAttributes compiled;
     int driver = 0;
-    EPF_CUDA_TRY(cudaFuncGetAttributes(&compiled, epf_bulk_open_kernels.kernels[0]));
+    EPF_CUDA_TRY(cudaFuncGetAttributes(&compiled, epf_ht_open_kernels.kernels[0]));
     EPF_CUDA_TRY(cudaDriverGetVersion(&driver));
-    *can = compiled.ptxVersion >= 90 && epf_min(driver, CUDART_VERSION) >= EARLY_LAUNCH_VERSION;
+    *can = compiled.ptxVersion >= 90 && epf_min(driver, CUDART_VERSION) >= PDL_VERSION;
     return EPF_OK;
 }
 
@@ -50,16 +50,16 @@ epf_status epf_device_attribute(enum cudaDeviceAttr attribute, int *value) {
 
 epf_status epf_cuda_exchange_preload(void) {
     const epf_kernel_list lists[] = {
-        epf_fast_dispatch_send_kernels,
-        epf_fast_dispatch_receive_kernels,
-        epf_fast_combine_send_kernels,
-        epf_fast_combine_receive_kernels,
+        epf_ll_dispatch_send_kernels,
+        epf_ll_dispatch_receive_kernels,
+        epf_ll_combine_send_kernels,
+        epf_ll_combine_receive_kernels,
         epf_map_kernels,
-        epf_bulk_number_kernels,
-        epf_bulk_open_kernels,
-        epf_bulk_prepare_kernels,
-        epf_bulk_dispatch_kernels,
-        epf_bulk_combine_kernels,
+        epf_ht_number_kernels,
+        epf_ht_open_kernels,
+        epf_ht_prepare_kernels,
+        epf_ht_dispatch_kernels,
+        epf_ht_combine_kernels,
         epf_sends_kernels,
         epf_gradient_kernels,
         epf_network_kernels,
@@ -81,14 +81,14 @@ epf_status epf_cuda_exchange_preload(void) {
 
 const epf_exchange_backend epf_cuda_exchange = {
     .refuse = epf_cuda_refuse,
-    .fast_dispatch_send = epf_cuda_fast_dispatch_send,
-    .fast_dispatch_receive = epf_cuda_fast_dispatch_receive,
-    .fast_combine_send = epf_cuda_fast_combine_send,
-    .fast_combine_receive = epf_cuda_fast_combine_receive,
+    .ll_dispatch_send = epf_cuda_ll_dispatch_send,
+    .ll_dispatch_receive = epf_cuda_ll_dispatch_receive,
+    .ll_combine_send = epf_cuda_ll_combine_send,
+    .ll_combine_receive = epf_cuda_ll_combine_receive,
     .measure = epf_cuda_measure,
-    .bulk_prepare = epf_cuda_bulk_prepare,
-    .bulk_dispatch = epf_cuda_bulk_dispatch,
-    .bulk_combine = epf_cuda_bulk_combine,
+    .ht_prepare = epf_cuda_ht_prepare,
+    .ht_dispatch = epf_cuda_ht_dispatch,
+    .ht_combine = epf_cuda_ht_combine,
     .describe_sends = epf_cuda_describe_sends,
     .collect_row_weights = epf_cuda_collect_row_weights,
     .row_gradients = epf_cuda_row_gradients,

@@ -52,8 +52,8 @@ EPF_DEVICE int lowest_lane(unsigned lanes) {
 }
 
 template <typename T>
-EPF_DEVICE T *warp_read_pointer(T *pointer, int lane) {
-    return (T *)warp_read((uintptr_t)pointer, lane);
+EPF_DEVICE T *warp_shuffle_pointer(T *pointer, int lane) {
+    return (T *)warp_shuffle((uintptr_t)pointer, lane);
 }
 
 EPF_DEVICE char *dynamic_shared() {
@@ -62,34 +62,34 @@ EPF_DEVICE char *dynamic_shared() {
 }
 
 // Walks over the parts of rows, `stride` parts at a time, with no division after its planning.
-struct part_walk {
+struct part_iter {
     int row, part;
     int row_step, part_step, parts;
     uint32_t reciprocal; // 2^31 / parts, rounded up
 };
 
-EPF_INLINE part_walk plan_walk(unsigned stride, unsigned parts) {
+EPF_INLINE part_iter plan_iter(unsigned stride, unsigned parts) {
     return {0, 0, (int)(stride / parts), (int)(stride % parts), (int)parts, INT32_MAX / parts + 1};
 }
 
 // `first` is below 2^15.
-EPF_DEVICE part_walk start_walk(part_walk walk, unsigned first) {
-    walk.row = (int)__umulhi(2 * first, walk.reciprocal);
-    walk.part = (int)first - walk.row * walk.parts;
-    return walk;
+EPF_DEVICE part_iter start_iter(part_iter iter, unsigned first) {
+    iter.row = (int)__umulhi(2 * first, iter.reciprocal);
+    iter.part = (int)first - iter.row * iter.parts;
+    return iter;
 }
 
 // The calling warp's share, when all of the block's take part.
-EPF_DEVICE part_walk walk_with_block(int parts) {
-    return start_walk(plan_walk(WARPS, parts), uniform_warp_id());
+EPF_DEVICE part_iter iter_over_block(int parts) {
+    return start_iter(plan_iter(WARPS, parts), uniform_warp_id());
 }
 
-EPF_DEVICE void advance(part_walk *walk) {
-    walk->row += walk->row_step;
-    walk->part += walk->part_step;
-    if (walk->part >= walk->parts) {
-        walk->part -= walk->parts;
-        walk->row++;
+EPF_DEVICE void advance(part_iter *iter) {
+    iter->row += iter->row_step;
+    iter->part += iter->part_step;
+    if (iter->part >= iter->parts) {
+        iter->part -= iter->parts;
+        iter->row++;
     }
 }
 
@@ -107,13 +107,13 @@ EPF_DEVICE int32_t lengths_to_starts(int32_t *values, int count) {
         int32_t length = at < count ? values[at] : 0, end = length;
 #pragma unroll
         for (int distance = 1; distance < WARP; distance *= 2) {
-            int32_t below = warp_read_below(end, distance);
+            int32_t below = warp_shuffle_up(end, distance);
             end = lane_id() >= distance ? add_counts(end, below) : end;
         }
         end = add_counts(end, total);
         if (at <= count)
             values[at] = end - length;
-        total = warp_read(end, WARP - 1);
+        total = warp_shuffle(end, WARP - 1);
     }
     warp_sync();
     return total;

@@ -1,20 +1,20 @@
 // Numbering a rank's own choices. A warp holds as many whole tokens as fit, a choice to a lane.
 //
 // A block numbers a run of tokens. In low latency it counts all the choices before that run itself,
-// which costs less than waiting for the other blocks' counts. `tallies` is [experts + R] in shared
-// memory: choices by expert, then tokens by rank.
+// which costs less than waiting for the other blocks' counts. `histogram` is [experts + R] in
+// shared memory: choices by expert, then tokens by rank.
 #ifndef EPF_EXCHANGE_GPU_CHOICES_CUH
 #define EPF_EXCHANGE_GPU_CHOICES_CUH
 
-#include "exchange/gpu/turn.cuh"
+#include "exchange/gpu/step_ctx.cuh"
 
-struct seat {
+struct lane_map {
     int warp_tokens;
     int token;  // within the warp; `warp_tokens` in a lane that is left over
     int column; // k
 };
 
-EPF_DEVICE seat take_seat(int topk) {
+EPF_DEVICE lane_map map_lanes(int topk) {
     // Exact for numbers up to 32, and far shorter than an integer division.
     float reciprocal = fast_reciprocal((float)topk);
     int token = (int)(((float)lane_id() + 0.5f) * reciprocal);
@@ -22,32 +22,32 @@ EPF_DEVICE seat take_seat(int topk) {
 }
 
 // The lanes that hold this lane's token.
-EPF_DEVICE unsigned token_lanes(seat at, int topk) {
-    return ALL_LANES >> (WARP - topk) << (lane_id() - at.column);
+EPF_DEVICE unsigned token_lanes(lane_map map, int topk) {
+    return ALL_LANES >> (WARP - topk) << (lane_id() - map.column);
 }
 
 // The lane's token when `warp` of a block's warps start at `first`; `end` if it has none.
-EPF_DEVICE int seated_token(seat at, int first, int warp, int end) {
-    unsigned token = (unsigned)first + warp * at.warp_tokens + at.token;
-    return at.token < at.warp_tokens ? (int)min(token, (unsigned)end) : end;
+EPF_DEVICE int lane_token(lane_map map, int first, int warp, int end) {
+    unsigned token = (unsigned)first + warp * map.warp_tokens + map.token;
+    return map.token < map.warp_tokens ? (int)min(token, (unsigned)end) : end;
 }
 
-EPF_INLINE int tally_cells(const epf_world *world) {
-    return world->experts + world->ranks;
+EPF_INLINE int histogram_bins(const epf_comm *comm) {
+    return comm->experts + comm->ranks;
 }
 
-EPF_INLINE size_t tallies_bytes(const epf_world *world) {
-    return (size_t)tally_cells(world) * sizeof(int32_t);
+EPF_INLINE size_t histogram_bytes(const epf_comm *comm) {
+    return (size_t)histogram_bins(comm) * sizeof(int32_t);
 }
 
 // A barrier must follow.
-EPF_DEVICE void clear_tallies(const epf_world *world, int32_t *tallies) {
-    FOR_THREADS (at, tally_cells(world))
-        tallies[at] = 0;
+EPF_DEVICE void clear_histogram(const epf_comm *comm, int32_t *histogram) {
+    FOR_THREADS (at, histogram_bins(comm))
+        histogram[at] = 0;
 }
 
 // An id in its two halves, so that nothing waits for the load. A 32-bit id's `high` is 0.
-struct given_id {
+struct raw_id {
     int32_t low, high;
 };
 
@@ -56,8 +56,8 @@ EPF_DEVICE const int32_t *id_address(const epf_routing *routing, int token, int 
     return (const int32_t *)routing->ids + (routing->ids_dtype == EPF_INT64 ? 2 * at : at);
 }
 
-EPF_DEVICE given_id load_id(const epf_routing *routing, const int32_t *address, bool exists) {
-    given_id id = {EPF_NO_EXPERT, 0};
+EPF_DEVICE raw_id load_id(const epf_routing *routing, const int32_t *address, bool exists) {
+    raw_id id = {EPF_NO_EXPERT, 0};
     if (exists)
         id.low = address[0];
     if (routing->ids_dtype == EPF_INT64)
@@ -65,35 +65,34 @@ EPF_DEVICE given_id load_id(const epf_routing *routing, const int32_t *address, 
     return id;
 }
 
-struct given_choice {
-    given_id id;
+struct raw_choice {
+    raw_id id;
     float weight;
 };
 
-EPF_DEVICE given_choice load_choice(const epf_routing *routing, int token, int column, int end) {
-    given_choice given = {load_id(routing, id_address(routing, token, column), token < end), 1.0f};
+EPF_DEVICE raw_choice load_choice(const epf_routing *routing, int token, int column, int end) {
+    raw_choice given = {load_id(routing, id_address(routing, token, column), token < end), 1.0f};
     if (routing->weights && token < end)
         given.weight = routing->weights[token * routing->weights_stride + column];
     return given;
 }
 
 // -1 for an id that is not sent.
-EPF_DEVICE int destination_of(const epf_world *world, int id) {
-    int rank = epf_rank_of(world, id);
-    return (unsigned)id < (unsigned)world->experts ? rank : -1;
+EPF_DEVICE int destination_of(const epf_comm *comm, int id) {
+    int rank = epf_rank_of(comm, id);
+    return (unsigned)id < (unsigned)comm->experts ? rank : -1;
 }
 
 // The id as a choice holds it; one out of range is reported.
-EPF_DEVICE int checked_id(const epf_step *step, const epf_routing *routing, given_id id,
-                          int token) {
-    const epf_world *world = &step->world;
-    if (id.high == 0 && (unsigned)id.low < (unsigned)(world->experts + world->identity_experts))
+EPF_DEVICE int checked_id(const epf_step *step, const epf_routing *routing, raw_id id, int token) {
+    const epf_comm *comm = &step->comm;
+    if (id.high == 0 && (unsigned)id.low < (unsigned)(comm->experts + comm->identity_experts))
         return id.low;
-    int64_t whole = routing->ids_dtype == EPF_INT64
-                        ? (int64_t)((uint64_t)id.high << 32 | (uint32_t)id.low)
-                        : id.low;
-    if (whole != EPF_NO_EXPERT)
-        report_fault(world, coming_step(step), EPF_FAULT_EXPERT_ID, world->rank, whole, token);
+    int64_t wide_id = routing->ids_dtype == EPF_INT64
+                          ? (int64_t)((uint64_t)id.high << 32 | (uint32_t)id.low)
+                          : id.low;
+    if (wide_id != EPF_NO_EXPERT)
+        report_fault(comm, coming_step(step), EPF_FAULT_EXPERT_ID, comm->rank, wide_id, token);
     return EPF_NO_EXPERT;
 }
 
@@ -116,97 +115,100 @@ EPF_DEVICE lanes_by_rank compare_ranks(int rank, int ranks) {
 }
 
 // Whether the lane is its token's first with that destination.
-EPF_DEVICE bool leads_token(seat at, int topk, lanes_by_rank lanes) {
-    return (lanes.same & token_lanes(at, topk)) << (WARP - 1 - lane_id()) == 1u << (WARP - 1);
+EPF_DEVICE bool is_first_on_rank(lane_map map, int topk, lanes_by_rank lanes) {
+    return (lanes.same & token_lanes(map, topk)) << (WARP - 1 - lane_id()) == 1u << (WARP - 1);
 }
 
-EPF_DEVICE void tally_choice(const epf_world *world, seat at, int topk, int id, int32_t *tallies) {
-    int rank = destination_of(world, id);
-    bool leads = leads_token(at, topk, compare_ranks(rank, world->ranks));
+EPF_DEVICE void count_choice(const epf_comm *comm, lane_map map, int topk, int id,
+                             int32_t *histogram) {
+    int rank = destination_of(comm, id);
+    bool first_on_rank = is_first_on_rank(map, topk, compare_ranks(rank, comm->ranks));
     if (rank >= 0)
-        atomicAdd(&tallies[id], 1);
-    if (leads)
-        atomicAdd(&tallies[world->experts + rank], 1);
+        atomicAdd(&histogram[id], 1);
+    if (first_on_rank)
+        atomicAdd(&histogram[comm->experts + rank], 1);
 }
 
 // The ids that a warp counts next, when `warps` of them count the tokens before some `end`.
 struct earlier_ids {
     static constexpr int IN_FLIGHT = 3;
-    given_id ids[IN_FLIGHT];
+    raw_id ids[IN_FLIGHT];
 };
 
-EPF_DEVICE earlier_ids load_earlier(const epf_routing *routing, seat at, int warps, int first,
+EPF_DEVICE earlier_ids load_earlier(const epf_routing *routing, lane_map map, int warps, int first,
                                     int end) {
     earlier_ids loaded;
-    int stride = warps * at.warp_tokens;
-    int left = at.token < at.warp_tokens ? end - first - at.token : 0;
-    const int32_t *address = id_address(routing, first + at.token, at.column);
+    int stride = warps * map.warp_tokens;
+    int left = map.token < map.warp_tokens ? end - first - map.token : 0;
+    const int32_t *address = id_address(routing, first + map.token, map.column);
     int64_t words = id_address(routing, stride, 0) - id_address(routing, 0, 0);
 #pragma unroll
-    for (int turn = 0; turn < earlier_ids::IN_FLIGHT; turn++)
-        loaded.ids[turn] = load_id(routing, address + turn * words, turn * stride < left);
+    for (int unrolled = 0; unrolled < earlier_ids::IN_FLIGHT; unrolled++)
+        loaded.ids[unrolled] =
+            load_id(routing, address + unrolled * words, unrolled * stride < left);
     return loaded;
 }
 
 // `loaded` is from the warp's `first` token on. A barrier must follow.
-EPF_DEVICE void tally_earlier(const epf_step *step, const epf_routing *routing, seat at, int warps,
-                              int first, int end, earlier_ids loaded, int32_t *tallies) {
-    int stride = warps * at.warp_tokens;
+EPF_DEVICE void count_earlier(const epf_step *step, const epf_routing *routing, lane_map map,
+                              int warps, int first, int end, earlier_ids loaded,
+                              int32_t *histogram) {
+    int stride = warps * map.warp_tokens;
 #pragma unroll 1
     for (int left = end - first; left > 0;) {
         earlier_ids counted = loaded;
         if (left > earlier_ids::IN_FLIGHT * stride)
-            loaded =
-                load_earlier(routing, at, warps, end - left + earlier_ids::IN_FLIGHT * stride, end);
+            loaded = load_earlier(routing, map, warps, end - left + earlier_ids::IN_FLIGHT * stride,
+                                  end);
 #pragma unroll
-        for (int turn = 0; turn < earlier_ids::IN_FLIGHT; turn++, left -= stride)
+        for (int unrolled = 0; unrolled < earlier_ids::IN_FLIGHT; unrolled++, left -= stride)
             if (left > 0)
-                tally_choice(&step->world, at, step->route.topk,
-                             counted.ids[turn].high ? EPF_NO_EXPERT : counted.ids[turn].low,
-                             tallies);
+                count_choice(&step->comm, map, step->route.topk,
+                             counted.ids[unrolled].high ? EPF_NO_EXPERT : counted.ids[unrolled].low,
+                             histogram);
     }
 }
 
 // A choice numbered within its warp alone.
-struct draft_choice {
+struct warp_choice {
     epf_choice choice;
     int rank;
     bool last_of_expert, last_of_rank;
 };
 
-EPF_DEVICE draft_choice draft(const epf_step *step, const epf_routing *routing, seat at,
-                              given_choice given, int token) {
+EPF_DEVICE warp_choice number_in_warp(const epf_step *step, const epf_routing *routing,
+                                      lane_map map, raw_choice given, int token) {
     int topk = step->route.topk;
     int expert = checked_id(step, routing, given.id, token);
-    int rank = destination_of(&step->world, expert);
+    int rank = destination_of(&step->comm, expert);
     unsigned same_expert = warp_match(expert);
-    lanes_by_rank lanes = compare_ranks(rank, step->world.ranks);
-    bool leads = leads_token(at, topk, lanes);
-    unsigned leaders = warp_ballot(leads), same_rank = lanes.same & leaders;
-    unsigned columns = token_lanes(at, topk);
-    unsigned earlier_tokens = (1u << (lane_id() - at.column)) - 1;
+    lanes_by_rank lanes = compare_ranks(rank, step->comm.ranks);
+    bool first_on_rank = is_first_on_rank(map, topk, lanes);
+    unsigned firsts = warp_ballot(first_on_rank), same_rank = lanes.same & firsts;
+    unsigned columns = token_lanes(map, topk);
+    unsigned earlier_tokens = (1u << (lane_id() - map.column)) - 1;
     epf_choice choice = {(int16_t)expert,
-                         (uint8_t)__popc(lanes.lower & leaders & columns),
-                         leads,
+                         (uint8_t)__popc(lanes.lower & firsts & columns),
+                         first_on_rank,
                          __popc(same_rank & earlier_tokens),
                          __popc(same_expert & lanes_below()),
                          given.weight};
     return {choice, rank, rank >= 0 && same_expert >> lane_id() == 1,
-            leads && same_rank >> lane_id() == 1};
+            first_on_rank && same_rank >> lane_id() == 1};
 }
 
 // Adds the tallies to the warp's drafts, and the drafts to the tallies. Warps must take turns.
-EPF_DEVICE epf_choice number_choice(const epf_world *world, draft_choice mine, int32_t *tallies) {
+EPF_DEVICE epf_choice number_choice(const epf_comm *comm, warp_choice mine, int32_t *histogram) {
     epf_choice choice = mine.choice;
     if (mine.rank >= 0) {
-        choice.index += tallies[choice.expert];
-        choice.position += tallies[world->experts + mine.rank];
+        choice.index += histogram[choice.expert];
+        choice.position += histogram[comm->experts + mine.rank];
     }
     warp_sync();
     if (mine.last_of_expert)
-        tallies[choice.expert] = choice.index + 1;
+        histogram[choice.expert] = choice.index + 1;
     if (mine.last_of_rank)
-        tallies[world->experts + mine.rank] = choice.position + 1;
+        histogram[comm->experts + mine.rank] = choice.position + 1;
     return choice;
 }
 
@@ -224,9 +226,10 @@ EPF_DEVICE epf_choice read_choice(const epf_choice *from) {
 }
 
 EPF_DEVICE void write_choice(epf_choice *to, epf_choice choice) {
-    *(uint4 *)to = {
-        (uint16_t)choice.expert | (uint32_t)choice.ordinal << 16 | (uint32_t)choice.leads << 24,
-        (uint32_t)choice.position, (uint32_t)choice.index, __float_as_uint(choice.weight)};
+    *(uint4 *)to = {(uint16_t)choice.expert | (uint32_t)choice.ordinal << 16 |
+                        (uint32_t)choice.first_on_rank << 24,
+                    (uint32_t)choice.position, (uint32_t)choice.index,
+                    __float_as_uint(choice.weight)};
 }
 
 // Lane k gets the token's k-th choice.

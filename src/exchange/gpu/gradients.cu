@@ -2,15 +2,15 @@
 #include "exchange/gpu/launch.h"
 #include "exchange/gpu/sums.cuh"
 
-EPF_DEVICE int arrivals_held(const epf_step *step) {
+EPF_DEVICE int recv_token_count(const epf_step *step) {
     return holds_routing(step) ? step->route.header->received : 0;
 }
 
 EPF_KERNEL collect_row_weights(EPF_ARGUMENT epf_step step, const float *row_weights) {
     const epf_route *route = &step.route;
-    int64_t terms = (int64_t)arrivals_held(&step) * route->topk;
-    for (int64_t at = grid_thread(); at < terms; at += grid_threads()) {
-        int row = route->terms[at].row;
+    int64_t recv_choices = (int64_t)recv_token_count(&step) * route->topk;
+    for (int64_t at = grid_thread(); at < recv_choices; at += grid_threads()) {
+        int row = route->recv_choices[at].row;
         route->values[at] = row_weights && row >= 0
                                 ? row_weights[route->layout == EPF_LAYOUT_BY_TOKEN ? at : row]
                                 : 0.0f;
@@ -53,19 +53,19 @@ template <epf_dtype DTYPE, bool ALIGNED>
 EPF_KERNEL row_gradients(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_gradients gradients) {
     const epf_route *route = &step.route;
     bool by_token = route->layout == EPF_LAYOUT_BY_TOKEN;
-    int received = arrivals_held(&step);
-    for (int64_t arrival = grid_warp(); arrival < received; arrival += grid_warps()) {
-        epf_term term = stored_term(route, (int)arrival);
-        float *value = &route->values[arrival * route->topk + lane_id()];
-        if (gradients.weights_in_values && term.row >= 0)
-            term.weight = *value;
+    int received = recv_token_count(&step);
+    for (int64_t recv_token = grid_warp(); recv_token < received; recv_token += grid_warps()) {
+        epf_recv_choice recv_choice = stored_recv_choice(route, (int)recv_token);
+        float *value = &route->values[recv_token * route->topk + lane_id()];
+        if (gradients.weights_in_values && recv_choice.row >= 0)
+            recv_choice.weight = *value;
         float result = 0.0f;
-        for (unsigned local = warp_ballot(term.row >= 0); local;) {
+        for (unsigned local = warp_ballot(recv_choice.row >= 0); local;) {
             unsigned sharing = by_token ? local : local & -local;
-            int row = warp_read(term.row, lowest_lane(sharing));
+            int row = warp_shuffle(recv_choice.row, lowest_lane(sharing));
             char *gradient = epf_row(gradients.grad_input, row);
             float dot = dot_and_scale<DTYPE, ALIGNED>(gradient, epf_row(gradients.sum.input, row),
-                                                      sum_of_weights(sharing, term.weight),
+                                                      sum_of_weights(sharing, recv_choice.weight),
                                                       gradient, gradients.sum.row_bytes);
             if (sharing >> lane_id() & 1)
                 result = dot;
@@ -83,7 +83,7 @@ EPF_KERNEL identity_gradients(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_gradi
     bool routed = holds_routing(&step);
     for (int64_t token = grid_warp(); token < route->tokens; token += grid_warps()) {
         epf_choice choice = routed ? weighed_choice(route, sum, (int)token) : no_choice();
-        bool identity = choice.expert >= step.world.experts;
+        bool identity = choice.expert >= step.comm.experts;
         unsigned identities = warp_ballot(identity);
         char *scaled =
             gradients.grad_identity.data ? epf_row(gradients.grad_identity, token) : NULL;

@@ -41,10 +41,10 @@ static inline int epf_payload_form_index(const epf_payload *payload) {
 epf_status epf_launch(const void *kernel, const epf_step *step, int64_t blocks, size_t shared_bytes,
                       const void *const *arguments, epf_stream stream);
 
-// The same, for a kernel whose threads all begin with `await_earlier_kernel`. None of ours lets the
+// The same, for a kernel whose threads all begin with `grid_dependency_wait`. None of ours lets the
 // next one start before its own blocks have ended, so the two never hold SMs together.
-epf_status epf_launch_early(const void *kernel, const epf_step *step, int64_t blocks,
-                            size_t shared_bytes, const void *const *arguments, epf_stream stream);
+epf_status epf_launch_pdl(const void *kernel, const epf_step *step, int64_t blocks,
+                          size_t shared_bytes, const void *const *arguments, epf_stream stream);
 
 // Of the current device.
 epf_status epf_device_attribute(enum cudaDeviceAttr attribute, int *value);
@@ -57,13 +57,13 @@ epf_status epf_cuda_list_map(const epf_step *step, epf_routing *routing, epf_str
 epf_status epf_cuda_count_choices(const epf_step *step, const epf_routing *routing,
                                   epf_stream stream);
 
-// ---- bulk_open.cu ----
+// ---- ht_open.cu ----
 
 // Takes a bulk step's turn, up to the peers' summaries. Either pointer may be NULL.
 epf_status epf_cuda_open_step(const epf_step *step, const epf_routing *routing,
-                              const epf_offer *offer, epf_stream stream);
+                              const epf_zero_copy *zero_copy, epf_stream stream);
 
-// ---- bulk_number.cu ----
+// ---- ht_number.cu ----
 
 // Fills the route's choices, and the segment's tallies.
 epf_status epf_cuda_number_choices(const epf_step *step, const epf_routing *routing,
@@ -72,20 +72,19 @@ epf_status epf_cuda_number_choices(const epf_step *step, const epf_routing *rout
 // ---- The entries of epf_exchange_backend ----
 
 epf_status epf_cuda_refuse(const epf_step *step, epf_stream stream);
-epf_status epf_cuda_fast_dispatch_send(const epf_step *step, const epf_routing *routing,
-                                       const epf_payload *payload, epf_stream stream);
-epf_status epf_cuda_fast_dispatch_receive(const epf_step *step, const epf_receipt *receipt,
-                                          int32_t statistics_count, const epf_payload *payload,
-                                          epf_stream stream);
-epf_status epf_cuda_fast_combine_send(const epf_step *step, const epf_sum *sum, epf_stream stream);
-epf_status epf_cuda_fast_combine_receive(const epf_step *step, const epf_sum *sum,
-                                         epf_stream stream);
+epf_status epf_cuda_ll_dispatch_send(const epf_step *step, const epf_routing *routing,
+                                     const epf_payload *payload, epf_stream stream);
+epf_status epf_cuda_ll_dispatch_receive(const epf_step *step, const epf_receipt *receipt,
+                                        int32_t statistics_count, const epf_payload *payload,
+                                        epf_stream stream);
+epf_status epf_cuda_ll_combine_send(const epf_step *step, const epf_sum *sum, epf_stream stream);
+epf_status epf_cuda_ll_combine_receive(const epf_step *step, const epf_sum *sum, epf_stream stream);
 epf_status epf_cuda_measure(const epf_step *step, const epf_routing *routing, epf_stream stream);
-epf_status epf_cuda_bulk_prepare(const epf_step *step, const epf_routing *routing,
-                                 const epf_receipt *receipt, epf_stream stream);
-epf_status epf_cuda_bulk_dispatch(const epf_step *step, const epf_payload *payload,
-                                  epf_stream stream);
-epf_status epf_cuda_bulk_combine(const epf_step *step, const epf_sum *sum, epf_stream stream);
+epf_status epf_cuda_ht_prepare(const epf_step *step, const epf_routing *routing,
+                               const epf_receipt *receipt, epf_stream stream);
+epf_status epf_cuda_ht_dispatch(const epf_step *step, const epf_payload *payload,
+                                epf_stream stream);
+epf_status epf_cuda_ht_combine(const epf_step *step, const epf_sum *sum, epf_stream stream);
 epf_status epf_cuda_describe_sends(const epf_step *step, const epf_receipt *receipt,
                                    epf_stream stream);
 epf_status epf_cuda_collect_row_weights(const epf_step *step, const float *row_weights,
@@ -95,11 +94,10 @@ epf_status epf_cuda_row_gradients(const epf_step *step, const epf_gradients *gra
 epf_status epf_cuda_identity_gradients(const epf_step *step, const epf_gradients *gradients,
                                        epf_stream stream);
 
-extern const epf_kernel_list epf_fast_dispatch_send_kernels, epf_fast_dispatch_receive_kernels,
-    epf_fast_combine_send_kernels, epf_fast_combine_receive_kernels, epf_map_kernels,
-    epf_bulk_number_kernels, epf_bulk_open_kernels, epf_bulk_prepare_kernels,
-    epf_bulk_dispatch_kernels, epf_bulk_combine_kernels, epf_sends_kernels, epf_gradient_kernels,
-    epf_network_kernels;
+extern const epf_kernel_list epf_ll_dispatch_send_kernels, epf_ll_dispatch_receive_kernels,
+    epf_ll_combine_send_kernels, epf_ll_combine_receive_kernels, epf_map_kernels,
+    epf_ht_number_kernels, epf_ht_open_kernels, epf_ht_prepare_kernels, epf_ht_dispatch_kernels,
+    epf_ht_combine_kernels, epf_sends_kernels, epf_gradient_kernels, epf_network_kernels;
 
 EPF_END_C
 #endif

@@ -6,7 +6,7 @@
 EPF_DEVICE int chosen_in_map(const epf_step *step, const epf_routing *routing, int token) {
     constexpr int IN_FLIGHT = 8;
     const uint8_t *row = routing->map + token * routing->map_stride;
-    int columns = step->world.experts + step->world.identity_experts;
+    int columns = step->comm.experts + step->comm.identity_experts;
     int found = 0, id = EPF_NO_EXPERT;
     for (int first = 0; first < columns; first += IN_FLIGHT * WARP) {
         uint8_t marks[IN_FLIGHT];
@@ -22,7 +22,7 @@ EPF_DEVICE int chosen_in_map(const epf_step *step, const epf_routing *routing, i
                     id = first + at * WARP + lowest_lane(set);
     }
     if (found > step->route.topk && lane_id() == 0)
-        report_fault(&step->world, coming_step(step), EPF_FAULT_TOO_MANY_CHOSEN, step->world.rank,
+        report_fault(&step->comm, coming_step(step), EPF_FAULT_TOO_MANY_CHOSEN, step->comm.rank,
                      found, token);
     return lane_id() < step->route.topk ? id : EPF_NO_EXPERT;
 }
@@ -43,29 +43,29 @@ EPF_KERNEL list_map(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_routing routing
 
 // Adds to the segment's tallies, which are zero before.
 EPF_KERNEL count_choices(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_routing routing) {
-    const epf_world *world = &step.world;
-    int32_t *tallies = (int32_t *)dynamic_shared();
+    const epf_comm *comm = &step.comm;
+    int32_t *histogram = (int32_t *)dynamic_shared();
     int tokens = step.route.tokens;
     int width = routing.map ? WARP : step.route.topk;
-    seat at = take_seat(width);
-    clear_tallies(world, tallies);
+    lane_map map = map_lanes(width);
+    clear_histogram(comm, histogram);
     __syncthreads();
-    for (int64_t first = grid_warp() * at.warp_tokens; first < tokens;
-         first += grid_warps() * at.warp_tokens) {
-        int token = seated_token(at, (int)first, 0, tokens);
+    for (int64_t first = grid_warp() * map.warp_tokens; first < tokens;
+         first += grid_warps() * map.warp_tokens) {
+        int token = lane_token(map, (int)first, 0, tokens);
         int id = routing.map
                      ? chosen_in_map(&step, &routing, token)
                      : checked_id(&step, &routing,
-                                  load_choice(&routing, token, at.column, tokens).id, token);
-        tally_choice(world, at, width, id, tallies);
+                                  load_choice(&routing, token, map.column, tokens).id, token);
+        count_choice(comm, map, width, id, histogram);
     }
     __syncthreads();
-    FOR_THREADS (cell, tally_cells(world))
-        atomicAdd((int32_t *)(world->segment + world->at.tallies) + cell, tallies[cell]);
+    FOR_THREADS (cell, histogram_bins(comm))
+        atomicAdd((int32_t *)(comm->segment + comm->offsets.histogram) + cell, histogram[cell]);
 }
 
 EPF_KERNEL clear_counts(EPF_ARGUMENT epf_step step) {
-    clear_tallies(&step.world, (int32_t *)(step.world.segment + step.world.at.tallies));
+    clear_histogram(&step.comm, (int32_t *)(step.comm.segment + step.comm.offsets.histogram));
 }
 
 static const void *const kernels[] = {(const void *)list_map, (const void *)count_choices,
@@ -89,5 +89,5 @@ epf_status epf_cuda_count_choices(const epf_step *step, const epf_routing *routi
     const void *arguments[] = {step, routing};
     EPF_TRY(epf_launch((const void *)clear_counts, step, 1, 0, arguments, stream));
     return epf_launch((const void *)count_choices, step, epf_div_up(step->route.tokens, WARPS),
-                      tallies_bytes(&step->world), arguments, stream);
+                      histogram_bytes(&step->comm), arguments, stream);
 }

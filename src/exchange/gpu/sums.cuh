@@ -2,8 +2,8 @@
 #ifndef EPF_EXCHANGE_GPU_SUMS_CUH
 #define EPF_EXCHANGE_GPU_SUMS_CUH
 
-#include "exchange/gpu/arrivals.cuh"
 #include "exchange/gpu/choices.cuh"
+#include "exchange/gpu/recv_tokens.cuh"
 #include "exchange/gpu/vectors.cuh"
 
 struct __align__(16) summand {
@@ -62,7 +62,7 @@ EPF_DEVICE void store_total(const part_total<DTYPE, VECTORS> *total, char *row, 
 EPF_DEVICE float sum_of_weights(unsigned lanes, float weight) {
     float total = 0.0f;
     for (; lanes; lanes &= lanes - 1)
-        total += warp_read(weight, lowest_lane(lanes));
+        total += warp_shuffle(weight, lowest_lane(lanes));
     return total;
 }
 
@@ -77,13 +77,14 @@ EPF_DEVICE epf_choice weighed_choice(const epf_route *route, const epf_sum *sum,
 }
 
 // Whether a row comes home for this choice.
-EPF_DEVICE bool brings_row(const epf_world *world, const epf_sum *sum, epf_choice choice) {
-    return sum->invariant ? (unsigned)choice.expert < (unsigned)world->experts : choice.leads;
+EPF_DEVICE bool brings_row(const epf_comm *comm, const epf_sum *sum, epf_choice choice) {
+    return sum->invariant ? (unsigned)choice.expert < (unsigned)comm->experts
+                          : choice.first_on_rank;
 }
 
-// Where that row stands, among the token's `places` in a window.
-EPF_DEVICE char *returned_row(const epf_sum *sum, epf_choice choice, char *places) {
-    return places + (int64_t)(sum->invariant ? lane_id() : choice.ordinal) * sum->wire_bytes;
+// Where that row stands, among the token's `slots` in a window.
+EPF_DEVICE char *returned_row(const epf_sum *sum, epf_choice choice, char *slots) {
+    return slots + (int64_t)(sum->invariant ? lane_id() : choice.ordinal) * sum->wire_bytes;
 }
 
 struct home_rows {
@@ -91,9 +92,9 @@ struct home_rows {
     int count;                     // with the addends
 };
 
-EPF_DEVICE home_rows find_home_rows(const epf_world *world, const epf_sum *sum, epf_choice choice) {
-    home_rows rows = {warp_ballot(brings_row(world, sum, choice)),
-                      warp_ballot(sum->identity.data && choice.expert >= world->experts)};
+EPF_DEVICE home_rows find_home_rows(const epf_comm *comm, const epf_sum *sum, epf_choice choice) {
+    home_rows rows = {warp_ballot(brings_row(comm, sum, choice)),
+                      warp_ballot(sum->identity.data && choice.expert >= comm->experts)};
     rows.count = __popc(rows.returned | rows.identities) + (sum->addends[0].data != NULL) +
                  (sum->addends[1].data != NULL);
     return rows;

@@ -49,7 +49,7 @@ enum reading {
 // part of the instruction, and a lane's vectors share one address.
 template <bool ALIGNED, reading READING = READ_ONCE>
 EPF_DEVICE uint4 load_vector(const char *row, int offset, int beyond, int row_bytes) {
-    const char *address = hide_origin(row + offset) + beyond;
+    const char *address = opaque_pointer(row + offset) + beyond;
     if (beyond >= row_bytes - offset)
         return {};
     if (!ALIGNED)
@@ -61,7 +61,7 @@ EPF_DEVICE uint4 load_vector(const char *row, int offset, int beyond, int row_by
 
 template <bool ALIGNED>
 EPF_DEVICE void store_vector(char *row, int offset, int beyond, int row_bytes, uint4 value) {
-    char *address = hide_origin(row + offset) + beyond;
+    char *address = opaque_pointer(row + offset) + beyond;
     if (beyond >= row_bytes - offset)
         return;
     if (ALIGNED)

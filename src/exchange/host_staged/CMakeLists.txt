@@ -1,1 +1,1 @@
-epflow_sources(cpu.c letters.c network.c rounds.c shipping.c CUDA cuda.cu)
+epflow_sources(cpu.c messages.c network.c rounds.c batch.c CUDA cuda.cu)

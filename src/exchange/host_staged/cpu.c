@@ -11,14 +11,14 @@
 // A message of about this size is still in a cache when the transport or its reader comes to it.
 #define MESSAGE_BYTES (256 << 10)
 
-static epf_turn turn_of(const epf_scene *scene) {
-    return (epf_turn){
-        .step = scene->step, .world = scene->world, .route = scene->route, .clock = scene->clock};
+static epf_step_ctx step_ctx_of(const epf_stage_ctx *ctx) {
+    return (epf_step_ctx){
+        .step = ctx->step, .comm = ctx->comm, .route = ctx->route, .counter = ctx->counter};
 }
 
-EPF_STAGE void epf_stage_report(const epf_scene *scene, epf_fault_kind kind, int rank) {
-    epf_turn turn = turn_of(scene);
-    epf_report(&turn, kind, rank, 0, 0);
+EPF_STAGE void epf_stage_report(const epf_stage_ctx *ctx, epf_fault_kind kind, int rank) {
+    epf_step_ctx step_ctx = step_ctx_of(ctx);
+    epf_report(&step_ctx, kind, rank, 0, 0);
 }
 
 EPF_STAGE int32_t epf_stage_count(int32_t *counter) {
@@ -42,28 +42,29 @@ EPF_STAGE void epf_stage_set(uint32_t *flag) {
     __atomic_store_n(flag, 1, __ATOMIC_RELAXED);
 }
 
-static epf_parcel parcel_at(epf_spot spot, bool streamed) {
-    return (epf_parcel){spot.row, spot.scales, spot.scale_stride, streamed};
+static epf_row_ref row_ref_of(epf_stage_row ref, bool streamed) {
+    return (epf_row_ref){ref.row, ref.scales, ref.scale_stride, streamed};
 }
 
-static void move_row(const epf_scene *scene, int group, int64_t item, bool streams) {
-    const epf_payload *payload = &scene->job->payload;
-    epf_move move;
-    epf_stage_move(scene, group, item, &move);
-    if (!move.count || !payload->wire_bytes)
+static void copy_row(const epf_stage_ctx *ctx, int group, int64_t item, bool streams) {
+    const epf_payload *payload = &ctx->args->payload;
+    epf_row_copy copy;
+    epf_stage_copy(ctx, group, item, &copy);
+    if (!copy.count || !payload->wire_bytes)
         return;
-    epf_parcel from = move.from_input && payload->quantization
-                          ? epf_quantize_token(payload, (int32_t)item, scene->job->scratch)
-                          : parcel_at(move.from, false);
-    for (int at = 0; at < move.count; at++)
-        epf_copy_parcel(payload, parcel_at(move.to[at], streams && move.final >> at & 1), from);
+    epf_row_ref from = copy.from_input && payload->quantization
+                           ? epf_quantize_token(payload, (int32_t)item, ctx->args->scratch)
+                           : row_ref_of(copy.from, false);
+    for (int at = 0; at < copy.count; at++)
+        epf_copy_row_and_scales(payload, row_ref_of(copy.to[at], streams && copy.final >> at & 1),
+                                from);
 }
 
-static void sum_rows(const epf_scene *scene, int group, int64_t item) {
-    const epf_sum *sum = &scene->job->sum;
-    epf_total total;
+static void sum_rows(const epf_stage_ctx *ctx, int group, int64_t item) {
+    const epf_sum *sum = &ctx->args->sum;
+    epf_row_sum total;
     epf_weighted_row rows[EPF_COUNT_OF(total.rows)];
-    epf_stage_total(scene, group, item, &total);
+    epf_stage_sum(ctx, group, item, &total);
     if (!total.to)
         return;
     if (total.copies) {
@@ -75,22 +76,23 @@ static void sum_rows(const epf_scene *scene, int group, int64_t item) {
     epf_cpu_row_kernels()->sum(sum->dtype, rows, total.count, total.to, 0, sum->hidden);
 }
 
-static epf_status run(const epf_step *step, const epf_job *job, int64_t about, epf_stream stream) {
+static epf_status run(const epf_step *step, const epf_stage_args *args, int64_t about,
+                      epf_stream stream) {
     (void)about;
     (void)stream;
-    epf_scene scene = epf_set_scene(step, job);
-    epf_turn turn = turn_of(&scene);
-    bool streams = step->kind == EPF_STEP_BULK_DISPATCH && job->stage >= EPF_STAGE_PACK_ROWS &&
-                   epf_streams_output(&turn, &job->payload);
-    for (int group = 0, groups = epf_stage_groups(&scene); group < groups; group++) {
-        epf_items items = epf_stage_items(&scene, group);
+    epf_stage_ctx ctx = epf_make_stage_ctx(step, args);
+    epf_step_ctx step_ctx = step_ctx_of(&ctx);
+    bool streams = step->kind == EPF_STEP_HT_DISPATCH && args->stage >= EPF_STAGE_PACK_ROWS &&
+                   epf_streams_output(&step_ctx, &args->payload);
+    for (int group = 0, groups = epf_stage_groups(&ctx); group < groups; group++) {
+        epf_items items = epf_stage_items(&ctx, group);
         for (int64_t item = items.begin; item < items.end; item++) {
-            if (job->stage >= EPF_STAGE_PACK_SUMS)
-                sum_rows(&scene, group, item);
-            else if (job->stage >= EPF_STAGE_PACK_ROWS)
-                move_row(&scene, group, item, streams);
+            if (args->stage >= EPF_STAGE_PACK_SUMS)
+                sum_rows(&ctx, group, item);
+            else if (args->stage >= EPF_STAGE_PACK_ROWS)
+                copy_row(&ctx, group, item, streams);
             else
-                epf_stage_note(&scene, group, item);
+                epf_stage_write_words(&ctx, group, item);
         }
     }
     if (streams)
@@ -100,94 +102,97 @@ static epf_status run(const epf_step *step, const epf_job *job, int64_t about, e
 
 static epf_status choose(const epf_step *step, const epf_routing *routing, epf_stream stream) {
     (void)stream;
-    epf_clock clock = epf_clock_advance(epf_state_of(step->world.segment)->clocks[0], step->kind);
-    epf_choose(
-        &(epf_turn){.step = step, .world = &step->world, .route = &step->route, .clock = clock},
+    epf_step_counter counter =
+        epf_counter_advance(epf_state_of(step->comm.segment)->counters[0], step->kind);
+    epf_number_choices(
+        &(epf_step_ctx){
+            .step = step, .comm = &step->comm, .route = &step->route, .counter = counter},
         routing);
     return EPF_OK;
 }
 
 static epf_status open_step(const epf_step *step, const epf_routing *routing,
-                            const epf_offer *offer, epf_stream stream) {
+                            const epf_zero_copy *zero_copy, epf_stream stream) {
     (void)stream;
-    epf_turn turn;
-    bool ready = epf_turn_open(&turn, step);
-    for (int nth = 0; ready && nth < step->world.ranks; nth++) {
-        int peer = epf_nth_peer(&step->world, nth);
+    epf_step_ctx step_ctx;
+    bool ready = epf_step_begin(&step_ctx, step);
+    for (int nth = 0; ready && nth < step->comm.ranks; nth++) {
+        int peer = epf_nth_peer(&step->comm, nth);
         if (routing)
-            epf_post_counts(&turn, peer, routing);
+            epf_post_counts(&step_ctx, peer, routing);
         else
-            epf_turn_post(&turn, peer, 0, offer);
+            epf_post_summary(&step_ctx, peer, 0, zero_copy);
     }
-    epf_state_of(step->world.segment)->opened = ready && epf_turn_agree(&turn);
+    epf_state_of(step->comm.segment)->opened = ready && epf_await_summaries(&step_ctx);
     return EPF_OK;
 }
 
-static bool has_met(const epf_turn *turn, int source, int64_t round) {
-    const uint64_t *flag = epf_round_flag(turn->world, turn->world->segment, 0, source);
-    return epf_link_is_far(turn->step, source) ||
-           epf_round_reached(epf_link_poll(flag), turn->clock.step, round);
+static bool has_reached_barrier(const epf_step_ctx *step_ctx, int source, int64_t round) {
+    const uint64_t *flag = epf_round_flag(step_ctx->comm, step_ctx->comm->segment, 0, source);
+    return epf_link_is_internode(step_ctx->step, source) ||
+           epf_round_reached(epf_link_poll(flag), step_ctx->counter.step, round);
 }
 
-static epf_status meet(const epf_step *step, const epf_job *job, epf_stream stream) {
+static epf_status node_barrier(const epf_step *step, const epf_stage_args *args,
+                               epf_stream stream) {
     (void)stream;
-    const epf_world *world = &step->world;
-    epf_scene scene = epf_set_scene(step, job);
-    epf_turn turn = turn_of(&scene);
-    if (!scene.live)
+    const epf_comm *comm = &step->comm;
+    epf_stage_ctx ctx = epf_make_stage_ctx(step, args);
+    epf_step_ctx step_ctx = step_ctx_of(&ctx);
+    if (!ctx.live)
         return EPF_OK;
-    const int32_t *node = job->map.seated + job->map.first_seats[job->map.node];
-    for (int at = 0; at < job->map.node_size; at++)
-        epf_link_signal(step, node[at], epf_round_flag(world, world->segment, 0, world->rank),
-                        epf_round_word(scene.clock.step, job->round));
-    epf_await(&turn, has_met, job->round);
+    const int32_t *node = args->map.ranks_by_node + args->map.node_starts[args->map.node];
+    for (int at = 0; at < args->map.node_size; at++)
+        epf_link_signal(step, node[at], epf_round_flag(comm, comm->segment, 0, comm->rank),
+                        epf_round_word(ctx.counter.step, args->round));
+    epf_await(&step_ctx, has_reached_barrier, args->round);
     return EPF_OK;
 }
 
-static epf_status reply(const epf_step *step, const epf_job *job, epf_stream stream) {
+static epf_status reply(const epf_step *step, const epf_stage_args *args, epf_stream stream) {
     (void)stream;
-    const epf_world *world = &step->world;
-    epf_scene scene = epf_set_scene(step, job);
-    epf_turn turn = turn_of(&scene);
-    bool fits = scene.live && epf_place(&turn);
-    for (int source = 0; scene.live && source < world->ranks; source++) {
-        epf_stamp *stamp = (epf_stamp *)epf_labels_to(world, job, source);
-        stamp->overflowed = !fits;
-        stamp->first_arrival = step->route.source_starts[source];
-        memcpy(stamp + 1, epf_counts_of(world, world->segment, scene.clock.step, source),
-               (size_t)world->local_experts * sizeof(int32_t));
+    const epf_comm *comm = &step->comm;
+    epf_stage_ctx ctx = epf_make_stage_ctx(step, args);
+    epf_step_ctx step_ctx = step_ctx_of(&ctx);
+    bool fits = ctx.live && epf_place_rows(&step_ctx);
+    for (int source = 0; ctx.live && source < comm->ranks; source++) {
+        epf_round_header *header = (epf_round_header *)epf_metadata_to(comm, args, source);
+        header->overflowed = !fits;
+        header->first_recv_token = step->route.source_starts[source];
+        memcpy(header + 1, epf_counts_of(comm, comm->segment, ctx.counter.step, source),
+               (size_t)comm->local_experts * sizeof(int32_t));
     }
     return EPF_OK;
 }
 
-static epf_status take_labels(const epf_step *step, const epf_job *job, const epf_receipt *receipt,
-                              epf_stream stream) {
+static epf_status receive_metadata(const epf_step *step, const epf_stage_args *args,
+                                   const epf_receipt *receipt, epf_stream stream) {
     (void)stream;
     const int32_t *starts = step->route.source_starts;
-    epf_scene scene = epf_set_scene(step, job);
-    epf_turn turn = turn_of(&scene);
-    for (int source = 0; scene.live && source < step->world.ranks; source++)
-        epf_take_labels(&turn, source,
-                        epf_labels_from(&step->world, job, source) + job->prefix_bytes,
-                        epf_labels_in_round(job, starts[source + 1] - starts[source]), receipt);
+    epf_stage_ctx ctx = epf_make_stage_ctx(step, args);
+    epf_step_ctx step_ctx = step_ctx_of(&ctx);
+    for (int source = 0; ctx.live && source < step->comm.ranks; source++)
+        epf_receive_metadata(
+            &step_ctx, source, epf_metadata_from(&step->comm, args, source) + args->prefix_bytes,
+            epf_metadata_in_round(args, starts[source + 1] - starts[source]), receipt);
     return EPF_OK;
 }
 
-static epf_status end_routing(const epf_step *step, const epf_job *job, const epf_receipt *receipt,
-                              epf_stream stream) {
+static epf_status end_routing(const epf_step *step, const epf_stage_args *args,
+                              const epf_receipt *receipt, epf_stream stream) {
     (void)stream;
-    epf_scene scene = epf_set_scene(step, job);
-    epf_turn turn = turn_of(&scene);
-    epf_end_routing(&turn, scene.live, receipt, job->statistics_count);
+    epf_stage_ctx ctx = epf_make_stage_ctx(step, args);
+    epf_step_ctx step_ctx = step_ctx_of(&ctx);
+    epf_end_routing(&step_ctx, ctx.live, receipt, args->statistics_count);
     return EPF_OK;
 }
 
-static epf_status zero_gaps(const epf_step *step, const epf_job *job, epf_stream stream) {
+static epf_status zero_gaps(const epf_step *step, const epf_stage_args *args, epf_stream stream) {
     (void)stream;
-    epf_scene scene = epf_set_scene(step, job);
-    epf_turn turn = turn_of(&scene);
-    if (scene.live)
-        epf_zero_gaps(&turn, &job->payload);
+    epf_stage_ctx ctx = epf_make_stage_ctx(step, args);
+    epf_step_ctx step_ctx = step_ctx_of(&ctx);
+    if (ctx.live)
+        epf_zero_gaps(&step_ctx, &args->payload);
     return EPF_OK;
 }
 
@@ -215,9 +220,9 @@ const epf_network_backend epf_cpu_network = {
     .run = run,
     .choose = choose,
     .open = open_step,
-    .meet = meet,
+    .node_barrier = node_barrier,
     .reply = reply,
-    .take_labels = take_labels,
+    .receive_metadata = receive_metadata,
     .end_routing = end_routing,
     .zero_gaps = zero_gaps,
     .share = share,

@@ -6,32 +6,32 @@
 
 #include "comm/bootstrap.h"
 #include "comm/segment.h"
-#include "exchange/host_staged/job.h"
+#include "exchange/host_staged/stage_args.h"
 #include "group/group.h"
 
 // What the host reads of the back end's work, once it has waited for the stream.
-typedef struct epf_desk {
-    epf_alarm alarm;
-    epf_verdict verdict;
-    epf_head out_heads[EPF_MAX_RANKS], in_heads[EPF_MAX_RANKS];
-    int32_t sizes[]; // as in epf_passage
-} epf_desk;
+typedef struct epf_host_mirror {
+    epf_async_error async_error;
+    epf_open_result open_result;
+    epf_message_header out_headers[EPF_MAX_RANKS], in_headers[EPF_MAX_RANKS];
+    int32_t sizes[]; // as in epf_round_layout
+} epf_host_mirror;
 
 // A step whose letters have been posted, and not yet read.
-typedef struct epf_posting {
+typedef struct epf_pending_step {
     bool open;
-    bool whole; // the bodies went with the heads
+    bool eager; // the bodies went with the heads
     epf_step step;
-    epf_job job;
-} epf_posting;
+    epf_stage_args args;
+} epf_pending_step;
 
 struct epf_network {
-    epf_site site; // first, so that its callbacks find the rest
+    epf_transport_ctx ctx; // first, so that its callbacks find the rest
     epf_group *group;
-    epf_meeting *meeting; // while the transport opens or resets
-    bool all_failed;      // in one of its gathers
-    int64_t asked_ns;     // when the config's `interrupted` last was
-    int64_t paused_ns;    // when the latest pause began
+    epf_bootstrap_session *session; // while the transport opens or resets
+    bool all_failed;                // in one of its gathers
+    int64_t asked_ns;               // when the config's `interrupted` last was
+    int64_t paused_ns;              // when the latest pause began
     epf_transport transport;
     const epf_transport_ops *ops;
     void *state;
@@ -40,18 +40,18 @@ struct epf_network {
 
     int32_t tables[4 * EPF_MAX_RANKS + 1];
     epf_node_map map; // on the host
-    int32_t most_slots;
-    int32_t most_shared_slots; // of a relay that has other ranks on its node; may be 0
+    int32_t most_relay_slots;
+    int32_t most_shared_relay_slots; // of a relay that has other ranks on its node; may be 0
 
     epf_segment *segment; // NULL if the memory is the transport's
     bool segment_in_use;  // by a transport that has been closed
     char *sink;
-    epf_desk *desk;
-    epf_job blank; // what all jobs share
+    epf_host_mirror *mirror;
+    epf_stage_args base_args; // what all jobs share
 
-    epf_posting posting;
+    epf_pending_step pending;
     epf_message sends[2 * EPF_MAX_RANKS], receives[2 * EPF_MAX_RANKS];
-    epf_shipment shipment;
+    epf_send_batch batch;
     bool under_way;
 };
 
@@ -61,42 +61,43 @@ extern const epf_exchange_backend epf_network_exchange;
 
 // Collective. Widens the group's window if its rounds need that, and replaces its back end. The
 // network is to be destroyed even after a failure.
-epf_status epf_network_create(epf_meeting *meeting, epf_group *group, epf_transport transport,
-                              const int32_t *nodes);
+epf_status epf_network_create(epf_bootstrap_session *session, epf_group *group,
+                              epf_transport transport, const int32_t *nodes);
 // Collective, with no rank's work running.
-epf_status epf_network_reset(epf_meeting *meeting, epf_network *network);
+epf_status epf_network_reset(epf_bootstrap_session *session, epf_network *network);
 // Local. NULL is ignored.
 void epf_network_destroy(epf_network *network);
 
 // ---- shipping.c ----
 
-epf_status epf_run_stage(const epf_step *step, epf_job *job, epf_stage stage, int64_t items,
+epf_status epf_run_stage(const epf_step *step, epf_stage_args *args, epf_stage stage, int64_t items,
                          epf_stream stream);
-bool epf_is_alarmed(const epf_network *network);
+bool epf_has_async_error(const epf_network *network);
 // Whether the host must do without the sizes of messages.
 bool epf_must_pad(const epf_network *network, epf_stream stream);
 // Puts a message, unless it is empty, into the next shipment.
-epf_message *epf_ship_out(epf_network *network, epf_job *job, int peer, char *data, int64_t bytes);
-void epf_ship_in(epf_network *network, int peer, char *data, int64_t bytes);
-epf_status epf_ship_start(epf_network *network, epf_stream stream);
-epf_status epf_ship_finish(epf_network *network, epf_stream stream);
+epf_message *epf_batch_add_send(epf_network *network, epf_stage_args *args, int peer, char *data,
+                                int64_t bytes);
+void epf_batch_add_receive(epf_network *network, int peer, char *data, int64_t bytes);
+epf_status epf_batch_start(epf_network *network, epf_stream stream);
+epf_status epf_batch_finish(epf_network *network, epf_stream stream);
 // Finishes, and turns what went wrong into the step's faults.
-epf_status epf_ship_check(const epf_step *step, epf_job *job, epf_stream stream);
+epf_status epf_batch_check(const epf_step *step, epf_stage_args *args, epf_stream stream);
 
 // ---- letters.c ----
 
 // Reads the letters of the step that was posted last, unless that has been done.
-epf_status epf_settle(epf_network *network, epf_stream stream);
+epf_status epf_complete_pending(epf_network *network, epf_stream stream);
 // For a bulk step that has yet to open. `routing` is NULL unless it routes.
-epf_status epf_exchange_letters(const epf_step *step, const epf_routing *routing,
-                                epf_stream stream);
+epf_status epf_exchange_messages(const epf_step *step, const epf_routing *routing,
+                                 epf_stream stream);
 // The most that a body holds.
-int64_t epf_letter_bytes(const epf_world *world, bool invariant);
+int64_t epf_max_body_bytes(const epf_comm *comm, bool invariant);
 
 // ---- rounds.c ----
 
 // The least window with which every step fits.
-int64_t epf_least_network_window(const epf_network *network, const epf_world *world);
+int64_t epf_least_network_window(const epf_network *network, const epf_comm *comm);
 epf_status epf_network_measure(const epf_step *step, const epf_routing *routing, epf_stream stream);
 epf_status epf_network_prepare(const epf_step *step, const epf_routing *routing,
                                const epf_receipt *receipt, epf_stream stream);

@@ -3,68 +3,69 @@
 //
 // The host waits for the verdict and for the rounds' sizes. Under graph capture it cannot, so every
 // round that a rank could need is shipped, at its full size.
-#include "exchange/front.h"
+#include "exchange/api.h"
 #include "exchange/host_staged/network.h"
 
-typedef struct bulk {
+typedef struct ht_step {
     epf_step step;
-    epf_job job;
+    epf_stage_args args;
     epf_network *network;
     epf_stream stream;
     bool padded;
     int64_t most_tokens; // of any rank
     int32_t rounds;
-} bulk;
+} ht_step;
 
 // The room that a round takes for each of its tokens.
 typedef struct needs {
-    int32_t boxes, prefix_bytes, tag_bytes;
+    int32_t boxes, prefix_bytes, record_header_bytes;
     int64_t outward, homeward; // in a box
     int64_t buffered;          // in a node buffer
     int64_t buffered_prefixes;
 } needs;
 
-static int32_t ticket_bytes(int stops, int multiple) {
-    return (int32_t)epf_round_up((int64_t)(sizeof(epf_ticket) + (size_t)stops * sizeof(epf_stop)),
-                                 multiple);
+static int32_t forward_header_bytes(int targets, int multiple) {
+    return (int32_t)epf_round_up(
+        (int64_t)(sizeof(epf_forward_header) + (size_t)targets * sizeof(epf_forward_target)),
+        multiple);
 }
 
-static needs label_needs(const epf_world *world, int topk) {
-    int32_t prefix = (int32_t)epf_round_up((int64_t)sizeof(epf_stamp) +
-                                               world->most_local_experts * (int64_t)sizeof(int32_t),
+static needs meta_needs(const epf_comm *comm, int topk) {
+    int32_t prefix = (int32_t)epf_round_up((int64_t)sizeof(epf_round_header) +
+                                               comm->max_local_experts * (int64_t)sizeof(int32_t),
                                            EPF_LINE);
-    int64_t label = epf_label_bytes(topk);
+    int64_t meta_bytes = epf_meta_bytes(topk);
     // A box is a whole number of lines, which takes up to one more.
-    return (needs){world->ranks,
+    return (needs){comm->ranks,
                    prefix,
                    0,
-                   label,
-                   label,
-                   world->ranks * label,
-                   (int64_t)world->ranks * (prefix + EPF_LINE)};
+                   meta_bytes,
+                   meta_bytes,
+                   comm->ranks * meta_bytes,
+                   (int64_t)comm->ranks * (prefix + EPF_LINE)};
 }
 
-static needs dispatch_needs(const epf_network *network, const epf_world *world, int topk,
+static needs dispatch_needs(const epf_network *network, const epf_comm *comm, int topk,
                             int64_t wire_bytes) {
-    int32_t ticket = ticket_bytes(topk, EPF_LINE);
-    return (needs){.boxes = world->nodes + network->most_slots,
-                   .prefix_bytes = sizeof(epf_stamp),
-                   .tag_bytes = ticket,
-                   .outward = ticket + wire_bytes,
-                   .buffered = network->most_shared_slots ? world->ranks * wire_bytes : 0};
+    int32_t forward_bytes = forward_header_bytes(topk, EPF_LINE);
+    return (needs){.boxes = comm->nodes + network->most_relay_slots,
+                   .prefix_bytes = sizeof(epf_round_header),
+                   .record_header_bytes = forward_bytes,
+                   .outward = forward_bytes + wire_bytes,
+                   .buffered = network->most_shared_relay_slots ? comm->ranks * wire_bytes : 0};
 }
 
-static needs combine_needs(const epf_network *network, const epf_world *world, int topk,
+static needs combine_needs(const epf_network *network, const epf_comm *comm, int topk,
                            int64_t wire_bytes, bool invariant) {
-    int32_t ticket = ticket_bytes(invariant ? 1 : topk, sizeof(int32_t));
-    int64_t tickets = invariant ? topk : 1;
-    int64_t places = invariant ? topk : epf_min(world->ranks, topk);
-    return (needs){.boxes = world->nodes + network->most_slots,
-                   .prefix_bytes = sizeof(epf_stamp),
-                   .tag_bytes = ticket,
-                   .outward = tickets * ticket,
-                   .homeward = tickets * wire_bytes,
-                   .buffered = network->most_shared_slots * places * wire_bytes};
+    int32_t forward_bytes = forward_header_bytes(invariant ? 1 : topk, sizeof(int32_t));
+    int64_t forwards = invariant ? topk : 1;
+    int64_t slots = invariant ? topk : epf_min(comm->ranks, topk);
+    return (needs){.boxes = comm->nodes + network->most_relay_slots,
+                   .prefix_bytes = sizeof(epf_round_header),
+                   .record_header_bytes = forward_bytes,
+                   .outward = forwards * forward_bytes,
+                   .homeward = forwards * wire_bytes,
+                   .buffered = network->most_shared_relay_slots * slots * wire_bytes};
 }
 
 // The node buffers fill the segment's window, and the two sets of boxes as many bytes again.
@@ -78,12 +79,12 @@ static int64_t window_for_one_token(needs need) {
                        epf_round_up(need.buffered_prefixes + need.buffered, EPF_ROW_ALIGNMENT));
 }
 
-int64_t epf_least_network_window(const epf_network *network, const epf_world *world) {
+int64_t epf_least_network_window(const epf_network *network, const epf_comm *comm) {
     const needs all[] = {
-        label_needs(world, world->max_topk),
-        dispatch_needs(network, world, world->max_topk, world->row_bytes),
-        combine_needs(network, world, world->max_topk, world->row_bytes, false),
-        combine_needs(network, world, world->max_topk, world->row_bytes, true),
+        meta_needs(comm, comm->max_topk),
+        dispatch_needs(network, comm, comm->max_topk, comm->row_bytes),
+        combine_needs(network, comm, comm->max_topk, comm->row_bytes, false),
+        combine_needs(network, comm, comm->max_topk, comm->row_bytes, true),
     };
     int64_t least = 0;
     for (size_t at = 0; at < EPF_COUNT_OF(all); at++)
@@ -91,8 +92,8 @@ int64_t epf_least_network_window(const epf_network *network, const epf_world *wo
     return least;
 }
 
-static void plan_rounds(bulk *work, needs need) {
-    int64_t window = work->step.world.window_bytes;
+static void plan_rounds(ht_step *work, needs need) {
+    int64_t window = work->step.comm.window_bytes;
     int64_t buffer = window / ((int64_t)EPF_NODE_BUFFERS * EPF_ROW_ALIGNMENT) * EPF_ROW_ALIGNMENT;
     int64_t room =
         (window / 2 - boxed_prefixes(need)) / (need.boxes * (need.outward + need.homeward));
@@ -102,63 +103,65 @@ static void plan_rounds(bulk *work, needs need) {
         work->network->backend->message_bytes / epf_max(epf_max(need.outward, need.homeward), 1);
     epf_rounds rounds = epf_plan_rounds(work->most_tokens, 1, epf_min(room, preferred + 1));
 
-    epf_job *job = &work->job;
-    epf_passage *way = &job->way;
+    epf_stage_args *args = &work->args;
+    epf_round_layout *round_layout = &args->round_layout;
     work->rounds = rounds.count;
-    job->prefix_bytes = need.prefix_bytes;
-    job->tag_bytes = need.tag_bytes;
-    way->tokens = rounds.tokens;
-    way->boxes = need.boxes;
-    way->outward_bytes = epf_round_up(need.prefix_bytes + rounds.tokens * need.outward, EPF_LINE);
-    way->homeward_bytes = epf_round_up(need.prefix_bytes + rounds.tokens * need.homeward, EPF_LINE);
+    args->prefix_bytes = need.prefix_bytes;
+    args->record_header_bytes = need.record_header_bytes;
+    round_layout->tokens = rounds.tokens;
+    round_layout->boxes = need.boxes;
+    round_layout->outward_bytes =
+        epf_round_up(need.prefix_bytes + rounds.tokens * need.outward, EPF_LINE);
+    round_layout->homeward_bytes =
+        epf_round_up(need.prefix_bytes + rounds.tokens * need.homeward, EPF_LINE);
     // Buffers no larger than they need to be stay in the caches.
-    way->buffer_bytes =
+    round_layout->buffer_bytes =
         epf_round_up(need.buffered_prefixes + rounds.tokens * need.buffered, EPF_ROW_ALIGNMENT);
 }
 
-static epf_status run(bulk *work, epf_stage stage, int round, int64_t items) {
-    work->job.round = round;
-    return epf_run_stage(&work->step, &work->job, stage, items, work->stream);
+static epf_status run(ht_step *work, epf_stage stage, int round, int64_t items) {
+    work->args.round = round;
+    return epf_run_stage(&work->step, &work->args, stage, items, work->stream);
 }
 
-static epf_status meet(bulk *work, int round) {
-    work->job.round = round;
+static epf_status node_barrier(ht_step *work, int round) {
+    work->args.round = round;
     return work->network->map.node_size > 1
-               ? work->network->backend->meet(&work->step, &work->job, work->stream)
+               ? work->network->backend->node_barrier(&work->step, &work->args, work->stream)
                : EPF_OK;
 }
 
-static epf_status check(bulk *work) {
-    return epf_ship_check(&work->step, &work->job, work->stream);
+static epf_status check(ht_step *work) {
+    return epf_batch_check(&work->step, &work->args, work->stream);
 }
 
-// `goes_on` is false if the host knows that the step has failed, which every rank then does.
-static epf_status open_step(bulk *work, const epf_step *given, const epf_routing *routing,
-                            const epf_offer *offer, epf_stream stream, bool *goes_on) {
+// `succeeded` is false if the host knows that the step has failed, which every rank then does.
+static epf_status open_step(ht_step *work, const epf_step *given, const epf_routing *routing,
+                            const epf_zero_copy *zero_copy, epf_stream stream, bool *succeeded) {
     epf_network *network = given->network;
     epf_step *step = &work->step;
-    *work = (bulk){*given, network->blank, network, stream, .padded = false};
-    work->job.clock = &epf_state_of(step->world.segment)->clocks[step->clock_cell];
+    *work = (ht_step){*given, network->base_args, network, stream, .padded = false};
+    work->args.counter = &epf_state_of(step->comm.segment)->counters[step->counter_cell];
     work->padded = epf_must_pad(network, stream);
     if (work->padded) {
         // Ranks must all capture, and must come to the same bound.
-        work->most_tokens = epf_max(step->route.tokens, step->world.max_tokens);
+        work->most_tokens = epf_max(step->route.tokens, step->comm.max_tokens);
         step->signature ^=
-            epf_hash(1, (uint64_t)work->most_tokens) << EPF_SIGNATURE_HASH_SHIFT & EPF_UNTAGGED;
+            epf_hash(1, (uint64_t)work->most_tokens) << EPF_SIGNATURE_HASH_SHIFT & EPF_VALUE_MASK;
     }
-    EPF_TRY(epf_settle(network, stream));
+    EPF_TRY(epf_complete_pending(network, stream));
     if (routing)
         EPF_TRY(network->backend->choose(step, routing, stream));
-    EPF_TRY(epf_exchange_letters(step, routing, stream));
-    EPF_TRY(network->backend->open(step, routing, offer, stream));
-    *goes_on = true;
+    EPF_TRY(epf_exchange_messages(step, routing, stream));
+    EPF_TRY(network->backend->open(step, routing, zero_copy, stream));
+    *succeeded = true;
     // If the ranks disagree, so do their rounds' sizes; the check then stops the transport.
     if (work->padded)
         return check(work);
-    EPF_TRY(run(work, EPF_STAGE_JUDGE, 0, 1));
+    EPF_TRY(run(work, EPF_STAGE_WRITE_OPEN_RESULT, 0, 1));
     EPF_TRY(epf_group_wait_for_stream(network->group, stream));
-    *goes_on = network->desk->verdict.goes_on;
-    work->most_tokens = network->desk->verdict.most_tokens;
+    *succeeded = network->mirror->open_result.succeeded;
+    work->most_tokens = network->mirror->open_result.most_tokens;
     return EPF_OK;
 }
 
@@ -167,132 +170,136 @@ static epf_status open_step(bulk *work, const epf_step *given, const epf_routing
 epf_status epf_network_measure(const epf_step *step, const epf_routing *routing,
                                epf_stream stream) {
     epf_network *network = step->network;
-    EPF_TRY(epf_settle(network, stream));
+    EPF_TRY(epf_complete_pending(network, stream));
     EPF_TRY(network->backend->choose(step, routing, stream));
-    EPF_TRY(epf_exchange_letters(step, routing, stream));
+    EPF_TRY(epf_exchange_messages(step, routing, stream));
     return network->local->measure(step, routing, stream);
 }
 
-static int64_t labels_bytes(const bulk *work, const epf_head *head) {
-    const epf_job *job = &work->job;
-    int64_t labels = work->padded ? job->way.tokens : epf_labels_in_round(job, head->tokens);
-    return job->prefix_bytes + labels * job->record_bytes;
+static int64_t metadata_bytes(const ht_step *work, const epf_message_header *header) {
+    const epf_stage_args *args = &work->args;
+    int64_t metadata =
+        work->padded ? args->round_layout.tokens : epf_metadata_in_round(args, header->tokens);
+    return args->prefix_bytes + metadata * args->record_bytes;
 }
 
-static epf_status exchange_labels(bulk *work, const epf_receipt *receipt) {
+static epf_status exchange_metadata(ht_step *work, const epf_receipt *receipt) {
     epf_network *network = work->network;
-    const epf_world *world = &work->step.world;
-    epf_job *job = &work->job;
-    plan_rounds(work, label_needs(world, work->step.route.topk));
-    job->record_bytes = (int32_t)epf_label_bytes(work->step.route.topk);
-    EPF_TRY(network->backend->reply(&work->step, job, work->stream));
+    const epf_comm *comm = &work->step.comm;
+    epf_stage_args *args = &work->args;
+    plan_rounds(work, meta_needs(comm, work->step.route.topk));
+    args->record_bytes = (int32_t)epf_meta_bytes(work->step.route.topk);
+    EPF_TRY(network->backend->reply(&work->step, args, work->stream));
     for (int round = 0; round < work->rounds; round++) {
-        EPF_TRY(run(work, EPF_STAGE_WRITE_LABELS, round, work->step.route.tokens + 1));
-        for (int peer = 0; peer < world->ranks; peer++) {
-            if (!epf_is_far(&network->map, peer))
+        EPF_TRY(run(work, EPF_STAGE_WRITE_METADATA, round, work->step.route.tokens + 1));
+        for (int peer = 0; peer < comm->ranks; peer++) {
+            if (!epf_is_internode(&network->map, peer))
                 continue;
-            epf_ship_out(network, job, peer, epf_outward_box(&job->way, round, peer),
-                         labels_bytes(work, &network->desk->out_heads[peer]));
-            epf_ship_in(network, peer, epf_homeward_box(&job->way, round, peer),
-                        labels_bytes(work, &network->desk->in_heads[peer]));
+            epf_batch_add_send(network, args, peer,
+                               epf_outward_box(&args->round_layout, round, peer),
+                               metadata_bytes(work, &network->mirror->out_headers[peer]));
+            epf_batch_add_receive(network, peer, epf_homeward_box(&args->round_layout, round, peer),
+                                  metadata_bytes(work, &network->mirror->in_headers[peer]));
         }
-        EPF_TRY(epf_ship_start(network, work->stream));
-        EPF_TRY(meet(work, round));
+        EPF_TRY(epf_batch_start(network, work->stream));
+        EPF_TRY(node_barrier(work, round));
         EPF_TRY(check(work));
-        EPF_TRY(run(work, EPF_STAGE_READ_REPLIES, round, world->experts + world->ranks));
-        EPF_TRY(network->backend->take_labels(&work->step, job, receipt, work->stream));
+        EPF_TRY(run(work, EPF_STAGE_READ_REPLIES, round, comm->experts + comm->ranks));
+        EPF_TRY(network->backend->receive_metadata(&work->step, args, receipt, work->stream));
     }
     return EPF_OK;
 }
 
 epf_status epf_network_prepare(const epf_step *step, const epf_routing *routing,
                                const epf_receipt *receipt, epf_stream stream) {
-    bulk work;
-    bool goes_on = false;
-    EPF_TRY(open_step(&work, step, routing, NULL, stream, &goes_on));
-    if (goes_on)
-        EPF_TRY(exchange_labels(&work, receipt));
-    work.job.statistics_count = routing->statistics_count;
-    return work.network->backend->end_routing(&work.step, &work.job, receipt, stream);
+    ht_step work;
+    bool succeeded = false;
+    EPF_TRY(open_step(&work, step, routing, NULL, stream, &succeeded));
+    if (succeeded)
+        EPF_TRY(exchange_metadata(&work, receipt));
+    work.args.statistics_count = routing->statistics_count;
+    return work.network->backend->end_routing(&work.step, &work.args, receipt, stream);
 }
 
 // ---- Rows ----
 
 // The far rank at the other end of a box, or -1.
-static int peer_of_box(const bulk *work, int box) {
+static int peer_of_box(const ht_step *work, int box) {
     const epf_node_map *map = &work->network->map;
-    const epf_world *world = &work->step.world;
-    int peer = box < world->nodes ? epf_relay_of(map, world->rank, box)
-                                  : epf_source_in(map, box - world->nodes);
-    return peer == world->rank ? -1 : peer;
+    const epf_comm *comm = &work->step.comm;
+    int peer = box < comm->nodes ? epf_relay_of(map, comm->rank, box)
+                                 : epf_source_in(map, box - comm->nodes);
+    return peer == comm->rank ? -1 : peer;
 }
 
-static int own_boxes(const bulk *work) {
-    return work->step.world.nodes + work->network->map.slots;
+static int own_boxes(const ht_step *work) {
+    return work->step.comm.nodes + work->network->map.relay_slots;
 }
 
 // What comes from the homes goes into a slot's box, and what comes from the relays into a node's.
-static void ship_box(bulk *work, int box, bool outward, char *data, int64_t bytes) {
+static void add_box(ht_step *work, int box, bool outward, char *data, int64_t bytes) {
     int peer = peer_of_box(work, box);
-    if (peer >= 0 && outward == (box < work->step.world.nodes))
-        epf_ship_out(work->network, &work->job, peer, data, bytes);
+    if (peer >= 0 && outward == (box < work->step.comm.nodes))
+        epf_batch_add_send(work->network, &work->args, peer, data, bytes);
     else if (peer >= 0)
-        epf_ship_in(work->network, peer, data, bytes);
+        epf_batch_add_receive(work->network, peer, data, bytes);
 }
 
 // Numbers the tickets of a batch of rounds, and lets the hosts at both ends know how many they are.
-static epf_status count_tickets(bulk *work, int first, int rounds) {
+static epf_status count_forwards(ht_step *work, int first, int rounds) {
     epf_network *network = work->network;
-    epf_job *job = &work->job;
+    epf_stage_args *args = &work->args;
     const int64_t bytes = sizeof(int32_t);
-    job->rounds = rounds;
+    args->rounds = rounds;
     EPF_TRY(run(work, EPF_STAGE_CLEAR_SIZES, first, 1));
     EPF_TRY(run(work, EPF_STAGE_COUNT, first, work->step.route.tokens));
     if (work->padded)
         return EPF_OK;
     for (int64_t box = 0; box < own_boxes(work); box++)
-        ship_box(work, (int)box, true, (char *)(job->way.sizes + box * EPF_BATCH_ROUNDS),
-                 rounds * bytes);
-    EPF_TRY(epf_ship_start(network, work->stream));
-    EPF_TRY(epf_ship_finish(network, work->stream));
-    EPF_TRY(network->backend->fetch(network->desk->sizes, job->way.sizes,
+        add_box(work, (int)box, true, (char *)(args->round_layout.sizes + box * EPF_BATCH_ROUNDS),
+                rounds * bytes);
+    EPF_TRY(epf_batch_start(network, work->stream));
+    EPF_TRY(epf_batch_finish(network, work->stream));
+    EPF_TRY(network->backend->fetch(network->mirror->sizes, args->round_layout.sizes,
                                     (size_t)(own_boxes(work) * bytes * EPF_BATCH_ROUNDS),
                                     work->stream));
     return epf_group_wait_for_stream(network->group, work->stream);
 }
 
-static int64_t tickets_in(const bulk *work, int box, int round) {
-    const epf_job *job = &work->job;
-    int64_t most = (int64_t)job->way.tokens * (job->sum.invariant ? work->step.route.topk : 1);
-    int32_t counted = work->network->desk->sizes[box * EPF_BATCH_ROUNDS + round % EPF_BATCH_ROUNDS];
+static int64_t forwards_in(const ht_step *work, int box, int round) {
+    const epf_stage_args *args = &work->args;
+    int64_t most =
+        (int64_t)args->round_layout.tokens * (args->sum.invariant ? work->step.route.topk : 1);
+    int32_t counted =
+        work->network->mirror->sizes[box * EPF_BATCH_ROUNDS + round % EPF_BATCH_ROUNDS];
     return work->padded ? most : epf_min(counted, most);
 }
 
 // Either round may be -1. A pair of ranks lists its outward message first, on both sides.
-static epf_status start_round(bulk *work, int outward, int homeward) {
-    epf_job *job = &work->job;
-    job->outward = outward;
-    job->homeward = homeward;
-    EPF_TRY(run(work, EPF_STAGE_STAMP, 0, own_boxes(work)));
+static epf_status start_round(ht_step *work, int outward, int homeward) {
+    epf_stage_args *args = &work->args;
+    args->outward = outward;
+    args->homeward = homeward;
+    EPF_TRY(run(work, EPF_STAGE_WRITE_ROUND_HEADERS, 0, own_boxes(work)));
     for (int box = 0; outward >= 0 && box < own_boxes(work); box++) {
-        int64_t tickets = tickets_in(work, box, outward);
-        ship_box(work, box, true, epf_outward_box(&job->way, outward, box),
-                 job->prefix_bytes + tickets * job->record_bytes);
-        if (job->payload.data_bytes && box < work->step.world.nodes && peer_of_box(work, box) >= 0)
-            job->shipped_rows += (uint64_t)tickets;
+        int64_t forwards = forwards_in(work, box, outward);
+        add_box(work, box, true, epf_outward_box(&args->round_layout, outward, box),
+                args->prefix_bytes + forwards * args->record_bytes);
+        if (args->payload.data_bytes && box < work->step.comm.nodes && peer_of_box(work, box) >= 0)
+            args->sent_rows += (uint64_t)forwards;
     }
     for (int box = 0; homeward >= 0 && box < own_boxes(work); box++)
-        ship_box(work, box, false, epf_homeward_box(&job->way, homeward, box),
-                 job->prefix_bytes + tickets_in(work, box, homeward) * job->sum.wire_bytes);
-    return epf_ship_start(work->network, work->stream);
+        add_box(work, box, false, epf_homeward_box(&args->round_layout, homeward, box),
+                args->prefix_bytes + forwards_in(work, box, homeward) * args->sum.wire_bytes);
+    return epf_batch_start(work->network, work->stream);
 }
 
-static int64_t round_rows(const bulk *work) {
-    return (int64_t)work->step.world.ranks * work->job.way.tokens;
+static int64_t round_rows(const ht_step *work) {
+    return (int64_t)work->step.comm.ranks * work->args.round_layout.tokens;
 }
 
-static epf_status dispatch_batch(bulk *work, int first, int end) {
-    int tokens = work->job.way.tokens;
+static epf_status dispatch_batch(ht_step *work, int first, int end) {
+    int tokens = work->args.round_layout.tokens;
     EPF_TRY(run(work, EPF_STAGE_SEND_OUT, first, tokens));
     EPF_TRY(start_round(work, first, -1));
     for (int round = first; round < end; round++) {
@@ -302,24 +309,24 @@ static epf_status dispatch_batch(bulk *work, int first, int end) {
         if (round + 1 < end)
             EPF_TRY(start_round(work, round + 1, -1));
         EPF_TRY(run(work, EPF_STAGE_FAN_OUT, round, round_rows(work)));
-        EPF_TRY(meet(work, round));
+        EPF_TRY(node_barrier(work, round));
         if (work->network->map.node_size > 1)
-            EPF_TRY(run(work, EPF_STAGE_TAKE, round, round_rows(work)));
+            EPF_TRY(run(work, EPF_STAGE_RECEIVE, round, round_rows(work)));
     }
     return EPF_OK;
 }
 
 // A shipment carries one round's sums home, and the next round's tickets out.
-static epf_status combine_batch(bulk *work, int first, int end) {
-    int tokens = work->job.way.tokens;
-    EPF_TRY(run(work, EPF_STAGE_WRITE_TICKETS, first, tokens));
+static epf_status combine_batch(ht_step *work, int first, int end) {
+    int tokens = work->args.round_layout.tokens;
+    EPF_TRY(run(work, EPF_STAGE_WRITE_FORWARDS, first, tokens));
     EPF_TRY(start_round(work, first, -1));
     for (int round = first; round < end; round++) {
         if (work->network->map.node_size > 1)
             EPF_TRY(run(work, EPF_STAGE_SUM_FOR_RELAY, round, round_rows(work)));
-        EPF_TRY(meet(work, round));
+        EPF_TRY(node_barrier(work, round));
         if (round + 1 < end)
-            EPF_TRY(run(work, EPF_STAGE_WRITE_TICKETS, round + 1, tokens));
+            EPF_TRY(run(work, EPF_STAGE_WRITE_FORWARDS, round + 1, tokens));
         EPF_TRY(check(work));
         EPF_TRY(run(work, EPF_STAGE_SUM_NODE, round, round_rows(work)));
         EPF_TRY(start_round(work, round + 1 < end ? round + 1 : -1, round));
@@ -330,10 +337,10 @@ static epf_status combine_batch(bulk *work, int first, int end) {
     return run(work, EPF_STAGE_SUM_AT_HOME, end - 1, tokens);
 }
 
-static epf_status run_batches(bulk *work, epf_status (*run_batch)(bulk *, int, int)) {
+static epf_status run_batches(ht_step *work, epf_status (*run_batch)(ht_step *, int, int)) {
     for (int first = 0; first < work->rounds; first += EPF_BATCH_ROUNDS) {
         int end = (int)epf_min((int64_t)first + EPF_BATCH_ROUNDS, work->rounds);
-        EPF_TRY(count_tickets(work, first, end - first));
+        EPF_TRY(count_forwards(work, first, end - first));
         EPF_TRY(run_batch(work, first, end));
     }
     return EPF_OK;
@@ -341,33 +348,33 @@ static epf_status run_batches(bulk *work, epf_status (*run_batch)(bulk *, int, i
 
 epf_status epf_network_dispatch(const epf_step *step, const epf_payload *payload,
                                 epf_stream stream) {
-    bulk work;
-    bool goes_on = false;
-    EPF_TRY(open_step(&work, step, NULL, &payload->offer, stream, &goes_on));
-    work.job.payload = *payload;
-    if (goes_on) {
-        plan_rounds(&work, dispatch_needs(work.network, &step->world, step->route.topk,
+    ht_step work;
+    bool succeeded = false;
+    EPF_TRY(open_step(&work, step, NULL, &payload->zero_copy, stream, &succeeded));
+    work.args.payload = *payload;
+    if (succeeded) {
+        plan_rounds(&work, dispatch_needs(work.network, &step->comm, step->route.topk,
                                           payload->wire_bytes));
-        work.job.record_bytes = work.job.tag_bytes + payload->wire_bytes;
+        work.args.record_bytes = work.args.record_header_bytes + payload->wire_bytes;
         EPF_TRY(run_batches(&work, dispatch_batch));
-        EPF_TRY(work.network->backend->zero_gaps(&work.step, &work.job, stream));
+        EPF_TRY(work.network->backend->zero_gaps(&work.step, &work.args, stream));
     }
     return run(&work, EPF_STAGE_WITHDRAW, 0, 1);
 }
 
 epf_status epf_network_combine(const epf_step *step, const epf_sum *sum, epf_stream stream) {
-    bulk work;
-    bool goes_on = false;
-    EPF_TRY(open_step(&work, step, NULL, &sum->offer, stream, &goes_on));
-    work.job.sum = *sum;
-    if (goes_on) {
-        plan_rounds(&work, combine_needs(work.network, &step->world, step->route.topk,
+    ht_step work;
+    bool succeeded = false;
+    EPF_TRY(open_step(&work, step, NULL, &sum->zero_copy, stream, &succeeded));
+    work.args.sum = *sum;
+    if (succeeded) {
+        plan_rounds(&work, combine_needs(work.network, &step->comm, step->route.topk,
                                          sum->wire_bytes, sum->invariant));
-        work.job.record_bytes = work.job.tag_bytes;
+        work.args.record_bytes = work.args.record_header_bytes;
         EPF_TRY(run_batches(&work, combine_batch));
         // An offered input is the caller's again only when every relay has finished reading it.
         if (sum->verbatim)
-            EPF_TRY(meet(&work, work.rounds));
+            EPF_TRY(node_barrier(&work, work.rounds));
     }
     return run(&work, EPF_STAGE_ZERO, 0, step->route.tokens);
 }

@@ -6,229 +6,231 @@
 
 // ---- After each shipment ----
 
-EPF_STAGE bool epf_is_absent(const epf_scene *scene, int rank) {
-    const epf_world *world = scene->world;
-    return epf_is_far(scene->map, rank)
-               ? epf_head_from(scene, rank)->step != scene->clock.step
-               : epf_stage_load(epf_attendance(world, world->segment, rank)) < scene->clock.step;
+EPF_STAGE bool epf_is_absent(const epf_stage_ctx *ctx, int rank) {
+    const epf_comm *comm = ctx->comm;
+    return epf_is_internode(ctx->map, rank)
+               ? epf_header_from(ctx, rank)->step != ctx->counter.step
+               : epf_stage_load(epf_latest_step_of(comm, comm->segment, rank)) < ctx->counter.step;
 }
 
 // Ranks that never began the step hold up all others, so if there are any, they alone are named.
-EPF_STAGE void epf_name_silent(const epf_scene *scene) {
+EPF_STAGE void epf_name_silent(const epf_stage_ctx *ctx) {
     int named = -1;
-    for (int by_absence = scene->job->checks_heads; by_absence >= 0 && named < 0; by_absence--)
-        for (int rank = 0; rank < scene->world->ranks; rank++)
-            if (by_absence ? epf_is_absent(scene, rank) : scene->job->alarm->silent[rank])
-                epf_mark_silent(scene, named = rank);
-    epf_stage_report(scene, EPF_FAULT_TIMEOUT, named);
+    for (int by_absence = ctx->args->checks_headers; by_absence >= 0 && named < 0; by_absence--)
+        for (int rank = 0; rank < ctx->comm->ranks; rank++)
+            if (by_absence ? epf_is_absent(ctx, rank) : ctx->args->async_error->silent[rank])
+                epf_mark_silent(ctx, named = rank);
+    epf_stage_report(ctx, EPF_FAULT_TIMEOUT, named);
 }
 
-EPF_STAGE void epf_check_stamps(const epf_scene *scene) {
-    const epf_job *job = scene->job;
-    for (int slot = 0; job->outward >= 0 && slot < scene->map->slots; slot++)
-        if (((const epf_stamp *)epf_box_from_home(scene, job->outward, slot))->step !=
-            scene->clock.step)
-            epf_lose(scene, epf_source_in(scene->map, slot));
-    for (int node = 0; job->homeward >= 0 && node < scene->world->nodes; node++)
-        if (((const epf_stamp *)epf_homeward_box(&job->way, job->homeward, node))->step !=
-            scene->clock.step)
-            epf_lose(scene, epf_relay_of(scene->map, scene->world->rank, node));
+EPF_STAGE void epf_check_round_headers(const epf_stage_ctx *ctx) {
+    const epf_stage_args *args = ctx->args;
+    for (int relay_slot = 0; args->outward >= 0 && relay_slot < ctx->map->relay_slots; relay_slot++)
+        if (((const epf_round_header *)epf_box_from_home(ctx, args->outward, relay_slot))->step !=
+            ctx->counter.step)
+            epf_report_lost(ctx, epf_source_in(ctx->map, relay_slot));
+    for (int node = 0; args->homeward >= 0 && node < ctx->comm->nodes; node++)
+        if (((const epf_round_header *)epf_homeward_box(&args->round_layout, args->homeward, node))
+                ->step != ctx->counter.step)
+            epf_report_lost(ctx, epf_relay_of(ctx->map, ctx->comm->rank, node));
 }
 
 // The host knows only the most that a one-sided letter holds; its head tells what went.
-EPF_STAGE void epf_count_puts(const epf_scene *scene, epf_traffic *traffic) {
-    const epf_job *job = scene->job;
-    for (int rank = 0; !scene->broken && rank < scene->world->ranks; rank++) {
-        if (!epf_is_far(scene->map, rank))
+EPF_STAGE void epf_count_puts(const epf_stage_ctx *ctx, epf_traffic *traffic) {
+    const epf_stage_args *args = ctx->args;
+    for (int rank = 0; !ctx->broken && rank < ctx->comm->ranks; rank++) {
+        if (!epf_is_internode(ctx->map, rank))
             continue;
-        uint64_t bytes = job->post.out_heads[rank].body_bytes;
-        traffic->network_bytes += sizeof(epf_head) + bytes;
-        if (job->payload.data_bytes)
-            traffic->network_rows += (bytes - job->prefix_bytes) / job->record_bytes;
+        uint64_t bytes = args->mailboxes.out_headers[rank].body_bytes;
+        traffic->network_bytes += sizeof(epf_message_header) + bytes;
+        if (args->payload.data_bytes)
+            traffic->network_rows += (bytes - args->prefix_bytes) / args->record_bytes;
     }
 }
 
-EPF_STAGE void epf_check(const epf_scene *scene) {
-    const epf_job *job = scene->job;
-    uint64_t cause = epf_stage_load(&job->alarm->cause);
-    if (scene->broken)
-        epf_raise_alarm(scene);
-    else if (cause == EPF_ALARM_ABORTED)
-        epf_stage_report(scene, EPF_FAULT_ABORTED, scene->world->rank);
-    else if (cause == EPF_ALARM_SILENCE)
-        epf_name_silent(scene);
-    else if (scene->live)
-        epf_check_stamps(scene);
-    if (!scene->step->counts_traffic)
+EPF_STAGE void epf_check(const epf_stage_ctx *ctx) {
+    const epf_stage_args *args = ctx->args;
+    uint64_t cause = epf_stage_load(&args->async_error->cause);
+    if (ctx->broken)
+        epf_set_async_abort(ctx);
+    else if (cause == EPF_ASYNC_ABORTED)
+        epf_stage_report(ctx, EPF_FAULT_ABORTED, ctx->comm->rank);
+    else if (cause == EPF_ASYNC_TIMEOUT)
+        epf_name_silent(ctx);
+    else if (ctx->live)
+        epf_check_round_headers(ctx);
+    if (!ctx->step->counts_traffic)
         return;
-    epf_traffic *traffic = &scene->state->traffic;
-    if (job->post.second_set) {
-        epf_count_puts(scene, traffic);
+    epf_traffic *traffic = &ctx->state->traffic;
+    if (args->mailboxes.second_set) {
+        epf_count_puts(ctx, traffic);
         return;
     }
-    traffic->network_rows += job->shipped_rows;
-    traffic->network_bytes += job->shipped_bytes;
+    traffic->network_rows += args->sent_rows;
+    traffic->network_bytes += args->sent_bytes;
     // A fast send half has counted what it wrote for far ranks.
-    if (scene->step->kind >= EPF_STEP_BULK_DISPATCH) {
-        traffic->dispatch_rows += job->shipped_rows;
-        traffic->bytes += job->shipped_bytes;
+    if (ctx->step->kind >= EPF_STEP_HT_DISPATCH) {
+        traffic->dispatch_rows += args->sent_rows;
+        traffic->bytes += args->sent_bytes;
     }
 }
 
 // ---- The table ----
 
-EPF_STAGE int epf_stage_groups(const epf_scene *scene) {
-    switch (scene->job->stage) {
-    case EPF_STAGE_WRITE_HEADS:
-        return scene->world->ranks;
+EPF_STAGE int epf_stage_groups(const epf_stage_ctx *ctx) {
+    switch (ctx->args->stage) {
+    case EPF_STAGE_WRITE_HEADERS:
+        return ctx->comm->ranks;
     case EPF_STAGE_CHECK:
-    case EPF_STAGE_JUDGE:
-    case EPF_STAGE_WRITE_LABELS:
+    case EPF_STAGE_WRITE_OPEN_RESULT:
+    case EPF_STAGE_WRITE_METADATA:
     case EPF_STAGE_CLEAR_SIZES:
-    case EPF_STAGE_STAMP:
+    case EPF_STAGE_WRITE_ROUND_HEADERS:
         return 1;
     case EPF_STAGE_WITHDRAW:
     case EPF_STAGE_ZERO:
-        return !scene->live;
+        return !ctx->live;
     case EPF_STAGE_COUNT:
-    case EPF_STAGE_WRITE_TICKETS:
+    case EPF_STAGE_WRITE_FORWARDS:
     case EPF_STAGE_PACK_ROWS:
     case EPF_STAGE_SEND_OUT:
     case EPF_STAGE_SUM_AT_HOME:
-        return scene->live;
+        return ctx->live;
     case EPF_STAGE_FAN_OUT:
     case EPF_STAGE_SUM_NODE:
-        return scene->live ? scene->map->slots : 0;
+        return ctx->live ? ctx->map->relay_slots : 0;
     default:
-        return scene->live ? scene->world->ranks : 0;
+        return ctx->live ? ctx->comm->ranks : 0;
     }
 }
 
-EPF_STAGE epf_items epf_stage_items(const epf_scene *scene, int group) {
-    const epf_job *job = scene->job;
-    switch (job->stage) {
-    case EPF_STAGE_WRITE_HEADS:
-    case EPF_STAGE_READ_HEADS:
-        return epf_head_items(scene, group);
+EPF_STAGE epf_items epf_stage_items(const epf_stage_ctx *ctx, int group) {
+    const epf_stage_args *args = ctx->args;
+    switch (args->stage) {
+    case EPF_STAGE_WRITE_HEADERS:
+    case EPF_STAGE_READ_HEADERS:
+        return epf_header_items(ctx, group);
     case EPF_STAGE_CHECK:
-    case EPF_STAGE_JUDGE:
+    case EPF_STAGE_WRITE_OPEN_RESULT:
         return epf_items_of(0, 1);
-    case EPF_STAGE_WRITE_LABELS:
-        return epf_items_of(0, scene->route->tokens + 1);
+    case EPF_STAGE_WRITE_METADATA:
+        return epf_items_of(0, ctx->route->tokens + 1);
     case EPF_STAGE_READ_REPLIES:
-        return epf_items_of(0, job->round ? 1 : scene->world->most_local_experts);
+        return epf_items_of(0, args->round ? 1 : ctx->comm->max_local_experts);
     case EPF_STAGE_CLEAR_SIZES:
-        return epf_items_of(0, (int64_t)scene->world->nodes * EPF_BATCH_ROUNDS);
+        return epf_items_of(0, (int64_t)ctx->comm->nodes * EPF_BATCH_ROUNDS);
     case EPF_STAGE_COUNT:
-        return epf_own_tokens(scene, job->rounds);
+        return epf_own_tokens(ctx, args->rounds);
     case EPF_STAGE_WITHDRAW:
-        return epf_items_of(0, epf_max(scene->world->ranks, scene->world->local_experts));
-    case EPF_STAGE_STAMP:
-        return epf_items_of(0, scene->world->nodes + scene->map->slots);
+        return epf_items_of(0, epf_max(ctx->comm->ranks, ctx->comm->local_experts));
+    case EPF_STAGE_WRITE_ROUND_HEADERS:
+        return epf_items_of(0, ctx->comm->nodes + ctx->map->relay_slots);
     case EPF_STAGE_PACK_ROWS:
-        return epf_items_of(0, epf_scene_is_routed(scene) ? scene->route->tokens : 0);
+        return epf_items_of(0, epf_ctx_is_routed(ctx) ? ctx->route->tokens : 0);
     case EPF_STAGE_UNPACK_ROWS:
     case EPF_STAGE_UNPACK_SUMS:
-        return epf_record_items(scene, group);
+        return epf_record_items(ctx, group);
     case EPF_STAGE_FAN_OUT:
-        return group == epf_own_slot(scene->map) ? epf_items_of(0, 0)
-                                                 : epf_ticket_items(scene, group);
-    case EPF_STAGE_TAKE:
-        return epf_take_items(scene, group);
+        return group == epf_own_relay_slot(ctx->map) ? epf_items_of(0, 0)
+                                                     : epf_forward_items(ctx, group);
+    case EPF_STAGE_RECEIVE:
+        return epf_receive_items(ctx, group);
     case EPF_STAGE_PACK_SUMS:
-        return epf_owed_items(scene, group);
+        return epf_returned_items(ctx, group);
     case EPF_STAGE_SUM_FOR_RELAY:
-        return epf_relayed_items(scene, group);
+        return epf_relayed_items(ctx, group);
     case EPF_STAGE_SUM_NODE:
-        return epf_ticket_items(scene, group);
+        return epf_forward_items(ctx, group);
     case EPF_STAGE_ZERO:
-        return epf_items_of(0, scene->route->tokens);
+        return epf_items_of(0, ctx->route->tokens);
     default:
-        return epf_own_tokens(scene, 1);
+        return epf_own_tokens(ctx, 1);
     }
 }
 
-EPF_STAGE void epf_stage_note(const epf_scene *scene, int group, int64_t item) {
-    switch (scene->job->stage) {
-    case EPF_STAGE_WRITE_HEADS:
-        epf_write_heads(scene, group, (int)item);
+EPF_STAGE void epf_stage_write_words(const epf_stage_ctx *ctx, int group, int64_t item) {
+    switch (ctx->args->stage) {
+    case EPF_STAGE_WRITE_HEADERS:
+        epf_write_headers(ctx, group, (int)item);
         break;
-    case EPF_STAGE_READ_HEADS:
-        epf_read_heads(scene, group, (int)item);
+    case EPF_STAGE_READ_HEADERS:
+        epf_read_headers(ctx, group, (int)item);
         break;
     case EPF_STAGE_CHECK:
-        epf_check(scene);
+        epf_check(ctx);
         break;
-    case EPF_STAGE_JUDGE:
-        epf_judge(scene);
+    case EPF_STAGE_WRITE_OPEN_RESULT:
+        epf_write_open_result(ctx);
         break;
-    case EPF_STAGE_WRITE_LABELS:
-        epf_write_labels(scene, item);
+    case EPF_STAGE_WRITE_METADATA:
+        epf_write_metadata(ctx, item);
         break;
     case EPF_STAGE_READ_REPLIES:
-        epf_read_replies(scene, group, (int)item);
+        epf_read_replies(ctx, group, (int)item);
         break;
     case EPF_STAGE_CLEAR_SIZES:
-        scene->job->way.sizes[item] = 0;
+        ctx->args->round_layout.sizes[item] = 0;
         break;
     case EPF_STAGE_COUNT:
-        epf_count_tickets(scene, item);
+        epf_count_forwards(ctx, item);
         break;
-    case EPF_STAGE_STAMP:
-        epf_write_stamp(scene, (int)item);
+    case EPF_STAGE_WRITE_ROUND_HEADERS:
+        epf_write_round_header(ctx, (int)item);
         break;
     case EPF_STAGE_WITHDRAW:
-        epf_withdraw_counts(scene, item);
+        epf_withdraw_counts(ctx, item);
         break;
     default:
-        epf_write_tickets(scene, item);
+        epf_write_forwards(ctx, item);
     }
 }
 
-EPF_STAGE void epf_stage_move(const epf_scene *scene, int group, int64_t item, epf_move *move) {
-    move->from_input = false;
-    move->count = 0;
-    move->final = 0;
-    switch (scene->job->stage) {
+EPF_STAGE void epf_stage_copy(const epf_stage_ctx *ctx, int group, int64_t item,
+                              epf_row_copy *copy) {
+    copy->from_input = false;
+    copy->count = 0;
+    copy->final = 0;
+    switch (ctx->args->stage) {
     case EPF_STAGE_PACK_ROWS:
-        epf_pack_row(scene, item, move);
+        epf_pack_row(ctx, item, copy);
         break;
     case EPF_STAGE_UNPACK_ROWS:
-        epf_unpack_row(scene, group, item, move);
+        epf_unpack_row(ctx, group, item, copy);
         break;
     case EPF_STAGE_SEND_OUT:
-        epf_send_out(scene, item, move);
+        epf_send_out(ctx, item, copy);
         break;
     case EPF_STAGE_FAN_OUT:
-        epf_fan_out(scene, group, item, move);
+        epf_fan_out(ctx, group, item, copy);
         break;
     default:
-        epf_take(scene, group, item, move);
+        epf_receive_row(ctx, group, item, copy);
     }
 }
 
-EPF_STAGE void epf_stage_total(const epf_scene *scene, int group, int64_t item, epf_total *total) {
+EPF_STAGE void epf_stage_sum(const epf_stage_ctx *ctx, int group, int64_t item,
+                             epf_row_sum *total) {
     total->to = NULL;
     total->copies = false;
     total->count = 0;
-    switch (scene->job->stage) {
+    switch (ctx->args->stage) {
     case EPF_STAGE_PACK_SUMS:
-        epf_pack_sum(scene, group, item, total);
+        epf_pack_sum(ctx, group, item, total);
         break;
     case EPF_STAGE_UNPACK_SUMS:
-        epf_unpack_sum(scene, group, item, total);
+        epf_unpack_sum(ctx, group, item, total);
         break;
     case EPF_STAGE_SUM_FOR_RELAY:
-        epf_sum_for_relay(scene, group, item, total);
+        epf_sum_for_relay(ctx, group, item, total);
         break;
     case EPF_STAGE_SUM_NODE:
-        epf_sum_node(scene, group, item, total);
+        epf_sum_node(ctx, group, item, total);
         break;
     case EPF_STAGE_SUM_AT_HOME:
-        epf_sum_at_home(scene, item, total);
+        epf_sum_at_home(ctx, item, total);
         break;
     default:
-        total->to = epf_row(scene->job->sum.output, item);
+        total->to = epf_row(ctx->args->sum.output, item);
     }
 }
 

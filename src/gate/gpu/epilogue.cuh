@@ -8,12 +8,12 @@
 // The sum over the first `topk` lanes, for those lanes. The others hold 0.
 EPF_DEVICE float sum_over_choices(float value, int topk) {
     if (topk > 8) {
-        value += warp_read_xor(value, 16);
-        value += warp_read_xor(value, 8);
+        value += warp_shuffle_xor(value, 16);
+        value += warp_shuffle_xor(value, 8);
     }
 #pragma unroll
     for (int mask = 4; mask > 0; mask /= 2)
-        value += warp_read_xor(value, mask);
+        value += warp_shuffle_xor(value, mask);
     return value;
 }
 
@@ -23,7 +23,7 @@ EPF_DEVICE float weight_of(const epf_gate_problem &problem, bool chosen, choice 
                            softmax_terms terms) {
     const epf_gate_args &args = problem.args;
     float score = problem.row_sum_cancels
-                      ? softmax_numerator(mine.logit, finite_logit(warp_read(mine.logit, 0)))
+                      ? softmax_numerator(mine.logit, finite_logit(warp_shuffle(mine.logit, 0)))
                       : score_of(problem, mine.logit, terms);
     float weight = chosen ? fmaxf(score, 0) : 0;
     if (args.renormalize) {

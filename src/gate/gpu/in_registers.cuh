@@ -91,8 +91,8 @@ EPF_DEVICE bool group_is_kept(const epf_gate_args &args, int group_shift, int gr
     for (int mask = 1; mask < WARP / 2; mask *= 2) {
         if (mask >= lanes)
             break;
-        unsigned their_best = warp_read_xor(best, mask);
-        second = max(max(second, warp_read_xor(second, mask)), min(best, their_best));
+        unsigned their_best = warp_shuffle_xor(best, mask);
+        second = max(max(second, warp_shuffle_xor(second, mask)), min(best, their_best));
         best = max(best, their_best);
     }
     unsigned rank = rank_of_group(args.group_score, best, second);
@@ -106,7 +106,7 @@ EPF_DEVICE bool group_is_kept(const epf_gate_args &args, int group_shift, int gr
 #pragma unroll
         for (int round = 0; round < 2; round++, start += lanes) {
             int other = start + (lane_id() & (lanes - 1));
-            unsigned theirs = warp_read(rank, other << group_shift);
+            unsigned theirs = warp_shuffle(rank, other << group_shift);
             bool beats = other < args.groups && theirs + (other < group) > rank;
             better += __popc(warp_ballot(beats) & own_lanes);
         }
@@ -174,7 +174,7 @@ EPF_DEVICE void gate_rows(const epf_gate_problem &given, int group_shift, warp_s
     const epf_gate_problem problem = known_rule<RULE>(given);
     const epf_gate_args &args = problem.args;
     // Read from a lane, the compiler knows it to be the same across the warp.
-    int warp = warp_read(warp_id(), 0);
+    int warp = warp_shuffle(warp_id(), 0);
     int token = blockIdx.x * WARPS_PER_BLOCK + warp;
     int left = step.tokens + (token < step.longer_warps);
     if (left == 0)

@@ -37,31 +37,32 @@ EPF_DEVICE void sum_part(int count, float start, int part, int row_bytes, char *
     store_total<ALIGNED>(&total, result, offset, row_bytes);
 }
 
-// Sends one part of an arrival's results home, where `places` is the token's first in the window.
+// Sends one part of an arrival's results home, where `slots` is the token's first in the window.
 template <epf_dtype DTYPE, bool ALIGNED>
 EPF_DEVICE void send_part_home(const epf_step *step, const epf_sum *sum, int number,
-                               epf_arrival arrival, epf_term term, int part, char *places) {
+                               epf_recv_token recv_token, epf_recv_choice recv_choice, int part,
+                               char *slots) {
     summand *list = warp_summands();
-    unsigned local = warp_ballot(term.row >= 0);
-    summand mine = {epf_row(sum->input, term.row), 1.0f};
-    if (rows_are_arrivals(step)) {
+    unsigned local = warp_ballot(recv_choice.row >= 0);
+    summand mine = {epf_row(sum->input, recv_choice.row), 1.0f};
+    if (rows_are_recv_tokens(step)) {
         mine = {epf_row(sum->input, number),
-                sum->weighted ? sum_of_weights(local, term.weight) : 1.0f};
+                sum->weighted ? sum_of_weights(local, recv_choice.weight) : 1.0f};
         local = 1;
     } else if (sum->weighted && !sum->invariant) {
-        mine.weight = term.weight;
+        mine.weight = recv_choice.weight;
     }
     // An invariant row goes home alone, as a sum that starts at -0, which changes no bit of it.
     while (local) {
         unsigned summed = sum->invariant ? local & -local : local;
-        int slot = sum->invariant ? lowest_lane(local) : arrival.ordinal;
+        int slot = sum->invariant ? lowest_lane(local) : recv_token.ordinal;
         if (summed >> lane_id() & 1)
             list[__popc(summed & lanes_below())] = mine;
         sum_part<DTYPE, ALIGNED, PARTIAL_VECTORS, PARTIAL_BATCH>(
             __popc(summed), sum->invariant ? -0.0f : 0.0f, part, sum->row_bytes,
-            places + (int64_t)slot * sum->wire_bytes);
+            slots + (int64_t)slot * sum->wire_bytes);
         if (part == 0 && lane_id() == 0)
-            count_sent(step, arrival.source, sum->row_bytes);
+            count_sent(step, recv_token.source, sum->row_bytes);
         local &= ~summed;
     }
 }
@@ -73,68 +74,68 @@ EPF_DEVICE int sharers_of_row(int rows, int parts) {
 }
 
 // `nth` counts the round's tokens.
-EPF_DEVICE char *token_places(const epf_world *world, const epf_sum *sum, const channel *own,
-                              char *segment, int round, int nth) {
-    return round_buffer(world, own, segment, round) + (int64_t)nth * sum->places * sum->wire_bytes;
+EPF_DEVICE char *token_slots(const epf_comm *comm, const epf_sum *sum, const channel *own,
+                             char *segment, int round, int nth) {
+    return round_buffer(comm, own, segment, round) + (int64_t)nth * sum->slots * sum->wire_bytes;
 }
 
 template <epf_dtype DTYPE, bool ALIGNED>
 EPF_DEVICE void send_round(const epf_step *step, const epf_sum *sum, const channel *own,
                            int round) {
-    const epf_world *world = &step->world;
-    round_arrivals found = find_round_arrivals(step, own, round, !sum->verbatim);
+    const epf_comm *comm = &step->comm;
+    round_recv_tokens found = find_round_recv_tokens(step, own, round, !sum->verbatim);
     int first_token = round_tokens(own, round, INT32_MAX).first;
-    int rows = found.starts[world->ranks], parts = parts_of_sum(sum, PARTIAL_VECTORS);
-    for (part_walk walk = walk_with_block(sharers_of_row(rows, parts)); walk.row < rows;
-         advance(&walk)) {
-        int number = nth_arrival(world, found, walk.row);
-        epf_arrival arrival = step->route.arrivals[number];
-        epf_term term = stored_term(&step->route, number);
-        char *places = token_places(world, sum, own, epf_peer(world, arrival.source), round,
-                                    arrival.token - first_token);
-        for (int part = walk.part; part < parts; part += walk.parts)
-            send_part_home<DTYPE, ALIGNED>(step, sum, number, arrival, term, part, places);
+    int rows = found.starts[comm->ranks], parts = parts_of_sum(sum, PARTIAL_VECTORS);
+    for (part_iter iter = iter_over_block(sharers_of_row(rows, parts)); iter.row < rows;
+         advance(&iter)) {
+        int number = nth_recv_token(comm, found, iter.row);
+        epf_recv_token recv_token = step->route.recv_tokens[number];
+        epf_recv_choice recv_choice = stored_recv_choice(&step->route, number);
+        char *slots = token_slots(comm, sum, own, epf_peer(comm, recv_token.source), round,
+                                  recv_token.token - first_token);
+        for (int part = iter.part; part < parts; part += iter.parts)
+            send_part_home<DTYPE, ALIGNED>(step, sum, number, recv_token, recv_choice, part, slots);
     }
 }
 
 // The row that the lane's choice brings, if it brings one.
 EPF_DEVICE const char *find_row(const epf_step *step, const epf_sum *sum, const channel *own,
-                                epf_choice choice, char *places, bool counted, bool masks) {
-    const epf_world *world = &step->world;
-    bool brings = brings_row(world, sum, choice);
-    int rank = epf_rank_of(world, choice.expert);
-    if (masks && brings && epf_is_masked(world, rank))
-        return world->segment + world->at.zero_row;
+                                epf_choice choice, char *slots, bool counted, bool masks) {
+    const epf_comm *comm = &step->comm;
+    bool brings = brings_row(comm, sum, choice);
+    int rank = epf_rank_of(comm, choice.expert);
+    if (masks && brings && epf_is_masked(comm, rank))
+        return comm->segment + comm->offsets.zero_row;
     if (!sum->verbatim || !brings)
-        return returned_row(sum, choice, places);
+        return returned_row(sum, choice, slots);
     int row = remote_row(step, choice, rank);
-    const epf_offer *offer = &summary_from(world, own, rank)->offer;
-    if (rank == world->rank)
+    const epf_zero_copy *zero_copy = &summary_from(comm, own, rank)->zero_copy;
+    if (rank == comm->rank)
         return epf_row(sum->input, row);
-    if (!offer->rows)
-        return returned_row(sum, choice, places);
+    if (!zero_copy->rows)
+        return returned_row(sum, choice, slots);
     if (counted)
         count_read(step, rank, sum->row_bytes);
-    return epf_row({epf_peer(world, rank) + offer->rows, offer->row_stride}, row);
+    return epf_row({epf_peer(comm, rank) + zero_copy->rows, zero_copy->row_stride}, row);
 }
 
 template <epf_dtype DTYPE, bool ALIGNED>
-EPF_DEVICE void take_round(const epf_step *step, const epf_sum *sum, const channel *own,
-                           int round) {
-    const epf_world *world = &step->world;
+EPF_DEVICE void receive_round(const epf_step *step, const epf_sum *sum, const channel *own,
+                              int round) {
+    const epf_comm *comm = &step->comm;
     token_range range = round_tokens(own, round, step->route.tokens);
     int rows = range.end - range.first, parts = parts_of_sum(sum, HOME_VECTORS);
-    bool masks = own_state(world)->masks;
-    for (part_walk walk = walk_with_block(sharers_of_row(rows, parts)); walk.row < rows;
-         advance(&walk)) {
-        int token = range.first + walk.row;
+    bool masks = own_state(comm)->masks;
+    for (part_iter iter = iter_over_block(sharers_of_row(rows, parts)); iter.row < rows;
+         advance(&iter)) {
+        int token = range.first + iter.row;
         epf_choice choice = weighed_choice(&step->route, sum, token);
-        char *places = token_places(world, sum, own, world->segment, round, walk.row);
-        home_rows found = find_home_rows(world, sum, choice);
+        char *slots = token_slots(comm, sum, own, comm->segment, round, iter.row);
+        home_rows found = find_home_rows(comm, sum, choice);
         list_home_rows(sum, token, choice, found,
-                       find_row(step, sum, own, choice, places, walk.part == 0, masks),
+                       find_row(step, sum, own, choice, slots, iter.part == 0, masks),
                        warp_summands());
-        FOR_EVERY (part, walk.part, parts, walk.parts)
+        FOR_EVERY (part, iter.part, parts, iter.parts)
             sum_part<DTYPE, ALIGNED, HOME_VECTORS, HOME_BATCH>(
                 found.count, 0.0f, part, sum->row_bytes, epf_row(sum->output, token));
     }
@@ -145,33 +146,33 @@ EPF_DEVICE bool run_rounds(const epf_step *step, const epf_sum *sum, const chann
                            bool reads_in_place) {
     for (int round = 0; round <= own->rounds.count; round++) {
         if (round < own->rounds.count) {
-            if (!sum->offer.rows)
+            if (!sum->zero_copy.rows)
                 send_round<DTYPE, ALIGNED>(step, sum, own, round);
             signal_round(step, own, round);
         }
         if (round == 0)
             continue;
-        if (!await_round(&step->world, own, round - 1))
+        if (!await_round(&step->comm, own, round - 1))
             return false;
-        take_round<DTYPE, ALIGNED>(step, sum, own, round - 1);
+        receive_round<DTYPE, ALIGNED>(step, sum, own, round - 1);
     }
     if (!reads_in_place)
         return true;
     // An offered input is the caller's again only when every peer has finished reading it.
     signal_round(step, own, own->rounds.count);
-    return await_round(&step->world, own, own->rounds.count);
+    return await_round(&step->comm, own, own->rounds.count);
 }
 
 template <epf_dtype DTYPE, bool ALIGNED>
 EPF_KERNEL sum_rows(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_sum sum) {
-    await_earlier_kernel();
+    grid_dependency_wait();
     channel own = join_channel(&step);
     int tokens = step.route.tokens;
-    if (!is_open(&step.world)) {
+    if (!is_open(&step.comm)) {
         own.rounds = epf_plan_rounds(tokens, gridDim.x, INT32_MAX);
     } else {
-        bool offered = plan_row_rounds(&step, (int64_t)sum.places * sum.wire_bytes, &own);
-        if (run_rounds<DTYPE, ALIGNED>(&step, &sum, &own, offered))
+        bool any_zero_copy = plan_row_rounds(&step, (int64_t)sum.slots * sum.wire_bytes, &own);
+        if (run_rounds<DTYPE, ALIGNED>(&step, &sum, &own, any_zero_copy))
             return;
     }
     for (int round = 0; round < own.rounds.count; round++) {
@@ -182,11 +183,11 @@ EPF_KERNEL sum_rows(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_sum sum) {
 }
 
 static const void *const kernels[][2] = {EPF_FLOAT_FORMS(sum_rows)};
-const epf_kernel_list epf_bulk_combine_kernels = EPF_KERNEL_LIST(kernels);
+const epf_kernel_list epf_ht_combine_kernels = EPF_KERNEL_LIST(kernels);
 
-epf_status epf_cuda_bulk_combine(const epf_step *step, const epf_sum *sum, epf_stream stream) {
+epf_status epf_cuda_ht_combine(const epf_step *step, const epf_sum *sum, epf_stream stream) {
     const void *arguments[] = {step, sum};
-    EPF_TRY(epf_cuda_open_step(step, NULL, &sum->offer, stream));
-    return epf_launch_early(kernels[epf_form_index(sum->dtype)][sum->aligned], step, step->blocks,
-                            round_arrivals_bytes(&step->world), arguments, stream);
+    EPF_TRY(epf_cuda_open_step(step, NULL, &sum->zero_copy, stream));
+    return epf_launch_pdl(kernels[epf_form_index(sum->dtype)][sum->aligned], step, step->blocks,
+                          round_recv_tokens_bytes(&step->comm), arguments, stream);
 }

@@ -6,41 +6,41 @@
 
 // ---- Labels. Each source has a slice of a buffer, in which labels stand in any order. ----
 
-EPF_DEVICE int64_t slice_bytes(const epf_world *world, const channel *own) {
-    return own->buffer_bytes / (world->ranks * EPF_ROW_ALIGNMENT) * EPF_ROW_ALIGNMENT;
+EPF_DEVICE int64_t slice_bytes(const epf_comm *comm, const channel *own) {
+    return own->buffer_bytes / (comm->ranks * EPF_ROW_ALIGNMENT) * EPF_ROW_ALIGNMENT;
 }
 
-EPF_DEVICE epf_label_batch *batch_of(const epf_world *world, const channel *own, char *segment,
-                                     int round, int source) {
-    return (epf_label_batch *)(round_buffer(world, own, segment, round) +
-                               source * slice_bytes(world, own));
+EPF_DEVICE epf_meta_batch *batch_of(const epf_comm *comm, const channel *own, char *segment,
+                                    int round, int source) {
+    return (epf_meta_batch *)(round_buffer(comm, own, segment, round) +
+                              source * slice_bytes(comm, own));
 }
 
-// The warp writes a label at each lane's `label` that is not NULL; such a lane's choice leads.
+// The warp writes a label at each lane's `meta` that is not NULL; such a lane's choice leads.
 //
 // Each lane writes one word of each. That takes more instructions than a lane for each column, but
 // thousands of stores that each fill a part of a sector would take longer still.
-EPF_DEVICE void stream_labels(const epf_step *step, seat at, epf_choice choice, int token,
-                              char *label) {
+EPF_DEVICE void stream_metadata(const epf_step *step, lane_map map, epf_choice choice, int token,
+                                char *meta) {
     constexpr int FIELDS = 3;
-    static_assert(sizeof(epf_label) == FIELDS * 4 && sizeof(epf_label_entry) == FIELDS * 4);
-    const epf_world *world = &step->world;
+    static_assert(sizeof(epf_token_meta) == FIELDS * 4 && sizeof(epf_topk_meta) == FIELDS * 4);
+    const epf_comm *comm = &step->comm;
     int topk = step->route.topk, words = FIELDS * (1 + topk);
-    int rank = destination_of(world, choice.expert);
-    int local = choice.expert - epf_first_expert(world, rank);
-    if (label)
-        count_sent(step, rank, (int)epf_label_bytes(topk));
+    int rank = destination_of(comm, choice.expert);
+    int local = choice.expert - epf_first_expert(comm, rank);
+    if (meta)
+        count_sent(step, rank, (int)epf_meta_bytes(topk));
 #pragma unroll 1
-    for (unsigned waiting = warp_ballot(label); waiting;) {
-        unsigned columns = warp_read(token_lanes(at, topk), lowest_lane(waiting));
+    for (unsigned waiting = warp_ballot(meta); waiting;) {
+        unsigned columns = warp_shuffle(token_lanes(map, topk), lowest_lane(waiting));
         FOR_EVERY (first, 0, words, WARP) {
             int word = first + lane_id(), field = word % FIELDS;
             bool heads = word < FIELDS;
             int holder = lowest_lane(columns) + (heads ? 0 : word / FIELDS - 1);
-            int owner = warp_read(rank, holder);
-            int32_t fields[] = {warp_read(token, holder), warp_read(local, holder),
-                                warp_read(choice.index, holder),
-                                warp_read(__float_as_int(choice.weight), holder)};
+            int owner = warp_shuffle(rank, holder);
+            int32_t fields[] = {warp_shuffle(token, holder), warp_shuffle(local, holder),
+                                warp_shuffle(choice.index, holder),
+                                warp_shuffle(__float_as_int(choice.weight), holder)};
             int32_t common = heads        ? fields[0]
                              : field == 0 ? fields[1]
                              : field == 1 ? fields[2]
@@ -48,10 +48,10 @@ EPF_DEVICE void stream_labels(const epf_step *step, seat at, epf_choice choice, 
 #pragma unroll 1
             for (unsigned lanes = waiting & columns; lanes; lanes &= lanes - 1) {
                 int lane = lowest_lane(lanes);
-                int32_t *to = (int32_t *)warp_read_pointer(label, lane);
-                int position = warp_read(choice.position, lane);
-                int ordinal = warp_read((int)choice.ordinal, lane);
-                bool elsewhere = warp_read(rank, lane) != owner;
+                int32_t *to = (int32_t *)warp_shuffle_pointer(meta, lane);
+                int position = warp_shuffle(choice.position, lane);
+                int ordinal = warp_shuffle((int)choice.ordinal, lane);
+                bool elsewhere = warp_shuffle(rank, lane) != owner;
                 int32_t value = word == 1 ? position : word == 2 ? ordinal : common;
                 if (word < words)
                     to[word] = !heads && field == 0 && elsewhere ? -1 : value;
@@ -64,182 +64,181 @@ EPF_DEVICE void stream_labels(const epf_step *step, seat at, epf_choice choice, 
 // `sent` is [R] in shared memory.
 EPF_DEVICE void send_round(const epf_step *step, const channel *own, int round, bool fits,
                            int32_t *sent) {
-    const epf_world *world = &step->world;
+    const epf_comm *comm = &step->comm;
     const epf_route *route = &step->route;
     token_range range = round_tokens(own, round, route->tokens);
-    int64_t slice =
-        (char *)batch_of(world, own, world->segment, round, world->rank) - world->segment;
-    seat at = take_seat(route->topk);
-    FOR_THREADS (rank, world->ranks)
+    int64_t slice = (char *)batch_of(comm, own, comm->segment, round, comm->rank) - comm->segment;
+    lane_map map = map_lanes(route->topk);
+    FOR_THREADS (rank, comm->ranks)
         sent[rank] = 0;
     __syncthreads();
-    for (int64_t first = range.first + warp_id() * at.warp_tokens; first < range.end;
-         first += WARPS * at.warp_tokens) {
-        int token = seated_token(at, (int)first, 0, range.end);
+    for (int64_t first = range.first + warp_id() * map.warp_tokens; first < range.end;
+         first += WARPS * map.warp_tokens) {
+        int token = lane_token(map, (int)first, 0, range.end);
         epf_choice choice = token < range.end
-                                ? read_choice(route->choices + token * route->topk + at.column)
+                                ? read_choice(route->choices + token * route->topk + map.column)
                                 : no_choice();
-        char *label = NULL;
-        if (choice.leads) {
-            int rank = epf_rank_of(world, choice.expert);
-            label = epf_peer(world, rank) + slice + sizeof(epf_label_batch) +
-                    atomicAdd(&sent[rank], 1) * epf_label_bytes(route->topk);
+        char *meta = NULL;
+        if (choice.first_on_rank) {
+            int rank = epf_rank_of(comm, choice.expert);
+            meta = epf_peer(comm, rank) + slice + sizeof(epf_meta_batch) +
+                   atomicAdd(&sent[rank], 1) * epf_meta_bytes(route->topk);
         }
-        stream_labels(step, at, choice, token, label);
+        stream_metadata(step, map, choice, token, meta);
     }
     __syncthreads();
-    FOR_THREADS (rank, world->ranks) {
-        *(epf_label_batch *)(epf_peer(world, rank) + slice) = {sent[rank], !fits};
-        count_sent(step, rank, sizeof(epf_label_batch));
+    FOR_THREADS (rank, comm->ranks) {
+        *(epf_meta_batch *)(epf_peer(comm, rank) + slice) = {sent[rank], !fits};
+        count_sent(step, rank, sizeof(epf_meta_batch));
     }
     signal_round(step, own, round);
 }
 
 // The warp takes every `sharers`-th group of a source's labels, from the `share`-th on.
-EPF_DEVICE void take_labels(const epf_step *step, const epf_receipt *receipt, arrival_tables tables,
-                            const epf_label_batch *batch, int source, int share, int sharers) {
+EPF_DEVICE void receive_metadata(const epf_step *step, const epf_receipt *receipt,
+                                 recv_tables tables, const epf_meta_batch *batch, int source,
+                                 int share, int sharers) {
     constexpr int IN_FLIGHT = 4;
-    int topk = step->route.topk, count = epf_is_masked(&step->world, source) ? 0 : batch->labels;
-    seat at = take_seat(topk);
-    for (int64_t first = share * at.warp_tokens; first < count;
-         first += IN_FLIGHT * sharers * at.warp_tokens) {
-        epf_label labels[IN_FLIGHT];
-        epf_label_entry entries[IN_FLIGHT];
+    int topk = step->route.topk, count = epf_is_masked(&step->comm, source) ? 0 : batch->count;
+    lane_map map = map_lanes(topk);
+    for (int64_t first = share * map.warp_tokens; first < count;
+         first += IN_FLIGHT * sharers * map.warp_tokens) {
+        epf_token_meta metadata[IN_FLIGHT];
+        epf_topk_meta entries[IN_FLIGHT];
 #pragma unroll
-        for (int turn = 0; turn < IN_FLIGHT; turn++) {
-            int nth = min(seated_token(at, (int)first, turn * sharers, count), count - 1);
-            const char *label = (const char *)(batch + 1) + nth * epf_label_bytes(topk);
-            labels[turn] = *(const epf_label *)label;
-            entries[turn] = load_entry(label, at.column);
+        for (int unrolled = 0; unrolled < IN_FLIGHT; unrolled++) {
+            int nth = min(lane_token(map, (int)first, unrolled * sharers, count), count - 1);
+            const char *meta = (const char *)(batch + 1) + nth * epf_meta_bytes(topk);
+            metadata[unrolled] = *(const epf_token_meta *)meta;
+            entries[unrolled] = load_entry(meta, map.column);
         }
 #pragma unroll
-        for (int turn = 0; turn < IN_FLIGHT; turn++) {
-            if (seated_token(at, (int)first, turn * sharers, count) == count)
+        for (int unrolled = 0; unrolled < IN_FLIGHT; unrolled++) {
+            if (lane_token(map, (int)first, unrolled * sharers, count) == count)
                 continue;
-            int arrival = tables.source_starts[source] + labels[turn].position;
-            record_term(&step->route, receipt, arrival, at.column, source, labels[turn],
-                        entries[turn].expert,
-                        term_of(step, tables, source, arrival, entries[turn]));
+            int recv_token = tables.source_starts[source] + metadata[unrolled].position;
+            record_recv_choice(&step->route, receipt, recv_token, map.column, source,
+                               metadata[unrolled], entries[unrolled].expert,
+                               recv_choice_of(step, tables, source, recv_token, entries[unrolled]));
         }
     }
 }
 
-EPF_DEVICE void take_round(const epf_step *step, const epf_receipt *receipt, const channel *own,
-                           arrival_tables tables, int round) {
-    const epf_world *world = &step->world;
-    int sharers = max(WARPS / world->ranks, 1);
-    for (int job = warp_id(); job < world->ranks * sharers; job += WARPS)
-        take_labels(step, receipt, tables,
-                    batch_of(world, own, world->segment, round, job / sharers), job / sharers,
-                    job % sharers, sharers);
+EPF_DEVICE void receive_round(const epf_step *step, const epf_receipt *receipt, const channel *own,
+                              recv_tables tables, int round) {
+    const epf_comm *comm = &step->comm;
+    int sharers = max(WARPS / comm->ranks, 1);
+    for (int job = warp_id(); job < comm->ranks * sharers; job += WARPS)
+        receive_metadata(step, receipt, tables,
+                         batch_of(comm, own, comm->segment, round, job / sharers), job / sharers,
+                         job % sharers, sharers);
 }
 
 // Whether every rank has room, which the first round tells. Every thread calls it.
-EPF_DEVICE bool all_fit(const epf_world *world, const channel *own, bool fits) {
+EPF_DEVICE bool all_fit(const epf_comm *comm, const channel *own, bool fits) {
     bool all = fits;
-    for (int rank = threadIdx.x; all && rank < world->ranks; rank += THREADS) {
-        all = !batch_of(world, own, world->segment, 0, rank)->overflowed ||
-              epf_is_masked(world, rank);
+    for (int rank = threadIdx.x; all && rank < comm->ranks; rank += THREADS) {
+        all = !batch_of(comm, own, comm->segment, 0, rank)->overflowed || epf_is_masked(comm, rank);
         if (!all)
-            report_fault(world, own->number, EPF_FAULT_PEER_CAPACITY, rank, 0, 0);
+            report_fault(comm, own->number, EPF_FAULT_PEER_CAPACITY, rank, 0, 0);
     }
     return __syncthreads_and(all);
 }
 
 // ---- Replies. The last channel sends them with its first round. ----
 
-EPF_DEVICE int32_t *replies_at(const epf_world *world, char *segment) {
-    return (int32_t *)(segment + world->at.replies);
+EPF_DEVICE int32_t *replies_at(const epf_comm *comm, char *segment) {
+    return (int32_t *)(segment + comm->offsets.replies);
 }
 
-EPF_DEVICE void send_replies(const epf_step *step, arrival_tables tables) {
-    const epf_world *world = &step->world;
-    for (int source = warp_id(); source < world->ranks; source += WARPS) {
-        int32_t *replies = replies_at(world, epf_peer(world, source));
-        FOR_LANES (expert, world->local_experts)
-            replies[world->first_expert + expert] = first_row_from(world, tables, source, expert);
+EPF_DEVICE void send_replies(const epf_step *step, recv_tables tables) {
+    const epf_comm *comm = &step->comm;
+    for (int source = warp_id(); source < comm->ranks; source += WARPS) {
+        int32_t *replies = replies_at(comm, epf_peer(comm, source));
+        FOR_LANES (expert, comm->local_experts)
+            replies[comm->first_expert + expert] = first_row_from(comm, tables, source, expert);
         if (lane_id() == 0) {
-            replies[world->experts + world->rank] = tables.source_starts[source];
-            count_sent(step, source, (world->local_experts + 1) * sizeof(int32_t));
+            replies[comm->experts + comm->rank] = tables.source_starts[source];
+            count_sent(step, source, (comm->local_experts + 1) * sizeof(int32_t));
         }
     }
 }
 
 // Fills `source_starts`, and gives the largest T of any rank. Every thread calls it.
-EPF_DEVICE int read_summaries(const epf_world *world, const channel *own, arrival_tables tables) {
+EPF_DEVICE int read_summaries(const epf_comm *comm, const channel *own, recv_tables tables) {
     unsigned most_tokens = 0;
-    FOR_LANES (source, world->ranks) {
-        const epf_summary *summary = summary_from(world, own, source);
+    FOR_LANES (source, comm->ranks) {
+        const epf_summary *summary = summary_from(comm, own, source);
         most_tokens = max(most_tokens, (unsigned)summary->detail);
         if (warp_id() == 0)
-            tables.source_starts[source] = epf_arrival_tokens(summary->arrival);
+            tables.source_starts[source] = epf_summary_tokens(summary->flag);
     }
     if (warp_id() == 0)
-        lengths_to_starts(tables.source_starts, world->ranks);
+        lengths_to_starts(tables.source_starts, comm->ranks);
     return (int)warp_max(most_tokens);
 }
 
 EPF_DEVICE bool run_rounds(const epf_step *step, const epf_receipt *receipt, const channel *own,
-                           arrival_tables tables, bool fits) {
-    int32_t *sent = (int32_t *)(dynamic_shared() + arrival_tables_bytes(&step->world));
+                           recv_tables tables, bool fits) {
+    int32_t *sent = (int32_t *)(dynamic_shared() + recv_tables_bytes(&step->comm));
     for (int round = 0; round <= own->rounds.count; round++) {
         if (round < own->rounds.count)
             send_round(step, own, round, fits, sent);
         if (round == 0)
             continue;
-        if (!await_round(&step->world, own, round - 1) ||
-            (round == 1 && !all_fit(&step->world, own, fits)))
+        if (!await_round(&step->comm, own, round - 1) ||
+            (round == 1 && !all_fit(&step->comm, own, fits)))
             return false;
-        take_round(step, receipt, own, tables, round - 1);
+        receive_round(step, receipt, own, tables, round - 1);
     }
     return true;
 }
 
-EPF_KERNEL exchange_labels(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_receipt receipt,
-                           int statistics_count) {
-    await_earlier_kernel();
-    const epf_world *world = &step.world;
+EPF_KERNEL exchange_metadata(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_receipt receipt,
+                             int statistics_count) {
+    grid_dependency_wait();
+    const epf_comm *comm = &step.comm;
     const epf_route *route = &step.route;
-    arrival_tables tables = shared_tables(world);
+    recv_tables tables = shared_tables(comm);
     channel own = join_channel(&step);
-    bool whole = is_open(world);
+    bool ok = is_open(comm);
     int most_tokens = 0;
-    if (whole) {
-        most_tokens = read_summaries(world, &own, tables);
+    if (ok) {
+        most_tokens = read_summaries(comm, &own, tables);
         bool fits = __syncthreads_and(warp_id() > 0 || place_experts(&step, own.number, tables));
         if (is_last_block())
             send_replies(&step, tables);
         int64_t room =
-            (slice_bytes(world, &own) - sizeof(epf_label_batch)) / epf_label_bytes(route->topk);
+            (slice_bytes(comm, &own) - sizeof(epf_meta_batch)) / epf_meta_bytes(route->topk);
         own.rounds = epf_plan_rounds(most_tokens, gridDim.x, room);
-        whole = run_rounds(&step, &receipt, &own, tables, fits);
+        ok = run_rounds(&step, &receipt, &own, tables, fits);
     }
     __syncthreads();
-    if (!whole && warp_id() == 0)
+    if (!ok && warp_id() == 0)
         clear_tables(&step);
     __syncthreads();
     if (needs_grid_record(route, &receipt))
-        record_in_grid(&step, &receipt, statistics_count, whole ? own.number : 0, WARPS);
+        record_in_grid(&step, &receipt, statistics_count, ok ? own.number : 0, WARPS);
     if (!is_last_block())
         return;
-    FOR_THREADS (cell, world->experts + world->ranks)
-        route->remote_rows[cell] = replies_at(world, world->segment)[cell];
+    FOR_THREADS (cell, comm->experts + comm->ranks)
+        route->remote_rows[cell] = replies_at(comm, comm->segment)[cell];
     if (warp_id() == 0)
         record_experts(&step, &receipt, tables);
     if (warp_id() == 1)
-        record_sources(&step, &receipt, tables, whole, own.number, most_tokens);
+        record_sources(&step, &receipt, tables, ok, own.number, most_tokens);
 }
 
-static const void *const kernels[] = {(const void *)exchange_labels};
-const epf_kernel_list epf_bulk_prepare_kernels = EPF_KERNEL_LIST(kernels);
+static const void *const kernels[] = {(const void *)exchange_metadata};
+const epf_kernel_list epf_ht_prepare_kernels = EPF_KERNEL_LIST(kernels);
 
-epf_status epf_cuda_bulk_prepare(const epf_step *step, const epf_routing *routing,
-                                 const epf_receipt *receipt, epf_stream stream) {
-    const epf_world *world = &step->world;
+epf_status epf_cuda_ht_prepare(const epf_step *step, const epf_routing *routing,
+                               const epf_receipt *receipt, epf_stream stream) {
+    const epf_comm *comm = &step->comm;
     EPF_TRY(epf_cuda_number_choices(step, routing, stream));
     EPF_TRY(epf_cuda_open_step(step, routing, NULL, stream));
-    const void *labelling[] = {step, receipt, &routing->statistics_count};
-    return epf_launch_early((const void *)exchange_labels, step, step->blocks,
-                            arrival_tables_bytes(world) + world->ranks * sizeof(int32_t), labelling,
-                            stream);
+    const void *arguments[] = {step, receipt, &routing->statistics_count};
+    return epf_launch_pdl((const void *)exchange_metadata, step, step->blocks,
+                          recv_tables_bytes(comm) + comm->ranks * sizeof(int32_t), arguments,
+                          stream);
 }

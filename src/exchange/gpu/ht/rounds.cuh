@@ -5,7 +5,7 @@
 #ifndef EPF_EXCHANGE_GPU_HT_ROUNDS_CUH
 #define EPF_EXCHANGE_GPU_HT_ROUNDS_CUH
 
-#include "exchange/gpu/arrivals.cuh"
+#include "exchange/gpu/recv_tokens.cuh"
 
 struct channel {
     uint64_t number; // of the step
@@ -14,29 +14,29 @@ struct channel {
 };
 
 // Every thread calls it. A rank can be masked between the kernel that opened the step and this one.
-EPF_DEVICE bool is_open(const epf_world *world) {
-    return __syncthreads_and(own_state(world)->opened && !own_state(world)->broken);
+EPF_DEVICE bool is_open(const epf_comm *comm) {
+    return __syncthreads_and(own_state(comm)->opened && !own_state(comm)->broken);
 }
 
 // What the kernel that opened the step has left; `rounds` is not planned yet.
 EPF_DEVICE channel join_channel(const epf_step *step) {
-    return {clock_cell(step, step->clock_cell)->step,
+    return {counter_cell(step, step->counter_cell)->step,
             {},
-            epf_round_buffer_bytes(&step->world, gridDim.x)};
+            epf_round_buffer_bytes(&step->comm, gridDim.x)};
 }
 
-EPF_DEVICE const epf_summary *summary_from(const epf_world *world, const channel *own, int rank) {
-    return epf_summary_of(world, world->segment, own->number, rank);
+EPF_DEVICE const epf_summary *summary_from(const epf_comm *comm, const channel *own, int rank) {
+    return epf_summary_of(comm, comm->segment, own->number, rank);
 }
 
 // Plans rounds of as many tokens as a buffer holds at `token_bytes` each, or one round if every
 // rank has made an offer. Gives whether any has.
 EPF_DEVICE bool plan_row_rounds(const epf_step *step, int64_t token_bytes, channel *own) {
     bool all = true, any = false;
-    FOR_THREADS (rank, step->world.ranks) {
-        bool offers = summary_from(&step->world, own, rank)->offer.rows != 0;
-        all &= offers;
-        any |= offers;
+    FOR_THREADS (rank, step->comm.ranks) {
+        bool is_zero_copy = summary_from(&step->comm, own, rank)->zero_copy.rows != 0;
+        all &= is_zero_copy;
+        any |= is_zero_copy;
     }
     own->rounds =
         epf_plan_rounds(step->route.header->most_tokens, gridDim.x,
@@ -44,9 +44,8 @@ EPF_DEVICE bool plan_row_rounds(const epf_step *step, int64_t token_bytes, chann
     return __syncthreads_or(any);
 }
 
-EPF_DEVICE char *round_buffer(const epf_world *world, const channel *own, char *segment,
-                              int round) {
-    return segment + world->at.window +
+EPF_DEVICE char *round_buffer(const epf_comm *comm, const channel *own, char *segment, int round) {
+    return segment + comm->offsets.window +
            (blockIdx.x * EPF_ROUND_BUFFERS + round % EPF_ROUND_BUFFERS) * own->buffer_bytes;
 }
 
@@ -63,26 +62,26 @@ EPF_DEVICE token_range round_tokens(const channel *own, int round, int tokens) {
 // Every thread calls these two. Each is a barrier.
 
 EPF_DEVICE void signal_round(const epf_step *step, const channel *own, int round) {
-    const epf_world *world = &step->world;
+    const epf_comm *comm = &step->comm;
     __syncthreads();
     if (!is_last_warp())
         return;
     release_fence();
-    FOR_LANES (rank, world->ranks) {
-        store_relaxed(epf_round_flag(world, epf_peer(world, rank), blockIdx.x, world->rank),
+    FOR_LANES (rank, comm->ranks) {
+        store_relaxed(epf_round_flag(comm, epf_peer(comm, rank), blockIdx.x, comm->rank),
                       epf_round_word(own->number, round));
         count_sent(step, rank, sizeof(uint64_t));
     }
 }
 
-EPF_DEVICE bool await_round(const epf_world *world, const channel *own, int round) {
+EPF_DEVICE bool await_round(const epf_comm *comm, const channel *own, int round) {
     bool came = true;
-    patience wait = {};
-    FOR_THREADS (rank, world->ranks) {
-        const uint64_t *flag = epf_round_flag(world, world->segment, blockIdx.x, rank);
-        bool waiting = true, masked = epf_is_masked(world, rank);
+    spin_state wait = {};
+    FOR_THREADS (rank, comm->ranks) {
+        const uint64_t *flag = epf_round_flag(comm, comm->segment, blockIdx.x, rank);
+        bool waiting = true, masked = epf_is_masked(comm, rank);
         while (waiting && !masked && !epf_round_reached(load_acquire(flag), own->number, round))
-            waiting = keep_waiting(&wait, world, own->number, rank);
+            waiting = keep_waiting(&wait, comm, own->number, rank);
         came &= waiting;
     }
     return __syncthreads_and(came);
@@ -90,22 +89,22 @@ EPF_DEVICE bool await_round(const epf_world *world, const channel *own, int roun
 
 // ---- The arrivals of a round, numbered from 0 across the sources ----
 
-struct round_arrivals {
+struct round_recv_tokens {
     int32_t *starts; // [R + 1]
     int32_t *firsts; // [R]: each source's first one, among all arrivals
 };
 
-EPF_INLINE size_t round_arrivals_bytes(const epf_world *world) {
-    return (size_t)(2 * world->ranks + 1) * sizeof(int32_t);
+EPF_INLINE size_t round_recv_tokens_bytes(const epf_comm *comm) {
+    return (size_t)(2 * comm->ranks + 1) * sizeof(int32_t);
 }
 
 // The warp finds the first of a source's arrivals whose token is not below `token`.
-EPF_DEVICE int first_arrival_from(const epf_route *route, int source, int token) {
+EPF_DEVICE int first_recv_token_from(const epf_route *route, int source, int token) {
     int low = route->source_starts[source], high = route->source_starts[source + 1];
     while (low < high) {
         int stride = (high - low + WARP - 1u) / WARP;
         int64_t probe = low + (int64_t)lane_id() * stride;
-        int below = __popc(warp_ballot(probe < high && route->arrivals[probe].token < token));
+        int below = __popc(warp_ballot(probe < high && route->recv_tokens[probe].token < token));
         high = (int)epf_min(low + (int64_t)below * stride, high);
         low = below ? low + (below - 1) * stride + 1 : high;
     }
@@ -113,39 +112,39 @@ EPF_DEVICE int first_arrival_from(const epf_route *route, int source, int token)
 }
 
 // Every thread calls it, and no warp may still be using the previous round's.
-EPF_DEVICE round_arrivals find_round_arrivals(const epf_step *step, const channel *own, int round,
-                                              bool with_own_rank) {
-    const epf_world *world = &step->world;
-    int32_t *starts = (int32_t *)dynamic_shared(), *firsts = starts + world->ranks + 1;
+EPF_DEVICE round_recv_tokens find_round_recv_tokens(const epf_step *step, const channel *own,
+                                                    int round, bool with_own_rank) {
+    const epf_comm *comm = &step->comm;
+    int32_t *starts = (int32_t *)dynamic_shared(), *firsts = starts + comm->ranks + 1;
     token_range range = round_tokens(own, round, INT32_MAX);
-    for (int bound = warp_id(); bound < 2 * world->ranks; bound += WARPS) {
+    for (int bound = warp_id(); bound < 2 * comm->ranks; bound += WARPS) {
         int source = bound / 2;
         int found =
-            with_own_rank || source != world->rank
-                ? first_arrival_from(&step->route, source, bound % 2 ? range.end : range.first)
+            with_own_rank || source != comm->rank
+                ? first_recv_token_from(&step->route, source, bound % 2 ? range.end : range.first)
                 : 0;
         if (lane_id() == 0)
             (bound % 2 ? starts : firsts)[source] = found;
     }
     __syncthreads();
     if (warp_id() == 0) {
-        FOR_LANES (source, world->ranks)
+        FOR_LANES (source, comm->ranks)
             starts[source] -= firsts[source];
-        lengths_to_starts(starts, world->ranks);
+        lengths_to_starts(starts, comm->ranks);
     }
     __syncthreads();
     return {starts, firsts};
 }
 
-EPF_DEVICE int nth_arrival(const epf_world *world, round_arrivals found, int nth) {
-    int source = find_run(found.starts, world->ranks, nth);
+EPF_DEVICE int nth_recv_token(const epf_comm *comm, round_recv_tokens found, int nth) {
+    int source = find_run(found.starts, comm->ranks, nth);
     return found.firsts[source] + nth - found.starts[source];
 }
 
 // The row of the received array that an own choice has at its expert's `rank`.
 EPF_DEVICE int remote_row(const epf_step *step, epf_choice choice, int rank) {
-    return rows_are_arrivals(step) ? step->route.remote_arrivals[rank] + choice.position
-                                   : step->route.remote_rows[choice.expert] + choice.index;
+    return rows_are_recv_tokens(step) ? step->route.remote_recv_tokens[rank] + choice.position
+                                      : step->route.remote_rows[choice.expert] + choice.index;
 }
 
 #endif

@@ -3,23 +3,23 @@
 #ifndef EPF_EXCHANGE_GPU_LL_SUMS_CUH
 #define EPF_EXCHANGE_GPU_LL_SUMS_CUH
 
-#include "exchange/gpu/ll/halves.cuh"
+#include "exchange/gpu/ll/common.cuh"
 #include "exchange/gpu/sums.cuh"
 
-EPF_DEVICE int64_t token_places_offset(const epf_sum *sum, int token) {
-    return (int64_t)token * sum->places * sum->wire_bytes;
+EPF_DEVICE int64_t token_slots_offset(const epf_sum *sum, int token) {
+    return (int64_t)token * sum->slots * sum->wire_bytes;
 }
 
 // One flag covers all of a rank's rows for a token, in the invariant mode too.
-EPF_DEVICE uint64_t *row_flag(const epf_world *world, char *segment, int parity, int token,
+EPF_DEVICE uint64_t *row_flag(const epf_comm *comm, char *segment, int parity, int token,
                               int ordinal) {
-    int place = (parity * world->max_tokens + token) * world->rows_per_token + ordinal;
-    return (uint64_t *)(segment + world->at.combine_flags) + place;
+    int slot = (parity * comm->max_tokens + token) * comm->rows_per_token + ordinal;
+    return (uint64_t *)(segment + comm->offsets.combine_flags) + slot;
 }
 
 constexpr int LIST_VECTORS = 2, LIST_BATCH = 8;
 constexpr int LIST_PART_BYTES = LIST_VECTORS * WARP_VECTOR;
-constexpr int LIST_ROOM = MOVERS * (EPF_MAX_TOPK + 2) + LIST_BATCH;
+constexpr int LIST_ROOM = COPY_WARPS * (EPF_MAX_TOPK + 2) + LIST_BATCH;
 
 static __shared__ struct {
     summand rows[LIST_ROOM];
@@ -31,8 +31,8 @@ static __shared__ struct {
 
 // The warp takes `count` places in the list that began when the length was `listed`. Which warp
 // gets which has no bearing on any result.
-EPF_DEVICE int take_places(int count, int listed) {
-    return warp_read(atomicAdd(&list.length[lane_id()], count), 0) - listed;
+EPF_DEVICE int reserve_list_entries(int count, int listed) {
+    return warp_shuffle(atomicAdd(&list.length[lane_id()], count), 0) - listed;
 }
 
 // Works through the list's first `count` rows, for the parts from `part` on at `stride`. A result's

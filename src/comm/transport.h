@@ -1,8 +1,8 @@
 // What a network transport does for the exchange: it moves blocks of bytes between ranks, and knows
 // nothing of what they hold. A plug-in is built against this header alone, and calls nothing in the
 // library but through its site.
-#ifndef EPF_COMM_NETWORK_H
-#define EPF_COMM_NETWORK_H
+#ifndef EPF_COMM_TRANSPORT_H
+#define EPF_COMM_TRANSPORT_H
 
 #include "core/common.h"
 
@@ -21,9 +21,9 @@ typedef struct epf_message {
 
 // All ranks make the same shipments in the same order. Within one, the n-th send to a peer meets
 // that peer's n-th receive from this rank, which has the same size unless the transport
-// `takes_less`.
+// `allows_short_sends`.
 // It has at most twice as many sends, and receives, as there are ranks.
-typedef struct epf_shipment {
+typedef struct epf_send_batch {
     const epf_message *sends, *receives;
     int32_t send_count, receive_count;
     // One-sided only: the step's number, in device memory. Each step has one shipment, in which a
@@ -34,27 +34,27 @@ typedef struct epf_shipment {
     // likewise bodies, differ only in `data` and `used`, which are evenly spaced by rank.
     const uint64_t *step;
     int64_t second_set;
-} epf_shipment;
+} epf_send_batch;
 
-typedef enum epf_alarm_cause {
-    EPF_ALARM_NONE,
-    EPF_ALARM_SILENCE, // the deadline passed, or the connection was lost
-    EPF_ALARM_ABORTED
-} epf_alarm_cause;
+typedef enum epf_async_cause {
+    EPF_ASYNC_NONE,
+    EPF_ASYNC_TIMEOUT, // the deadline passed, or the connection was lost
+    EPF_ASYNC_ABORTED
+} epf_async_cause;
 
 // How a transport tells that it has given up. In host memory that the device maps.
-typedef struct epf_alarm {
-    // An epf_alarm_cause. The transport releases it after `silent`, and before the work that
+typedef struct epf_async_error {
+    // An epf_async_cause. The transport releases it after `silent`, and before the work that
     // follows `finish` can run; that work acquires it. The exchange raises it too, once the rank
     // has failed for good. Only a reset clears it.
     uint64_t cause;
     // The peers that it still awaited. One that cannot tell sets all that it had messages from.
     uint8_t silent[EPF_MAX_RANKS];
-} epf_alarm;
+} epf_async_error;
 
 // A rank's surroundings. They last until `close` returns.
-typedef struct epf_site epf_site;
-struct epf_site {
+typedef struct epf_transport_ctx epf_transport_ctx;
+struct epf_transport_ctx {
     int32_t rank, ranks;
     int32_t device;       // current during every call
     const int32_t *nodes; // [ranks], on the host
@@ -63,19 +63,19 @@ struct epf_site {
     // Mapped like the alarm, at the same address on the host and the device. Any host thread
     // writes these two words, so read them relaxed each time.
     const uint64_t *timeout_ns, *aborted;
-    epf_alarm *alarm;
+    epf_async_error *async_error;
 
     __attribute__((format(printf, 1, 2))) void (*set_message)(const char *format, ...);
     // Collective, and only during `open` and `reset`. Fails on all ranks unless every `status` is
     // EPF_OK; otherwise points `all` at every rank's `bytes` (0 to 512), until the next call. After
     // a failure here, the transport fails too.
-    epf_status (*gather)(const epf_site *site, epf_status status, const void *mine, size_t bytes,
-                         const void **all);
+    epf_status (*gather)(const epf_transport_ctx *ctx, epf_status status, const void *mine,
+                         size_t bytes, const void **all);
     // For a wait on the calling thread, between two looks; `*began` is 0 at first. It yields or
     // naps, and gives a cause once the wait must end.
-    epf_alarm_cause (*pause)(const epf_site *site, int64_t *began);
+    epf_async_cause (*pause)(const epf_transport_ctx *ctx, int64_t *began);
     // May be NULL. After a pause: `peer` was still awaited during it.
-    void (*count_wait)(const epf_site *site, int peer, int64_t began);
+    void (*count_wait)(const epf_transport_ctx *ctx, int peer, int64_t began);
 };
 
 typedef struct epf_transport_ops {
@@ -84,10 +84,10 @@ typedef struct epf_transport_ops {
     // never waits. Such a transport carries low-latency steps only.
     bool one_sided;
     // A receive may be longer than its send. Only for a transport whose memory is the host's.
-    bool takes_less;
+    bool allows_short_sends;
 
     // Collective. `*state` is closed even after a failure, unless it is left NULL.
-    epf_status (*open)(const epf_site *site, void **state);
+    epf_status (*open)(const epf_transport_ctx *ctx, void **state);
     // Optional: the site's `memory_bytes`, aligned to 256, if messages must lie in memory of the
     // transport's own, which `close` frees.
     char *(*memory)(void *state);
@@ -101,7 +101,7 @@ typedef struct epf_transport_ops {
     // memory is the transport's until `finish`. Work put on `stream` after that may overwrite what
     // was sent, and sees what was received, unless the alarm is raised. With the alarm raised,
     // neither waits for any peer. Both may be called under graph capture.
-    epf_status (*start)(void *state, const epf_shipment *shipment, epf_stream stream);
+    epf_status (*start)(void *state, const epf_send_batch *batch, epf_stream stream);
     epf_status (*finish)(void *state, epf_stream stream);
 } epf_transport_ops;
 

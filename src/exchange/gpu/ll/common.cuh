@@ -3,13 +3,13 @@
 // Each lasts a few microseconds, in which one warp runs only a few hundred instructions. So a
 // block's warps have different jobs that overlap: most only move rows, one keeps the protocol, and
 // one more works out where rows go. What the host can work out, it does.
-#ifndef EPF_EXCHANGE_GPU_LL_HALVES_CUH
-#define EPF_EXCHANGE_GPU_LL_HALVES_CUH
+#ifndef EPF_EXCHANGE_GPU_LL_COMMON_CUH
+#define EPF_EXCHANGE_GPU_LL_COMMON_CUH
 
-#include "exchange/gpu/turn.cuh"
+#include "exchange/gpu/step_ctx.cuh"
 
-constexpr int MOVERS = WARPS - 2;
-constexpr int PLACING_WARP = WARPS - 2, PROTOCOL_WARP = WARPS - 1;
+constexpr int COPY_WARPS = WARPS - 2;
+constexpr int INDEX_WARP = WARPS - 2, PROTOCOL_WARP = WARPS - 1;
 
 // How a kernel deals out the rank's own tokens: a run for each block, or where there are blocks to
 // spare, one token for 2^sharing of them. An SM alone takes most of a microsecond over a token.
@@ -37,40 +37,40 @@ EPF_DEVICE int end_token(const epf_route *route, token_split split) {
 }
 
 // Which of the token's blocks this is, or which of them takes the `nth` of something.
-EPF_DEVICE int sharer(token_split split, int nth = blockIdx.x) {
+EPF_DEVICE int share_of(token_split split, int nth = blockIdx.x) {
     return nth & ((1 << split.sharing) - 1);
 }
 
-EPF_DEVICE epf_clock *ticket_of(const epf_step *step) {
-    return &own_state(&step->world)->tickets[step->ticket];
+EPF_DEVICE epf_step_counter *call_counter_of(const epf_step *step) {
+    return &own_state(&step->comm)->call_counters[step->call_slot];
 }
 
 // The protocol warp of each block of a send half calls it, with the clock as it found it.
-EPF_DEVICE bool begin_send_half(const epf_step *step, turn *now, char **peers) {
-    bool ready = begin_turn(step, now, blockIdx.x == 0, peers);
+EPF_DEVICE bool begin_send_half(const epf_step *step, step_ctx *ctx, char **peers) {
+    bool ready = begin_step(step, ctx, blockIdx.x == 0, peers);
     if (blockIdx.x == 0 && lane_id() == 0)
-        *ticket_of(step) = *clock_cell(step, !step->clock_cell) = now->clock;
+        *call_counter_of(step) = *counter_cell(step, !step->counter_cell) = ctx->counter;
     return ready;
 }
 
 // One warp of each block of a receive half calls it. Other work may have pushed the summaries,
 // flags and counts out of the cache, and the half would then wait for memory at each in turn.
-EPF_DEVICE void prefetch_flags(const epf_world *world) {
+EPF_DEVICE void prefetch_flags(const epf_comm *comm) {
     int64_t offset =
-        world->at.summaries + (int64_t)(lane_id() * gridDim.x + blockIdx.x) * EPF_ROW_ALIGNMENT;
-    if (offset < world->at.statistics)
-        prefetch_line_to_l2(world->segment + offset);
+        comm->offsets.summaries + (int64_t)(lane_id() * gridDim.x + blockIdx.x) * EPF_ROW_ALIGNMENT;
+    if (offset < comm->offsets.statistics)
+        prefetch_line_to_l2(comm->segment + offset);
 }
 
 // One warp of a receive half calls it, before that warp waits for anything.
 EPF_DEVICE void begin_receive_half(const epf_step *step) {
-    const epf_world *world = &step->world;
-    if (step->clock_cell && lane_id() == 0)
-        *clock_cell(step, 0) = *clock_cell(step, 1);
-    if (!step->finished_lag || own_state(world)->broken)
+    const epf_comm *comm = &step->comm;
+    if (step->counter_cell && lane_id() == 0)
+        *counter_cell(step, 0) = *counter_cell(step, 1);
+    if (!step->finished_lag || own_state(comm)->broken)
         return;
-    FOR_LANES (rank, world->ranks)
-        tell_finished(step, epf_peer(world, rank), rank, ticket_of(step)->step);
+    FOR_LANES (rank, comm->ranks)
+        tell_finished(step, epf_peer(comm, rank), rank, call_counter_of(step)->step);
 }
 
 #endif

@@ -1,7 +1,7 @@
 // What is fixed for the life of a group: who holds which experts, and what lies where in the
 // segment, the one block of memory that a rank shares with its peers. Kernels take it by value.
-#ifndef EPF_EXCHANGE_WORLD_H
-#define EPF_EXCHANGE_WORLD_H
+#ifndef EPF_EXCHANGE_COMM_H
+#define EPF_EXCHANGE_COMM_H
 
 #include "exchange/protocol.h"
 #include "group/fault.h"
@@ -23,8 +23,9 @@ typedef struct epf_traffic {
 typedef struct epf_state {
     // A kernel's blocks cannot tell when all have read the clock, so a fast send reads one cell and
     // writes the other, and a receive moves it back to cell 0. The CPU uses cell 0 alone.
-    epf_clock clocks[2];
-    epf_clock tickets[EPF_OPEN_CALLS]; // the clock as each open call's send half left it
+    epf_step_counter counters[2];
+    epf_step_counter
+        call_counters[EPF_OPEN_CALLS]; // the clock as each open call's send half left it
     uint64_t first_step;               // handles filled before it predate the latest reset
     // 1 + the kind of the first sticky fault. Any of the rank's work sets and reads it, relaxed.
     // Ranks that mask this one set it too.
@@ -43,14 +44,14 @@ typedef struct epf_state {
     uint32_t sleeping;
 } epf_state;
 
-// Offsets in bytes, the same on every rank. R ranks, M max_tokens, L most_local_experts, W
+// Offsets in bytes, the same on every rank. R ranks, M max_tokens, L max_local_experts, W
 // rows_per_token. Those that fast steps read come last here, whatever their order in the segment.
 typedef struct epf_segment_layout {
     int64_t round_flags; // uint64 [EPF_MAX_CHANNELS][R]
     int64_t flags_end;   // all before it is zero after a reset, but for clocks and progress
     int64_t replies;     // int32 [experts + R]: prepare's answers, as in epf_route's remote_*
-    int64_t tallies;     // int32 [experts + R], private: own choices by expert, tokens by rank
-    int64_t vigils;      // epf_vigil [R]
+    int64_t histogram;   // int32 [experts + R], private: own choices by expert, tokens by rank
+    int64_t peer_health; // epf_peer_health [R]
     int64_t zero_row;    // row_bytes, private: what a masked rank's experts give
     int64_t nodes;       // int32 [R], private: each rank's node
     int64_t window;      // window_bytes, for bulk steps
@@ -66,126 +67,125 @@ typedef struct epf_segment_layout {
     int64_t statistics;     // int32 [EPF_RING][R][max_statistics]
     int64_t peers;          // char * [R], private: each rank's segment, as mapped here
     // These three begin the windows of each parity.
-    int64_t labels[2];        // [R][M] of epf_label_bytes(max_topk)
+    int64_t metadata[2];      // [R][M] of epf_meta_bytes(max_topk)
     int64_t dispatch_rows[2]; // [R][M] of row_bytes
     int64_t combine_rows[2];  // [M][W] of row_bytes
 } epf_segment_layout;
 
-typedef struct epf_world {
-    epf_watch *watch;
+typedef struct epf_comm {
+    epf_monitor *monitor;
     int64_t row_bytes; // the room for a row and its scales, a multiple of EPF_ROW_ALIGNMENT
     int64_t window_bytes;
-    epf_segment_layout at;
+    epf_segment_layout offsets;
     char *segment;
     int32_t rank, ranks, nodes;
     int32_t experts, identity_experts;
-    int32_t first_expert, local_experts, most_local_experts;
-    int32_t wide_ranks;      // those that hold most_local_experts; the others hold one fewer
+    int32_t first_expert, local_experts, max_local_experts;
+    int32_t wide_ranks;      // those that hold max_local_experts; the others hold one fewer
     int32_t wide_end;        // the first expert that none of them holds
     uint32_t reciprocals[2]; // of the wide and narrow runs' lengths, for epf_rank_of
     int32_t max_tokens, max_topk, max_statistics;
     int32_t rows_per_token; // in a fast combine window: min(R, max_topk); invariant, max_topk
-} epf_world;
+} epf_comm;
 
 // ceil(2^24 / length) divides exactly, since both numbers are at most 2^12.
 #define EPF_RECIPROCAL_SHIFT 24
 
-EPF_INLINE int epf_rank_of(const epf_world *world, int expert) {
-    bool narrow = expert >= world->wide_end;
-    uint64_t within = (uint32_t)(narrow ? expert - world->wide_end : expert);
-    uint32_t reciprocal = narrow ? world->reciprocals[1] : world->reciprocals[0];
-    return (narrow ? world->wide_ranks : 0) + (int)(within * reciprocal >> EPF_RECIPROCAL_SHIFT);
+EPF_INLINE int epf_rank_of(const epf_comm *comm, int expert) {
+    bool narrow = expert >= comm->wide_end;
+    uint64_t within = (uint32_t)(narrow ? expert - comm->wide_end : expert);
+    uint32_t reciprocal = narrow ? comm->reciprocals[1] : comm->reciprocals[0];
+    return (narrow ? comm->wide_ranks : 0) + (int)(within * reciprocal >> EPF_RECIPROCAL_SHIFT);
 }
 
 // Also right for `rank` equal to the number of ranks, which gives the number of experts.
-EPF_INLINE int epf_first_expert(const epf_world *world, int rank) {
-    int narrow_ranks = rank > world->wide_ranks ? rank - world->wide_ranks : 0;
-    return rank * world->most_local_experts - narrow_ranks;
+EPF_INLINE int epf_first_expert(const epf_comm *comm, int rank) {
+    int narrow_ranks = rank > comm->wide_ranks ? rank - comm->wide_ranks : 0;
+    return rank * comm->max_local_experts - narrow_ranks;
 }
 
 EPF_INLINE epf_state *epf_state_of(char *segment) {
     return (epf_state *)segment;
 }
 
-EPF_INLINE char *epf_peer(const epf_world *world, int rank) {
-    return ((char *const *)(world->segment + world->at.peers))[rank];
+EPF_INLINE char *epf_peer(const epf_comm *comm, int rank) {
+    return ((char *const *)(comm->segment + comm->offsets.peers))[rank];
 }
 
-EPF_INLINE epf_vigil *epf_vigil_of(const epf_world *world, int peer) {
-    return (epf_vigil *)(world->segment + world->at.vigils) + peer;
+EPF_INLINE epf_peer_health *epf_peer_health_of(const epf_comm *comm, int peer) {
+    return (epf_peer_health *)(comm->segment + comm->offsets.peer_health) + peer;
 }
 
-EPF_INLINE bool epf_is_masked(const epf_world *world, int rank) {
-    return epf_vigil_of(world, rank)->masked;
+EPF_INLINE bool epf_is_masked(const epf_comm *comm, int rank) {
+    return epf_peer_health_of(comm, rank)->masked;
 }
 
 // Each of these gives a place in `segment`, which is this rank's or a peer's.
 
-EPF_INLINE epf_progress *epf_progress_of(const epf_world *world, char *segment, int source) {
-    return (epf_progress *)(segment + world->at.progress) + source;
+EPF_INLINE epf_progress *epf_progress_of(const epf_comm *comm, char *segment, int source) {
+    return (epf_progress *)(segment + comm->offsets.progress) + source;
 }
 
-EPF_INLINE int64_t epf_ring_place(const epf_world *world, uint64_t step, int source) {
-    return (int)(step % EPF_RING) * world->ranks + source;
+EPF_INLINE int64_t epf_ring_place(const epf_comm *comm, uint64_t step, int source) {
+    return (int)(step % EPF_RING) * comm->ranks + source;
 }
 
-EPF_INLINE epf_summary *epf_summary_of(const epf_world *world, char *segment, uint64_t step,
+EPF_INLINE epf_summary *epf_summary_of(const epf_comm *comm, char *segment, uint64_t step,
                                        int source) {
-    return (epf_summary *)(segment + world->at.summaries) + epf_ring_place(world, step, source);
+    return (epf_summary *)(segment + comm->offsets.summaries) + epf_ring_place(comm, step, source);
 }
 
-EPF_INLINE int32_t *epf_counts_of(const epf_world *world, char *segment, uint64_t step,
-                                  int source) {
-    return (int32_t *)(segment + world->at.counts) +
-           epf_ring_place(world, step, source) * world->most_local_experts;
+EPF_INLINE int32_t *epf_counts_of(const epf_comm *comm, char *segment, uint64_t step, int source) {
+    return (int32_t *)(segment + comm->offsets.counts) +
+           epf_ring_place(comm, step, source) * comm->max_local_experts;
 }
 
-EPF_INLINE int32_t *epf_statistics_of(const epf_world *world, char *segment, uint64_t step,
+EPF_INLINE int32_t *epf_statistics_of(const epf_comm *comm, char *segment, uint64_t step,
                                       int source) {
-    return (int32_t *)(segment + world->at.statistics) +
-           epf_ring_place(world, step, source) * world->max_statistics;
+    return (int32_t *)(segment + comm->offsets.statistics) +
+           epf_ring_place(comm, step, source) * comm->max_statistics;
 }
 
-EPF_INLINE uint64_t *epf_round_flag(const epf_world *world, char *segment, int channel,
-                                    int source) {
-    return (uint64_t *)(segment + world->at.round_flags) + (int64_t)channel * world->ranks + source;
+EPF_INLINE uint64_t *epf_round_flag(const epf_comm *comm, char *segment, int channel, int source) {
+    return (uint64_t *)(segment + comm->offsets.round_flags) + (int64_t)channel * comm->ranks +
+           source;
 }
 
 // A call packs its rows and labels at their own size within the window of its parity. The places of
 // both windows can be counted in 32 bits.
 
-EPF_INLINE int32_t epf_dispatch_places(const epf_world *world) {
-    return world->ranks * world->max_tokens;
+EPF_INLINE int32_t epf_dispatch_slots(const epf_comm *comm) {
+    return comm->ranks * comm->max_tokens;
 }
 
-EPF_INLINE int32_t epf_combine_places(const epf_world *world) {
-    return world->max_tokens * world->rows_per_token;
+EPF_INLINE int32_t epf_combine_slots(const epf_comm *comm) {
+    return comm->max_tokens * comm->rows_per_token;
 }
 
-EPF_INLINE int64_t epf_labels_offset(const epf_world *world, int parity) {
-    return parity ? world->at.labels[1] : world->at.labels[0];
+EPF_INLINE int64_t epf_metadata_offset(const epf_comm *comm, int parity) {
+    return parity ? comm->offsets.metadata[1] : comm->offsets.metadata[0];
 }
 
-EPF_INLINE int64_t epf_dispatch_rows_offset(const epf_world *world, int parity) {
-    return parity ? world->at.dispatch_rows[1] : world->at.dispatch_rows[0];
+EPF_INLINE int64_t epf_dispatch_rows_offset(const epf_comm *comm, int parity) {
+    return parity ? comm->offsets.dispatch_rows[1] : comm->offsets.dispatch_rows[0];
 }
 
-EPF_INLINE int64_t epf_combine_rows_offset(const epf_world *world, int parity) {
-    return parity ? world->at.combine_rows[1] : world->at.combine_rows[0];
+EPF_INLINE int64_t epf_combine_rows_offset(const epf_comm *comm, int parity) {
+    return parity ? comm->offsets.combine_rows[1] : comm->offsets.combine_rows[0];
 }
 
 // The bytes of one of a channel's buffers in the bulk window.
-EPF_INLINE int64_t epf_round_buffer_bytes(const epf_world *world, int channels) {
-    return world->window_bytes / ((int64_t)channels * EPF_ROUND_BUFFERS * EPF_ROW_ALIGNMENT) *
+EPF_INLINE int64_t epf_round_buffer_bytes(const epf_comm *comm, int channels) {
+    return comm->window_bytes / ((int64_t)channels * EPF_ROUND_BUFFERS * EPF_ROW_ALIGNMENT) *
            EPF_ROW_ALIGNMENT;
 }
 
 // The least that a buffer must hold: a row from every rank, or one for every choice of a token, or
 // a batch of one label from every rank.
-EPF_INLINE int64_t epf_least_buffer_bytes(const epf_world *world) {
-    int64_t batch = epf_round_up(
-        (int64_t)sizeof(epf_label_batch) + epf_label_bytes(world->max_topk), EPF_ROW_ALIGNMENT);
-    return epf_max(epf_max(world->ranks, world->max_topk) * world->row_bytes, world->ranks * batch);
+EPF_INLINE int64_t epf_least_buffer_bytes(const epf_comm *comm) {
+    int64_t batch = epf_round_up((int64_t)sizeof(epf_meta_batch) + epf_meta_bytes(comm->max_topk),
+                                 EPF_ROW_ALIGNMENT);
+    return epf_max(epf_max(comm->ranks, comm->max_topk) * comm->row_bytes, comm->ranks * batch);
 }
 
 #endif

@@ -1,7 +1,7 @@
 // The exchange's front: it checks the caller's arguments, keeps calls in turn, and hands steps to
 // the group's back end.
-#ifndef EPF_EXCHANGE_FRONT_H
-#define EPF_EXCHANGE_FRONT_H
+#ifndef EPF_EXCHANGE_API_H
+#define EPF_EXCHANGE_API_H
 
 #include "core/arrays.h"
 #include "group/group.h"
@@ -12,7 +12,7 @@
 typedef struct epf_call {
     epf_group *group;
     epf_stream stream;
-    bool fast;
+    bool low_latency;
     int previous_device;
     uint64_t tag;  // the handle's
     epf_step step; // what all of its steps share
@@ -37,9 +37,9 @@ epf_status epf_require_halves(const epf_call *call);
 // only in a low-latency call, where it decides which window is next.
 void epf_call_refuse(epf_call *call, epf_step_kind kind);
 
-// Counts a step, and gives it with its signature. `terms` are the sizes and modes that ranks must
+// Counts a step, and gives it with its signature. `params` are the sizes and modes that ranks must
 // agree on, beyond the handle's.
-epf_step epf_call_next_step(epf_call *call, epf_step_kind kind, epf_dtype dtype, uint64_t terms);
+epf_step epf_call_next_step(epf_call *call, epf_step_kind kind, epf_dtype dtype, uint64_t params);
 
 // After a fast send half has started: remembers it, for epf_call_receive.
 epf_open_call *epf_call_open(epf_call *call, const epf_step *step);
@@ -76,15 +76,15 @@ static inline bool epf_rows_aligned(epf_rows rows) {
 
 // The offset in the segment of `bytes` at `data`, if they lie in the arena; otherwise 0. The arena
 // then counts them as offered to the peers.
-int64_t epf_offer_bytes(const epf_call *call, const char *data, int64_t bytes);
+int64_t epf_expose_bytes(const epf_call *call, const char *data, int64_t bytes);
 // An offer of the received array, or an empty one if peers cannot reach it.
-epf_offer epf_offer_rows(const epf_call *call, epf_rows rows, int64_t row_bytes);
+epf_zero_copy epf_expose_rows(const epf_call *call, epf_rows rows, int64_t row_bytes);
 
 // ---- dispatch.c ----
 
 typedef struct epf_dispatch_request {
     bool routes;
-    bool by_arrival;
+    bool by_recv_token;
     epf_routing routing;
     epf_receipt receipt;
     epf_payload payload;
@@ -94,7 +94,7 @@ typedef struct epf_dispatch_request {
 epf_status epf_read_payload(const epf_call *call, const epf_dispatch_args *args,
                             epf_payload *payload);
 // What ranks must agree on in a step of this request, for epf_call_next_step.
-uint64_t epf_request_terms(const epf_dispatch_request *request, bool routes);
+uint64_t epf_request_hash(const epf_dispatch_request *request, bool routes);
 epf_status epf_run_dispatch(epf_call *call, const epf_dispatch_request *request);
 
 // ---- overlaps.c ----
@@ -112,7 +112,7 @@ epf_status epf_require_combine_backward_apart(const epf_call *call, const epf_gr
 
 // ---- prepare.c ----
 
-epf_status epf_run_bulk_prepare(epf_call *call, const epf_dispatch_request *request);
+epf_status epf_run_ht_prepare(epf_call *call, const epf_dispatch_request *request);
 // Does nothing if the receipt asks for none of the sender's side.
 epf_status epf_describe_sends(const epf_call *call, const epf_receipt *receipt);
 

@@ -19,17 +19,17 @@
 #define SEED_NAME "EPFLOW_FAULT_SEED"
 
 // A timer strikes anywhere. The others strike as the victim's call first touches a certain row.
-typedef enum blow {
+typedef enum injection {
     BY_TIMER,
     IN_INPUT,
     IN_RECEIVED,
     IN_OUTPUT,
     BLOWS
-} blow;
+} injection;
 
 typedef struct trial {
     int ranks, victim, mode, signal;
-    blow blow;
+    injection injection;
     int row, microseconds;
     bool returns; // a stopped victim rejoins, and no replacement comes
 } trial;
@@ -47,7 +47,7 @@ static trial draw_trial(int seed) {
     drawn.ranks =
         test_backend == EPF_BACKEND_CPU ? (int)random_between(&state, 2, MOST_LAYER_RANKS) : 3;
     drawn.victim = (int)random_between(&state, 0, drawn.ranks - 1);
-    drawn.blow = traps ? (blow)random_between(&state, 0, BLOWS - 1) : BY_TIMER;
+    drawn.injection = traps ? (injection)random_between(&state, 0, BLOWS - 1) : BY_TIMER;
     drawn.row = (int)random_between(&state, 0, LAYER_TOKENS - 1);
     drawn.microseconds = (int)random_between(&state, 1, 20000);
     drawn.returns = drawn.signal == SIGSTOP && random_between(&state, 0, 1);
@@ -74,8 +74,8 @@ static void spring_trap(int fault) {
     raise(trap.signal);
 }
 
-static void set_trap(const trial *plan, blow place, layer_row *rows) {
-    if (plan->blow != place)
+static void set_trap(const trial *plan, injection place, layer_row *rows) {
+    if (plan->injection != place)
         return;
     trap.row = rows[plan->row];
     trap.signal = plan->signal;
@@ -86,7 +86,7 @@ static void set_trap(const trial *plan, blow place, layer_row *rows) {
 // A stopped rank finds out that it has been masked, and takes no result for whole.
 static void be_struck(const trial *plan, layer *self, uint64_t step) {
     epf_status status = EPF_OK;
-    if (plan->blow == BY_TIMER) {
+    if (plan->injection == BY_TIMER) {
         signal_after(plan->signal, plan->microseconds);
         for (; status == EPF_OK; step++) {
             layer_load(self, step);
@@ -149,7 +149,8 @@ static void survive(const trial *plan, layer *self, uint64_t step, pid_t victim)
         CHECK_OK(layer_step(self, step));
 }
 
-static epf_bootstrap meet(const rank_context *self, const char *occasion, int rank, int ranks) {
+static epf_bootstrap open_bootstrap(const rank_context *self, const char *occasion, int rank,
+                                    int ranks) {
     char name[sizeof self->name + 16];
     epf_bootstrap bootstrap = {.size = sizeof bootstrap};
     snprintf(name, sizeof name, "%s-%s", self->name, occasion);
@@ -168,7 +169,7 @@ static void go_on_whole(layer *self) {
 
 static void replace(rank_context *context, const trial *plan) {
     layer self;
-    context->bootstrap = meet(context, "again", plan->victim, plan->ranks);
+    context->bootstrap = open_bootstrap(context, "again", plan->victim, plan->ranks);
     layer_open(&self, create_group(context, layer_config(plan->ranks)), plan->mode);
     go_on_whole(&self);
 }
@@ -184,7 +185,7 @@ static void take_part(rank_context *context) {
     }
     layer self;
     pid_t own = getpid(), pids[MOST_LAYER_RANKS];
-    context->bootstrap = meet(context, "first", context->rank, plan.ranks);
+    context->bootstrap = open_bootstrap(context, "first", context->rank, plan.ranks);
     layer_open(&self, create_group(context, layer_config(plan.ranks)), plan.mode);
     layer_capture(&self);
     uint64_t step = 0;
@@ -203,7 +204,7 @@ static void take_part(rank_context *context) {
         epf_group_destroy(self.group);
         return;
     }
-    context->bootstrap = meet(context, "again", context->rank, plan.ranks);
+    context->bootstrap = open_bootstrap(context, "again", context->rank, plan.ranks);
     CHECK_OK(epf_group_rejoin(self.group, &context->bootstrap));
     go_on_whole(&self);
 }
@@ -217,14 +218,15 @@ static void kills_and_stops(void) {
         snprintf(text, sizeof text, "%d", seed);
         setenv(SEED_NAME, text, 1);
         printf("seed %d: rank %d of %d is %s, in mode %d, by blow %d\n", seed, plan.victim,
-               plan.ranks, plan.signal == SIGKILL ? "killed" : "stopped", plan.mode, plan.blow);
+               plan.ranks, plan.signal == SIGKILL ? "killed" : "stopped", plan.mode,
+               plan.injection);
         fflush(stdout);
         int processes = plan.ranks + !plan.returns;
         run_ranks((rank_run){.function = take_part,
                              .ranks = processes,
                              .processes = processes,
-                             .unmet = true,
-                             .casualties = plan.signal == SIGKILL});
+                             .own_bootstrap = true,
+                             .killed_processes = plan.signal == SIGKILL});
     }
 }
 

@@ -1,26 +1,27 @@
 // The ranks of one host, each joined to rank 0, the hub, by a socket. Every call but the first and
 // the last is collective, and a failure in one reaches all ranks and ends the star's use.
-#ifndef EPF_COMM_STAR_H
-#define EPF_COMM_STAR_H
+#ifndef EPF_COMM_RENDEZVOUS_H
+#define EPF_COMM_RENDEZVOUS_H
 
 #include "comm/system.h"
 
-typedef struct epf_star epf_star;
+typedef struct epf_rendezvous epf_rendezvous;
 
 // Takes what the rank needs to join. `*result` is to be closed even if this fails.
-epf_status epf_star_create(const char *name, int rank, int ranks, int64_t timeout_ns,
-                           epf_star **result);
+epf_status epf_rendezvous_create(const char *name, int rank, int ranks, int64_t timeout_ns,
+                                 epf_rendezvous **result);
 
 // Without `patient`, the hub must have created its star already. The name is free again once this
 // returns on any rank.
-epf_status epf_star_join(epf_star *star, bool patient);
+epf_status epf_rendezvous_join(epf_rendezvous *rendezvous, bool patient);
 
-epf_status epf_star_gather(epf_star *star, const void *mine, void *all, size_t bytes);
+epf_status epf_rendezvous_gather(epf_rendezvous *rendezvous, const void *mine, void *all,
+                                 size_t bytes);
 
 // Gives each rank that passes `all` a copy of every rank's descriptor; rank 0 must pass it. The
 // caller fills `all` with -1 first, and closes what it holds afterwards, also after a failure.
-epf_status epf_star_gather_descriptors(epf_star *star, int mine, int *all);
+epf_status epf_rendezvous_gather_descriptors(epf_rendezvous *rendezvous, int mine, int *all);
 
-void epf_star_close(epf_star *star);
+void epf_rendezvous_close(epf_rendezvous *rendezvous);
 
 #endif

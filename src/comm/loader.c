@@ -1,4 +1,4 @@
-#include "comm/choice.h"
+#include "comm/loader.h"
 
 #include <dlfcn.h>
 #include <limits.h>
@@ -7,13 +7,13 @@
 #include <string.h>
 #include <unistd.h>
 
-typedef struct offering {
+typedef struct transport_info {
     const char *name;
     epf_backend backend;
     const char *remedy;
-} offering;
+} transport_info;
 
-static const offering offerings[] = {
+static const transport_info transports[] = {
     [EPF_TRANSPORT_AUTO] = {"auto"},
     [EPF_TRANSPORT_PEER_MEMORY] = {"peer_memory"},
     [EPF_TRANSPORT_MPI] = {"mpi", EPF_BACKEND_CPU,
@@ -34,11 +34,11 @@ void epf_substitute_transport(const epf_transport_ops *ops) {
 }
 
 static bool is_transport(epf_transport transport) {
-    return (unsigned)transport < EPF_COUNT_OF(offerings);
+    return (unsigned)transport < EPF_COUNT_OF(transports);
 }
 
 const char *epf_transport_name(epf_transport transport) {
-    return is_transport(transport) ? offerings[transport].name : "unknown";
+    return is_transport(transport) ? transports[transport].name : "unknown";
 }
 
 static epf_status require_known(epf_transport transport) {
@@ -49,10 +49,10 @@ static epf_status require_known(epf_transport transport) {
 
 epf_status epf_require_transport(epf_transport transport, epf_backend backend) {
     EPF_TRY(require_known(transport));
-    const offering *offer = &offerings[transport];
-    EPF_REQUIRE(!offer->remedy || offer->backend == backend,
-                "transport is %s, which is for the %s back end only", offer->name,
-                offer->backend == EPF_BACKEND_CUDA ? "cuda" : "cpu");
+    const transport_info *info = &transports[transport];
+    EPF_REQUIRE(!info->remedy || info->backend == backend,
+                "transport is %s, which is for the %s back end only", info->name,
+                info->backend == EPF_BACKEND_CUDA ? "cuda" : "cpu");
     return EPF_OK;
 }
 
@@ -65,7 +65,7 @@ static void locate_plugin(const char *name, char *path, size_t room) {
         return;
     }
     Dl_info own;
-    const char *slash = dladdr(offerings, &own) ? strrchr(own.dli_fname, '/') : NULL;
+    const char *slash = dladdr(transports, &own) ? strrchr(own.dli_fname, '/') : NULL;
     if (slash)
         snprintf(path, room, "%.*s/libepflow-%s.so", (int)(slash - own.dli_fname), own.dli_fname,
                  name);
@@ -87,16 +87,16 @@ static epf_status load_plugin(const char *name, const epf_transport_ops **ops) {
 }
 
 epf_status epf_find_transport(epf_transport transport, const epf_transport_ops **ops) {
-    const offering *offer = &offerings[transport];
+    const transport_info *info = &transports[transport];
     *ops = substitute;
-    if (*ops || load_plugin(offer->name, ops) == EPF_OK)
+    if (*ops || load_plugin(info->name, ops) == EPF_OK)
         return EPF_OK;
-    return EPF_FAIL(EPF_ERROR_UNAVAILABLE, "the %s transport is absent: %s (%s)", offer->name,
-                    offer->remedy, epf_last_error());
+    return EPF_FAIL(EPF_ERROR_UNAVAILABLE, "the %s transport is absent: %s (%s)", info->name,
+                    info->remedy, epf_last_error());
 }
 
 epf_status epf_transport_load(epf_transport transport) {
     const epf_transport_ops *ops = NULL;
     EPF_TRY(require_known(transport));
-    return offerings[transport].remedy ? epf_find_transport(transport, &ops) : EPF_OK;
+    return transports[transport].remedy ? epf_find_transport(transport, &ops) : EPF_OK;
 }

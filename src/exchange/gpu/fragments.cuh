@@ -2,32 +2,32 @@
 // if asked, and stores it to any number of places.
 //
 // FORM is the dtype to quantise from, or EPF_BYTE to copy. A lane loads LOADS vectors.
-#ifndef EPF_EXCHANGE_GPU_PIECES_CUH
-#define EPF_EXCHANGE_GPU_PIECES_CUH
+#ifndef EPF_EXCHANGE_GPU_FRAGMENTS_CUH
+#define EPF_EXCHANGE_GPU_FRAGMENTS_CUH
 
 #include "exchange/gpu/vectors.cuh"
 
 // A row and its scales.
-struct place {
+struct row_ref {
     char *row, *scales;
     int64_t scale_stride;
 };
 
-EPF_DEVICE place array_place(epf_rows rows, const epf_scales *scales, int row) {
+EPF_DEVICE row_ref array_row(epf_rows rows, const epf_scales *scales, int row) {
     return {epf_row(rows, row), epf_scale_row(scales, row), scales->column_stride};
 }
 
-EPF_DEVICE place input_place(const epf_payload *payload, int token) {
+EPF_DEVICE row_ref input_row(const epf_payload *payload, int token) {
     const epf_scales *scales = &payload->input_scales;
     return {epf_row(payload->input, token), scales->data + token * scales->row_stride,
             scales->column_stride};
 }
 
-EPF_DEVICE place output_place(const epf_payload *payload, int row) {
-    return array_place(payload->output, &payload->output_scales, row);
+EPF_DEVICE row_ref output_row(const epf_payload *payload, int row) {
+    return array_row(payload->output, &payload->output_scales, row);
 }
 
-EPF_DEVICE place window_place(const epf_payload *payload, char *row) {
+EPF_DEVICE row_ref window_row(const epf_payload *payload, char *row) {
     return {row, row + payload->scales_offset, payload->scale_bytes};
 }
 
@@ -36,7 +36,7 @@ EPF_DEVICE int payload_bytes(const epf_payload *payload) {
 }
 
 template <int VECTORS>
-struct piece {
+struct fragment {
     uint4 data[VECTORS];
     uint32_t scale;
 };
@@ -85,12 +85,12 @@ EPF_DEVICE int part_offset(int part, int vectors) {
 }
 
 template <epf_dtype FORM, bool ALIGNED, int LOADS, reading READING = READ_ONCE>
-EPF_DEVICE piece<LOADS> load_piece(const epf_payload *payload, place from, int part) {
+EPF_DEVICE fragment<LOADS> load_fragment(const epf_payload *payload, row_ref from, int part) {
     // A lane loads the RUN neighbouring vectors that make one vector of codes.
     constexpr int RUN = ELEMENT_BYTES<FORM>;
     int row_bytes = FORM == EPF_BYTE ? payload->data_bytes : payload->input_bytes;
     int first = part_offset(part, LOADS) + lane_id() * RUN * VECTOR;
-    piece<LOADS> loaded;
+    fragment<LOADS> loaded;
 #pragma unroll
     for (int at = 0; at < LOADS; at++)
         loaded.data[at] = load_vector < ALIGNED,
@@ -120,7 +120,7 @@ EPF_DEVICE uint4 quantize_vector(const uint4 *loaded, bool power_of_two, float *
     }
 #pragma unroll
     for (int mask = 1; mask < EPF_FP8_BLOCK / VECTOR; mask *= 2)
-        amax = fmaxf(amax, warp_read_xor(amax, mask));
+        amax = fmaxf(amax, warp_shuffle_xor(amax, mask));
     epf_fp8_scale scale = epf_fp8_block_scale(amax, power_of_two);
     *stored_scale = scale.stored;
     uint32_t words[4];
@@ -135,20 +135,20 @@ EPF_DEVICE uint4 quantize_vector(const uint4 *loaded, bool power_of_two, float *
 
 // Afterwards lane i holds the part's i-th scale.
 template <epf_dtype FORM, int LOADS>
-EPF_DEVICE piece<STORES<FORM, LOADS>> encode_piece(const epf_payload *payload,
-                                                   const piece<LOADS> *loaded, int part) {
+EPF_DEVICE fragment<STORES<FORM, LOADS>> encode_fragment(const epf_payload *payload,
+                                                         const fragment<LOADS> *loaded, int part) {
     if constexpr (FORM == EPF_BYTE) {
         return *loaded;
     } else {
         constexpr int VECTORS = STORES<FORM, LOADS>;
-        piece<VECTORS> encoded = {};
+        fragment<VECTORS> encoded = {};
 #pragma unroll
         for (int at = 0; at < VECTORS; at++) {
             float scale;
             encoded.data[at] =
                 quantize_vector<FORM>(loaded->data + at * ELEMENT_BYTES<FORM>,
                                       payload->quantization != EPF_QUANTIZE_FP8, &scale);
-            scale = warp_read(scale, lane_id() % WARP_BLOCKS * (WARP / WARP_BLOCKS));
+            scale = warp_shuffle(scale, lane_id() % WARP_BLOCKS * (WARP / WARP_BLOCKS));
             if (lane_id() / WARP_BLOCKS == at)
                 encoded.scale = __float_as_uint(scale);
         }
@@ -158,17 +158,17 @@ EPF_DEVICE piece<STORES<FORM, LOADS>> encode_piece(const epf_payload *payload,
                                 ? epf_ue8m0(__uint_as_float(encoded.scale))
                                 : 0;
             word <<= lane_id() % WARP_BLOCKS * 8;
-            word |= warp_read_xor(word, 1);
-            word |= warp_read_xor(word, 2);
-            encoded.scale = warp_read(word, lane_id() * WARP_BLOCKS % WARP);
+            word |= warp_shuffle_xor(word, 1);
+            word |= warp_shuffle_xor(word, 2);
+            encoded.scale = warp_shuffle(word, lane_id() * WARP_BLOCKS % WARP);
         }
         return encoded;
     }
 }
 
 template <epf_dtype FORM, bool ALIGNED, int LOADS>
-EPF_DEVICE void store_piece(const epf_payload *payload, const piece<STORES<FORM, LOADS>> *encoded,
-                            int part, place to) {
+EPF_DEVICE void store_fragment(const epf_payload *payload,
+                               const fragment<STORES<FORM, LOADS>> *encoded, int part, row_ref to) {
     constexpr int VECTORS = STORES<FORM, LOADS>;
     int first = part_offset(part, VECTORS) + lane_id() * VECTOR;
 #pragma unroll
@@ -184,20 +184,20 @@ EPF_DEVICE void store_piece(const epf_payload *payload, const piece<STORES<FORM,
 
 EPF_INLINE bool has_gaps(const epf_step *step) {
     return step->route.layout == EPF_LAYOUT_PACKED && step->route.alignment > 1 &&
-           !step->by_arrival;
+           !step->by_recv_token;
 }
 
 // The first `warps` warps of each block zero the packed layout's alignment gaps.
 template <bool ALIGNED>
-EPF_COLD void zero_gaps(const epf_world *world, const epf_payload *payload,
+EPF_COLD void zero_gaps(const epf_comm *comm, const epf_payload *payload,
                         const int32_t *expert_starts, const int32_t *expert_counts, int warps) {
     // The gaps' rows are dealt out as one list, from the last warp down.
     int grid_warps = warps * gridDim.x, skipped = grid_warps - 1 - grid_warp();
-    FOR_EVERY (expert, 0, world->local_experts, 1) {
+    FOR_EVERY (expert, 0, comm->local_experts, 1) {
         int end = expert_starts[expert + 1];
         int64_t row = (int64_t)expert_starts[expert] + expert_counts[expert] + skipped;
         for (; row < end; row += grid_warps) {
-            place gap = output_place(payload, (int)row);
+            row_ref gap = output_row(payload, (int)row);
             warp_zero_row<ALIGNED>(gap.row, payload->data_bytes);
             FOR_LANES (scale, payload->scale_count)
                 store_scale(gap.scales + scale * gap.scale_stride, payload->scale_bytes, 0);

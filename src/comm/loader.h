@@ -1,8 +1,8 @@
 // Which transports there are, and loading one when it is asked for.
-#ifndef EPF_COMM_CHOICE_H
-#define EPF_COMM_CHOICE_H
+#ifndef EPF_COMM_LOADER_H
+#define EPF_COMM_LOADER_H
 
-#include "comm/network.h"
+#include "comm/transport.h"
 #include "core/status.h"
 
 #include <epflow/group.h>

@@ -1,0 +1,337 @@
+// In each round every spoke sends a request, and the hub answers all with a verdict once it has
+// them all. Only the hub knows who is missing, so a spoke whose deadline passes nudges it with one
+// more byte, and gets the verdict at once.
+#include "comm/rendezvous.h"
+
+#include "comm/bootstrap.h"
+#include "comm/socket.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+// How long a rank that is present may take to answer, once a deadline has passed.
+#define GRACE_NS (EPF_NS_PER_SECOND / 2)
+// No request starts with this byte, so a nudge that crossed a verdict can be skipped.
+#define NUDGE 0
+#define REQUEST 1
+
+typedef struct request {
+    int32_t rank, ranks;
+    uint64_t bytes; // that follow
+} request;
+
+typedef struct response {
+    int32_t status;
+    uint32_t message_bytes; // that follow
+} response;
+
+struct epf_rendezvous {
+    char name[EPF_SOCKET_NAME_BYTES];
+    int rank, ranks;
+    int64_t timeout_ns, deadline;
+    epf_status failure;
+    char message[EPF_MESSAGE_BYTES];
+    bool awaited[EPF_MAX_RANKS];
+    // By the other end's rank. A spoke has only the first; there the hub has its listener, at
+    // first.
+    struct pollfd links[];
+};
+
+static int link_count(const epf_rendezvous *rendezvous) {
+    return rendezvous->rank == 0 ? rendezvous->ranks : 1;
+}
+
+static epf_status fail_missing(const epf_rendezvous *rendezvous, const bool *missing) {
+    return EPF_FAIL(EPF_ERROR_TIMEOUT, "%s did not come before the deadline",
+                    epf_list_ranks(missing, rendezvous->ranks).text);
+}
+
+// Gives a socket's bare status its message.
+static epf_status blame(const epf_rendezvous *rendezvous, epf_status status, int rank) {
+    if (status == EPF_ERROR_PEER)
+        return EPF_FAIL(status, "rank %d has left", rank);
+    if (status != EPF_ERROR_TIMEOUT)
+        return status;
+    bool missing[EPF_MAX_RANKS] = {false};
+    missing[rank] = true;
+    return fail_missing(rendezvous, missing);
+}
+
+static epf_status fail_malformed(int rank) {
+    return EPF_FAIL(EPF_ERROR_MISMATCH,
+                    "rank %d sent a malformed message; all ranks must run the same epflow", rank);
+}
+
+// What has begun to move gets time to finish.
+static int64_t grace_deadline(const epf_rendezvous *rendezvous) {
+    return epf_max(rendezvous->deadline, epf_now_ns()) + GRACE_NS;
+}
+
+static epf_status send_to(const epf_rendezvous *rendezvous, int rank, const void *data,
+                          size_t bytes) {
+    return blame(
+        rendezvous,
+        epf_socket_send(rendezvous->links[rank].fd, data, bytes, grace_deadline(rendezvous)), rank);
+}
+
+static epf_status receive_from(const epf_rendezvous *rendezvous, int rank, void *data,
+                               size_t bytes) {
+    return blame(
+        rendezvous,
+        epf_socket_receive(rendezvous->links[rank].fd, data, bytes, grace_deadline(rendezvous)),
+        rank);
+}
+
+static epf_status send_descriptor(const epf_rendezvous *rendezvous, int rank, int descriptor) {
+    int link = rendezvous->links[rank].fd;
+    return blame(rendezvous,
+                 epf_socket_send_descriptor(link, descriptor, grace_deadline(rendezvous)), rank);
+}
+
+static epf_status receive_descriptor(const epf_rendezvous *rendezvous, int rank, int *descriptor) {
+    int link = rendezvous->links[rank].fd;
+    return blame(rendezvous,
+                 epf_socket_receive_descriptor(link, descriptor, grace_deadline(rendezvous)), rank);
+}
+
+// ---- A spoke ----
+
+static epf_status await_response(epf_rendezvous *rendezvous) {
+    response answer;
+    if (epf_socket_poll(rendezvous->links, 1, rendezvous->deadline) == EPF_ERROR_TIMEOUT)
+        (void)send_to(rendezvous, 0, &(char){NUDGE}, 1);
+    EPF_TRY(receive_from(rendezvous, 0, &answer, sizeof answer));
+    if (answer.status == EPF_OK)
+        return EPF_OK;
+    bool known = answer.status == EPF_ERROR_TIMEOUT || answer.status == EPF_ERROR_MISMATCH ||
+                 answer.status == EPF_ERROR_PEER;
+    if (!known || answer.message_bytes >= EPF_MESSAGE_BYTES)
+        return fail_malformed(0);
+    char message[EPF_MESSAGE_BYTES] = "";
+    EPF_TRY(receive_from(rendezvous, 0, message, answer.message_bytes));
+    return *message ? EPF_FAIL((epf_status)answer.status, "%s", message) : fail_malformed(0);
+}
+
+static epf_status ask(epf_rendezvous *rendezvous, const void *mine, size_t bytes) {
+    char head[1 + sizeof(request)] = {REQUEST};
+    memcpy(head + 1, &(request){rendezvous->rank, rendezvous->ranks, bytes}, sizeof(request));
+    epf_status status = send_to(rendezvous, 0, head, sizeof head);
+    if (status == EPF_OK)
+        status = send_to(rendezvous, 0, mine, bytes);
+    // A hub that has left may have said why.
+    return status == EPF_OK || status == EPF_ERROR_PEER ? await_response(rendezvous) : status;
+}
+
+// ---- The hub ----
+
+static void send_failure(int link, epf_status status) {
+    struct {
+        response head;
+        char message[EPF_MESSAGE_BYTES];
+    } answer;
+    bool own = status == EPF_ERROR_SYSTEM || status == EPF_ERROR_MEMORY;
+    snprintf(answer.message, sizeof answer.message, "%s%s", own ? "on rank 0, " : "",
+             epf_last_error());
+    answer.head = (response){own ? EPF_ERROR_PEER : status, (uint32_t)strlen(answer.message)};
+    (void)epf_socket_send(link, &answer, sizeof(response) + answer.head.message_bytes, 0);
+}
+
+static epf_status check_newcomer(const epf_rendezvous *rendezvous, const request *hello) {
+    if (hello->ranks != rendezvous->ranks || hello->rank < 1 || hello->rank >= rendezvous->ranks)
+        return EPF_FAIL(EPF_ERROR_MISMATCH, "ranks is %d on rank %d, but %d on rank 0",
+                        hello->ranks, hello->rank, rendezvous->ranks);
+    if (!rendezvous->awaited[hello->rank])
+        return EPF_FAIL(EPF_ERROR_MISMATCH, "rank %d came twice", hello->rank);
+    return EPF_OK;
+}
+
+static epf_status accept_rank(epf_rendezvous *rendezvous) {
+    int link = -1;
+    char head[1 + sizeof(request)];
+    EPF_TRY(epf_socket_accept(rendezvous->links[0].fd, &link));
+    if (link < 0 ||
+        epf_socket_receive(link, head, sizeof head, grace_deadline(rendezvous)) != EPF_OK) {
+        epf_close(&link);
+        return EPF_OK;
+    }
+    request hello;
+    memcpy(&hello, head + 1, sizeof hello);
+    epf_status status = check_newcomer(rendezvous, &hello);
+    if (status != EPF_OK) {
+        send_failure(link, status);
+        epf_close(&link);
+        return status;
+    }
+    rendezvous->links[hello.rank].fd = link;
+    rendezvous->awaited[hello.rank] = false;
+    return EPF_OK;
+}
+
+static epf_status read_request(epf_rendezvous *rendezvous, int rank, char *all, size_t bytes) {
+    char kind = NUDGE;
+    EPF_TRY(receive_from(rendezvous, rank, &kind, 1));
+    if (!rendezvous->awaited[rank])
+        rendezvous->deadline = 0;
+    if (kind == NUDGE)
+        return EPF_OK;
+    request head;
+    EPF_TRY(receive_from(rendezvous, rank, &head, sizeof head));
+    if (kind != REQUEST || head.rank != rank || head.ranks != rendezvous->ranks)
+        return fail_malformed(rank);
+    if (head.bytes != bytes)
+        return EPF_FAIL(EPF_ERROR_MISMATCH,
+                        "rank %d gathers %zu bytes, but rank 0 gathers %zu; they are in different "
+                        "calls",
+                        rank, (size_t)head.bytes, bytes);
+    rendezvous->awaited[rank] = false;
+    return bytes ? receive_from(rendezvous, rank, all + (size_t)rank * bytes, bytes) : EPF_OK;
+}
+
+static epf_status collect(epf_rendezvous *rendezvous, void *all, size_t bytes) {
+    for (int rank = 1; rank < rendezvous->ranks; rank++)
+        rendezvous->awaited[rank] = true;
+    while (memchr(rendezvous->awaited, true, (size_t)rendezvous->ranks)) {
+        epf_status status =
+            epf_socket_poll(rendezvous->links, rendezvous->ranks, rendezvous->deadline);
+        EPF_TRY(status == EPF_ERROR_TIMEOUT ? fail_missing(rendezvous, rendezvous->awaited)
+                                            : status);
+        for (int rank = 0; rank < rendezvous->ranks; rank++)
+            if (rendezvous->links[rank].revents)
+                EPF_TRY(rank == 0 ? accept_rank(rendezvous)
+                                  : read_request(rendezvous, rank, all, bytes));
+    }
+    return EPF_OK;
+}
+
+// A spoke that cannot be reached is not the others' concern until the next round misses it.
+static void answer(epf_rendezvous *rendezvous, const void *all, size_t bytes) {
+    const response success = {EPF_OK, 0};
+    for (int rank = 1; rank < rendezvous->ranks; rank++) {
+        int link = rendezvous->links[rank].fd;
+        if (epf_socket_send(link, &success, sizeof success, grace_deadline(rendezvous)) == EPF_OK)
+            (void)epf_socket_send(link, all, bytes, grace_deadline(rendezvous));
+    }
+}
+
+static epf_status lead_round(epf_rendezvous *rendezvous, void *all, size_t bytes) {
+    epf_status status = collect(rendezvous, all, bytes);
+    epf_close(&rendezvous->links[0].fd);
+    if (status == EPF_OK)
+        answer(rendezvous, all, bytes * (size_t)rendezvous->ranks);
+    for (int rank = 1; status != EPF_OK && rank < rendezvous->ranks; rank++)
+        if (rendezvous->links[rank].fd >= 0)
+            send_failure(rendezvous->links[rank].fd, status);
+    return status;
+}
+
+// ---- Both ----
+
+static epf_status follow_round(epf_rendezvous *rendezvous, const void *mine, void *all,
+                               size_t bytes) {
+    EPF_TRY(ask(rendezvous, mine, bytes));
+    return receive_from(rendezvous, 0, all, bytes * (size_t)rendezvous->ranks);
+}
+
+static void close_links(epf_rendezvous *rendezvous) {
+    for (int rank = 0; rank < link_count(rendezvous); rank++)
+        epf_close(&rendezvous->links[rank].fd);
+}
+
+// Closing the links tells those who wait for this rank.
+static epf_status close_on_failure(epf_rendezvous *rendezvous, epf_status status) {
+    if (status != EPF_OK && rendezvous->failure == EPF_OK) {
+        rendezvous->failure = status;
+        snprintf(rendezvous->message, sizeof rendezvous->message, "%s", epf_last_error());
+        close_links(rendezvous);
+    }
+    return status;
+}
+
+epf_status epf_rendezvous_gather(epf_rendezvous *rendezvous, const void *mine, void *all,
+                                 size_t bytes) {
+    if (rendezvous->failure != EPF_OK)
+        return EPF_FAIL(rendezvous->failure, "the bootstrap failed earlier, so open a new one: %s",
+                        rendezvous->message);
+    rendezvous->deadline = epf_now_ns() + rendezvous->timeout_ns;
+    if (rendezvous->rank != 0)
+        return close_on_failure(rendezvous, follow_round(rendezvous, mine, all, bytes));
+    if (bytes)
+        memmove(all, mine, bytes);
+    return close_on_failure(rendezvous, lead_round(rendezvous, all, bytes));
+}
+
+epf_status epf_rendezvous_create(const char *name, int rank, int ranks, int64_t timeout_ns,
+                                 epf_rendezvous **result) {
+    epf_rendezvous *rendezvous =
+        calloc(1, sizeof *rendezvous + (size_t)ranks * sizeof rendezvous->links[0]);
+    *result = rendezvous;
+    if (!rendezvous)
+        return epf_system_failure("allocating a bootstrap");
+    snprintf(rendezvous->name, sizeof rendezvous->name, "%s", name);
+    rendezvous->rank = rank;
+    rendezvous->ranks = ranks;
+    rendezvous->timeout_ns = timeout_ns;
+    for (int at = 0; at < ranks; at++)
+        rendezvous->links[at] = (struct pollfd){.fd = -1, .events = POLLIN};
+    if (ranks == 1)
+        return EPF_OK;
+    EPF_TRY(epf_socket_open(&rendezvous->links[0].fd));
+    return rank == 0 ? epf_socket_listen(rendezvous->links[0].fd, name) : EPF_OK;
+}
+
+epf_status epf_rendezvous_join(epf_rendezvous *rendezvous, bool patient) {
+    rendezvous->deadline = epf_now_ns() + rendezvous->timeout_ns;
+    if (rendezvous->rank == 0)
+        return close_on_failure(rendezvous, lead_round(rendezvous, NULL, 0));
+    epf_status status = blame(rendezvous,
+                              epf_socket_connect(rendezvous->links[0].fd, rendezvous->name, patient,
+                                                 rendezvous->deadline),
+                              0);
+    return close_on_failure(rendezvous, status == EPF_OK ? ask(rendezvous, NULL, 0) : status);
+}
+
+// The kernel limits the descriptors in flight, so each spoke acknowledges before the next is
+// served.
+static epf_status distribute_descriptors(epf_rendezvous *rendezvous, int mine, int *all,
+                                         const bool *wanted) {
+    char received = 0;
+    all[0] = fcntl(mine, F_DUPFD_CLOEXEC, 0);
+    if (all[0] < 0)
+        return epf_system_failure("copying a descriptor");
+    for (int rank = 1; rank < rendezvous->ranks; rank++) {
+        EPF_TRY(send_to(rendezvous, rank, &received, 1));
+        EPF_TRY(receive_descriptor(rendezvous, rank, &all[rank]));
+    }
+    for (int rank = 1; rank < rendezvous->ranks; rank++) {
+        for (int owner = 0; wanted[rank] && owner < rendezvous->ranks; owner++)
+            EPF_TRY(send_descriptor(rendezvous, rank, all[owner]));
+        if (wanted[rank])
+            EPF_TRY(receive_from(rendezvous, rank, &received, 1));
+    }
+    return EPF_OK;
+}
+
+static epf_status swap_descriptors(epf_rendezvous *rendezvous, int mine, int *all) {
+    char go = 0;
+    EPF_TRY(receive_from(rendezvous, 0, &go, 1));
+    EPF_TRY(send_descriptor(rendezvous, 0, mine));
+    for (int owner = 0; all && owner < rendezvous->ranks; owner++)
+        EPF_TRY(receive_descriptor(rendezvous, 0, &all[owner]));
+    return all ? send_to(rendezvous, 0, &go, 1) : EPF_OK;
+}
+
+epf_status epf_rendezvous_gather_descriptors(epf_rendezvous *rendezvous, int mine, int *all) {
+    bool wanted[EPF_MAX_RANKS] = {false};
+    EPF_TRY(epf_rendezvous_gather(rendezvous, &(bool){all != NULL}, wanted, sizeof(bool)));
+    return close_on_failure(rendezvous, rendezvous->rank == 0 && all
+                                            ? distribute_descriptors(rendezvous, mine, all, wanted)
+                                            : swap_descriptors(rendezvous, mine, all));
+}
+
+void epf_rendezvous_close(epf_rendezvous *rendezvous) {
+    if (rendezvous)
+        close_links(rendezvous);
+    free(rendezvous);
+}

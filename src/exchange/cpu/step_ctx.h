@@ -1,0 +1,69 @@
+// A rank's turn at a step: its clock, its waits, its summaries and its faults.
+#ifndef EPF_EXCHANGE_CPU_STEP_CTX_H
+#define EPF_EXCHANGE_CPU_STEP_CTX_H
+
+#include "exchange/cpu/link.h"
+
+typedef struct epf_step_ctx {
+    const epf_step *step;
+    const epf_comm *comm;
+    const epf_route *route;
+    epf_step_counter counter;
+} epf_step_ctx;
+
+// The tokens from `first` up to `end`, of every rank, and the buffer through which they pass. A
+// fast step has one such round, and a bulk step any number.
+typedef struct epf_round {
+    int64_t first, end;
+    char *buffer;
+    int64_t source_bytes; // of each source's part, where the buffer is divided by source
+} epf_round;
+
+static inline char *epf_part_of(const epf_round *round, int source) {
+    return round->buffer + source * round->source_bytes;
+}
+
+// Goes through all ranks with this one last, so that peers get their data first and from different
+// ranks.
+static inline int epf_nth_peer(const epf_comm *comm, int nth) {
+    int peer = comm->rank + 1 + nth;
+    return peer < comm->ranks ? peer : peer - comm->ranks;
+}
+
+// ---- turn.c ----
+
+// Advances the clock, and waits until peers may be written to. False if the group is broken.
+bool epf_step_begin(epf_step_ctx *ctx, const epf_step *step);
+// For the receive half of a fast step.
+void epf_step_resume(epf_step_ctx *ctx, const epf_step *step);
+epf_status epf_step_refuse(const epf_step *step, epf_stream stream);
+
+// `tokens` are those that we have for `peer`, in a step that routes. `zero_copy` may be NULL.
+void epf_post_summary(const epf_step_ctx *ctx, int peer, int32_t tokens,
+                      const epf_zero_copy *zero_copy);
+// Waits for every rank's summary. False, on all ranks alike, if the step cannot go on.
+bool epf_await_summaries(const epf_step_ctx *ctx);
+
+static inline const epf_summary *epf_summary_from(const epf_step_ctx *ctx, int source) {
+    return epf_summary_of(ctx->comm, ctx->comm->segment, ctx->counter.step, source);
+}
+
+// Whether the handle holds a routing.
+bool epf_has_routing(const epf_step *step);
+
+void epf_report(const epf_step_ctx *ctx, epf_fault_kind kind, int64_t rank, int64_t first,
+                int64_t second);
+
+// ---- wait.c ----
+
+// Once true for a source, it stays so for the rest of the wait.
+typedef bool (*epf_condition)(const epf_step_ctx *ctx, int source, int64_t argument);
+
+// Waits until `condition` holds for every rank. False if the group is broken, or breaks meanwhile.
+bool epf_await(const epf_step_ctx *ctx, epf_condition condition, int64_t argument);
+
+static inline bool epf_is_broken(const epf_comm *comm) {
+    return __atomic_load_n(&epf_state_of(comm->segment)->broken, __ATOMIC_RELAXED);
+}
+
+#endif

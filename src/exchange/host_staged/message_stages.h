@@ -1,0 +1,242 @@
+// The stages that write letters and read them. Reading puts into this rank's segment just what a
+// peer that shared memory would have, so the back end's own code does the rest of the step.
+#ifndef EPF_EXCHANGE_HOST_STAGED_MESSAGE_STAGES_H
+#define EPF_EXCHANGE_HOST_STAGED_MESSAGE_STAGES_H
+
+#include "exchange/host_staged/stage_ctx.h"
+
+EPF_STAGE char *epf_outbox(const epf_stage_ctx *ctx, int rank) {
+    return ctx->args->mailboxes.outboxes + rank * ctx->args->mailboxes.box_bytes;
+}
+
+EPF_STAGE int64_t epf_incoming_set(const epf_stage_ctx *ctx) {
+    return (int64_t)(ctx->counter.step & 1) * ctx->args->mailboxes.second_set;
+}
+
+EPF_STAGE char *epf_inbox(const epf_stage_ctx *ctx, int source) {
+    const epf_mailboxes *mailboxes = &ctx->args->mailboxes;
+    return mailboxes->inboxes + epf_incoming_set(ctx) + source * mailboxes->box_bytes;
+}
+
+EPF_STAGE const epf_message_header *epf_header_from(const epf_stage_ctx *ctx, int source) {
+    return (const epf_message_header *)((char *)ctx->args->mailboxes.in_headers +
+                                        epf_incoming_set(ctx)) +
+           source;
+}
+
+// Whether the source's body has come, and has this step's form.
+EPF_STAGE bool epf_has_body(const epf_stage_ctx *ctx, int source) {
+    const epf_message_header *header = epf_header_from(ctx, source);
+    return header->step == ctx->counter.step && !header->refused &&
+           header->signature == epf_signature(ctx->step->signature, ctx->counter);
+}
+
+// ---- Heads. An item is a line of counts and one of statistics; the first is the head too. ----
+
+#define EPF_LINE_WORDS (EPF_LINE / 4)
+
+// The latest step that a rank of this node has begun. It guards no data: it only tells, after a
+// time-out, whether a silent far rank was merely waiting for that one. Rounds use channel 0 alone.
+EPF_STAGE uint64_t *epf_latest_step_of(const epf_comm *comm, char *segment, int rank) {
+    return epf_round_flag(comm, segment, 1, rank);
+}
+
+EPF_STAGE epf_items epf_header_items(const epf_stage_ctx *ctx, int rank) {
+    int words = ctx->step->routes
+                    ? (int)epf_max(ctx->comm->max_local_experts, ctx->args->statistics_count)
+                    : 1;
+    return epf_items_of(0, epf_is_internode(ctx->map, rank)
+                               ? epf_div_up(words, EPF_LINE_WORDS)
+                               : ctx->args->stage == EPF_STAGE_WRITE_HEADERS);
+}
+
+// The item's share of `count` words. A NULL `from` stands for zeros.
+EPF_STAGE void epf_copy_line(int32_t *to, const int32_t *from, int item, int count) {
+    for (int at = item * EPF_LINE_WORDS; at < (item + 1) * EPF_LINE_WORDS && at < count; at++)
+        to[at] = from ? from[at] : 0;
+}
+
+EPF_STAGE uint64_t epf_own_detail(const epf_stage_ctx *ctx) {
+    if (ctx->step->routes)
+        return (uint64_t)ctx->route->tokens;
+    return epf_ctx_is_routed(ctx) ? epf_handle_detail(ctx->route->header->step) : EPF_NO_ROUTING;
+}
+
+EPF_STAGE void epf_write_header(const epf_stage_ctx *ctx, int rank, const int32_t *histogram) {
+    const epf_stage_args *args = ctx->args;
+    epf_message_header *header = &args->mailboxes.out_headers[rank];
+    // A put that was given up may still be reading the head. It must find it whole, or void.
+    if (ctx->broken && args->mailboxes.second_set) {
+        header->step = 0;
+        return;
+    }
+    bool takes_part = !ctx->broken && !args->refuses;
+    bool low_latency = ctx->step->kind == EPF_STEP_LL_DISPATCH;
+    int32_t tokens = 0;
+    if (takes_part && low_latency && epf_ctx_is_routed(ctx))
+        tokens = ctx->route->send_counts[rank];
+    else if (takes_part && ctx->step->routes)
+        tokens = histogram[ctx->comm->experts + rank];
+    header->step = ctx->broken ? 0 : ctx->counter.step;
+    header->signature = epf_signature(ctx->step->signature, ctx->counter);
+    header->detail = takes_part ? epf_own_detail(ctx) : 0;
+    header->body_bytes =
+        (uint64_t)args->prefix_bytes + (uint64_t)tokens * (uint64_t)args->record_bytes;
+    header->padded_bytes = args->padded_bytes;
+    header->tokens = ctx->step->routes ? tokens : 0;
+    header->refused = args->refuses;
+}
+
+EPF_STAGE void epf_write_headers(const epf_stage_ctx *ctx, int rank, int item) {
+    const epf_comm *comm = ctx->comm;
+    const int32_t *histogram = (const int32_t *)(comm->segment + comm->offsets.histogram);
+    if (!epf_is_internode(ctx->map, rank)) {
+        epf_stage_store(epf_latest_step_of(comm, epf_peer(comm, rank), comm->rank),
+                        ctx->counter.step);
+        return;
+    }
+    if (item == 0)
+        epf_write_header(ctx, rank, histogram);
+    if (item == 0 && ctx->broken)
+        epf_set_async_abort(ctx);
+    if (!ctx->step->routes || ctx->broken)
+        return;
+    int32_t *prefix = (int32_t *)epf_outbox(ctx, rank);
+    int first = epf_first_expert(comm, rank);
+    // A fast step's choices are counted as its rows are packed.
+    epf_copy_line(prefix, ctx->step->kind == EPF_STEP_LL_DISPATCH ? NULL : histogram + first, item,
+                  epf_first_expert(comm, rank + 1) - first);
+    epf_copy_line(prefix + comm->max_local_experts, ctx->args->statistics, item,
+                  ctx->args->statistics_count);
+}
+
+EPF_STAGE void epf_read_header(const epf_stage_ctx *ctx, int source) {
+    const epf_comm *comm = ctx->comm;
+    const epf_message_header *header = epf_header_from(ctx, source);
+    uint64_t number = ctx->counter.step;
+    // A padded body went to a rank that will not receive it, so the two are out of step for good.
+    bool stranded = header->refused && ctx->args->padded_bytes;
+    if (header->step != number || stranded) {
+        epf_report_lost(ctx, source);
+    } else if (header->refused) {
+        epf_progress_of(comm, comm->segment, source)->refused = number;
+    } else {
+        epf_summary *summary = epf_summary_of(comm, comm->segment, number, source);
+        summary->signature = epf_with_step(number, header->signature);
+        summary->detail = epf_with_step(number, header->detail);
+        summary->flag = epf_summary_flag(number, header->tokens);
+    }
+}
+
+EPF_STAGE void epf_read_headers(const epf_stage_ctx *ctx, int source, int item) {
+    const epf_comm *comm = ctx->comm;
+    if (item == 0)
+        epf_read_header(ctx, source);
+    if (!ctx->step->routes || !epf_has_body(ctx, source))
+        return;
+    const int32_t *prefix = (const int32_t *)epf_inbox(ctx, source);
+    epf_copy_line(epf_counts_of(comm, comm->segment, ctx->counter.step, source), prefix, item,
+                  comm->local_experts);
+    epf_copy_line(epf_statistics_of(comm, comm->segment, ctx->counter.step, source),
+                  prefix + comm->max_local_experts, item, ctx->args->statistics_count);
+}
+
+// ---- Records ----
+
+EPF_STAGE char *epf_record(const epf_stage_args *args, char *message, int64_t number) {
+    return message + args->prefix_bytes + number * args->record_bytes;
+}
+
+EPF_STAGE epf_items epf_record_items(const epf_stage_ctx *ctx, int source) {
+    const epf_stage_args *args = ctx->args;
+    if (!epf_is_internode(ctx->map, source) || !epf_has_body(ctx, source))
+        return epf_items_of(0, 0);
+    int64_t bytes = (int64_t)epf_header_from(ctx, source)->body_bytes - args->prefix_bytes;
+    return epf_items_of(0, bytes / args->record_bytes);
+}
+
+EPF_STAGE void epf_pack_row(const epf_stage_ctx *ctx, int64_t token, epf_row_copy *copy) {
+    const epf_stage_args *args = ctx->args;
+    const epf_choice *choices = epf_ctx_choices(ctx, token);
+    epf_copy_from_token(&args->payload, token, copy);
+    for (int k = 0; k < ctx->route->topk; k++) {
+        int rank = epf_destination(ctx, &choices[k]);
+        if (rank < 0 || !epf_is_internode(ctx->map, rank))
+            continue;
+        char *box = epf_outbox(ctx, rank);
+        if (ctx->step->routes)
+            epf_stage_count((int32_t *)box + choices[k].expert - epf_first_expert(ctx->comm, rank));
+        if (!choices[k].first_on_rank)
+            continue;
+        char *record = epf_record(args, box, choices[k].position);
+        if (ctx->step->routes)
+            epf_write_meta(ctx, token, &choices[k], rank, record);
+        epf_copy_add_dst(copy, epf_on_wire(&args->payload, record + args->record_header_bytes),
+                         false);
+    }
+}
+
+EPF_STAGE void epf_unpack_row(const epf_stage_ctx *ctx, int source, int64_t position,
+                              epf_row_copy *copy) {
+    const epf_comm *comm = ctx->comm;
+    const epf_stage_args *args = ctx->args;
+    int parity = epf_counter_parity(ctx->counter);
+    int64_t slot = (int64_t)source * comm->max_tokens + position;
+    int64_t meta_bytes = epf_meta_bytes(ctx->route->topk);
+    char *record = epf_record(args, epf_inbox(ctx, source), position);
+    char *meta = comm->segment + epf_metadata_offset(comm, parity) + slot * meta_bytes;
+    for (int64_t word = 0; ctx->step->routes && word < meta_bytes / 4; word++)
+        ((int32_t *)meta)[word] = ((const int32_t *)record)[word];
+    uint64_t *flags = (uint64_t *)(comm->segment + comm->offsets.dispatch_flags);
+    int32_t first_slot = parity * epf_dispatch_slots(comm);
+    flags[first_slot + slot] = ctx->counter.step;
+    if (args->leaves_rows)
+        return;
+    char *rows = comm->segment + epf_dispatch_rows_offset(comm, parity);
+    copy->from = epf_on_wire(&args->payload, record + args->record_header_bytes);
+    epf_copy_add_dst(copy, epf_on_wire(&args->payload, rows + slot * args->payload.wire_bytes),
+                     false);
+}
+
+EPF_STAGE epf_items epf_returned_items(const epf_stage_ctx *ctx, int home) {
+    if (!epf_is_internode(ctx->map, home) || !epf_ctx_is_routed(ctx))
+        return epf_items_of(0, 0);
+    const int32_t *starts = ctx->route->source_starts;
+    int64_t rows = epf_returned_rows(ctx);
+    return epf_items_of(starts[home] * rows, starts[home + 1] * rows);
+}
+
+// Records stand in any order, since each says where it belongs.
+EPF_STAGE void epf_pack_sum(const epf_stage_ctx *ctx, int home, int64_t returned,
+                            epf_row_sum *total) {
+    const epf_stage_args *args = ctx->args;
+    int slot = epf_sum_returned(ctx, returned, total);
+    if (slot < 0)
+        return;
+    const epf_recv_token *recv_token = &ctx->route->recv_tokens[returned / epf_returned_rows(ctx)];
+    char *record =
+        epf_outbox(ctx, home) +
+        epf_stage_add(&args->mailboxes.out_headers[home].body_bytes, (uint64_t)args->record_bytes);
+    epf_sum_header sum_header = {recv_token->token, slot, recv_token->ordinal};
+    *(epf_sum_header *)record = sum_header;
+    total->to = record + args->record_header_bytes;
+}
+
+EPF_STAGE void epf_unpack_sum(const epf_stage_ctx *ctx, int source, int64_t number,
+                              epf_row_sum *total) {
+    const epf_comm *comm = ctx->comm;
+    const epf_stage_args *args = ctx->args;
+    int parity = epf_counter_parity(ctx->counter);
+    char *record = epf_record(args, epf_inbox(ctx, source), number);
+    epf_sum_header sum_header = *(const epf_sum_header *)record;
+    uint64_t *flags = (uint64_t *)(comm->segment + comm->offsets.combine_flags);
+    int32_t first_slot = parity * epf_combine_slots(comm);
+    flags[first_slot + (int64_t)sum_header.token * comm->rows_per_token + sum_header.ordinal] =
+        ctx->counter.step;
+    epf_row_sum_copy(total, record + args->record_header_bytes);
+    total->to =
+        comm->segment + epf_combine_rows_offset(comm, parity) +
+        ((int64_t)sum_header.token * args->sum.slots + sum_header.slot) * args->sum.wire_bytes;
+}
+
+#endif

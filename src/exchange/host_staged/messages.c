@@ -1,0 +1,280 @@
+// Letters, and the steps that need nothing more: the low-latency ones, and refusals.
+//
+// A send and its receive must agree in size, and must be made in the same order on both ranks. So
+// heads, whose size is fixed, go first, and bodies only between ranks whose heads agree; and a
+// step's letters are read before the next step's are written, whenever its receive half comes.
+// Bodies go with the heads where the transport needs no agreement, or the host cannot wait for it.
+#include "exchange/host_staged/network.h"
+
+static int32_t lines(int64_t bytes) {
+    return (int32_t)epf_round_up(bytes, EPF_LINE);
+}
+
+static int32_t prefix_bytes(const epf_comm *comm, int32_t statistics) {
+    return lines((comm->max_local_experts + statistics) * (int64_t)sizeof(int32_t));
+}
+
+int64_t epf_max_body_bytes(const epf_comm *comm, bool invariant) {
+    int64_t dispatched = lines(epf_meta_bytes(comm->max_topk)) + comm->row_bytes;
+    int64_t combined = (invariant ? comm->max_topk : 1) * (EPF_LINE + comm->row_bytes);
+    return prefix_bytes(comm, comm->max_statistics) +
+           comm->max_tokens * epf_max(dispatched, combined);
+}
+
+static bool is_ll(const epf_step *step) {
+    return step->kind <= EPF_STEP_LL_COMBINE;
+}
+
+static int64_t most_records(const epf_step *step, const epf_stage_args *args) {
+    return (int64_t)step->comm.max_tokens * (args->sum.invariant ? step->route.topk : 1);
+}
+
+static int64_t most_body_bytes(const epf_step *step, const epf_stage_args *args) {
+    return args->prefix_bytes + most_records(step, args) * args->record_bytes;
+}
+
+static int64_t header_items(const epf_step *step, const epf_stage_args *args) {
+    return step->comm.ranks * ((int64_t)args->prefix_bytes / EPF_LINE + 1);
+}
+
+// Leaves the posting ready to be filled in.
+static epf_stage_args *begin_pending(const epf_step *step, const epf_routing *routing) {
+    epf_pending_step *pending = &step->network->pending;
+    epf_stage_args *args = &pending->args;
+    epf_state *state = epf_state_of(step->comm.segment);
+    pending->step = *step;
+    *args = step->network->base_args;
+    args->counter =
+        is_ll(step) ? &state->call_counters[step->call_slot] : &state->counters[step->counter_cell];
+    args->checks_headers = true;
+    if (step->routes && routing) {
+        args->statistics = routing->statistics;
+        args->statistics_count = routing->statistics_count;
+        args->prefix_bytes = prefix_bytes(&step->comm, routing->statistics_count);
+    }
+    return args;
+}
+
+static epf_status write_headers(epf_network *network, epf_stream stream) {
+    epf_pending_step *pending = &network->pending;
+    const epf_step *step = &pending->step;
+    epf_stage_args *args = &pending->args;
+    bool one_sided = network->ops->one_sided;
+    bool pads = !one_sided && epf_must_pad(network, stream);
+    pending->eager = one_sided || pads || network->ops->allows_short_sends;
+    if (pads)
+        args->padded_bytes = (uint64_t)most_body_bytes(step, args);
+    return epf_run_stage(step, args, EPF_STAGE_WRITE_HEADERS, header_items(step, args), stream);
+}
+
+static void add_body(epf_network *network, int peer, int64_t out_bytes, int64_t in_bytes) {
+    epf_stage_args *args = &network->pending.args;
+    const epf_mailboxes *mailboxes = &args->mailboxes;
+    epf_message *body = epf_batch_add_send(
+        network, args, peer, mailboxes->outboxes + peer * mailboxes->box_bytes, out_bytes);
+    body->place = mailboxes->inboxes + network->ctx.rank * mailboxes->box_bytes;
+    body->used = &mailboxes->out_headers[peer].body_bytes;
+    epf_batch_add_receive(network, peer, mailboxes->inboxes + peer * mailboxes->box_bytes,
+                          in_bytes);
+    if (args->payload.data_bytes && out_bytes)
+        args->sent_rows += (uint64_t)((out_bytes - args->prefix_bytes) / args->record_bytes);
+}
+
+static epf_status start_messages(epf_network *network, epf_stream stream) {
+    epf_pending_step *pending = &network->pending;
+    epf_stage_args *args = &pending->args;
+    int64_t padded = pending->eager ? most_body_bytes(&pending->step, args) : 0;
+    for (int peer = 0; peer < network->ctx.ranks; peer++) {
+        if (!epf_is_internode(&network->map, peer))
+            continue;
+        epf_batch_add_send(network, args, peer, (char *)&args->mailboxes.out_headers[peer],
+                           sizeof(epf_message_header))
+            ->place = (char *)&args->mailboxes.in_headers[network->ctx.rank];
+        epf_batch_add_receive(network, peer, (char *)&args->mailboxes.in_headers[peer],
+                              sizeof(epf_message_header));
+        // Every step then has a body, if only of a byte, whatever call the peer makes.
+        if (network->ops->allows_short_sends)
+            add_body(network, peer,
+                     epf_max((int64_t)args->mailboxes.out_headers[peer].body_bytes, 1),
+                     args->mailboxes.box_bytes);
+        else
+            add_body(network, peer, padded, padded);
+    }
+    network->batch.step = &args->mailboxes.out_headers[network->sends[0].peer].step;
+    network->batch.second_set = args->mailboxes.second_set;
+    pending->open = true;
+    return epf_batch_start(network, stream);
+}
+
+static epf_status fetch_headers(epf_network *network, epf_stream stream) {
+    const epf_mailboxes *mailboxes = &network->pending.args.mailboxes;
+    epf_host_mirror *mirror = network->mirror;
+    size_t bytes = (size_t)network->ctx.ranks * sizeof(epf_message_header);
+    EPF_TRY(epf_batch_finish(network, stream));
+    EPF_TRY(network->backend->fetch(mirror->out_headers, mailboxes->out_headers, bytes, stream));
+    EPF_TRY(network->backend->fetch(mirror->in_headers, mailboxes->in_headers, bytes, stream));
+    return epf_group_wait_for_stream(network->group, stream);
+}
+
+// Both ranks of a pair see both heads, so they come to the same sizes.
+static epf_status exchange_bodies(epf_network *network, epf_stream stream) {
+    const epf_mailboxes *mailboxes = &network->pending.args.mailboxes;
+    const epf_host_mirror *mirror = network->mirror;
+    EPF_TRY(fetch_headers(network, stream));
+    for (int peer = 0; !epf_has_async_error(network) && peer < network->ctx.ranks; peer++) {
+        const epf_message_header *ours = &mirror->out_headers[peer],
+                                 *theirs = &mirror->in_headers[peer];
+        if (!epf_is_internode(&network->map, peer) || theirs->step != ours->step || theirs->refused)
+            continue;
+        int64_t padded = (int64_t)epf_min((int64_t)theirs->padded_bytes, mailboxes->box_bytes);
+        if (padded)
+            add_body(network, peer, padded, padded);
+        else if (theirs->signature == ours->signature)
+            add_body(network, peer, (int64_t)ours->body_bytes,
+                     epf_min((int64_t)theirs->body_bytes, mailboxes->box_bytes));
+    }
+    return epf_batch_start(network, stream);
+}
+
+epf_status epf_complete_pending(epf_network *network, epf_stream stream) {
+    epf_pending_step *pending = &network->pending;
+    const epf_step *step = &pending->step;
+    epf_stage_args *args = &pending->args;
+    if (!pending->open)
+        return EPF_OK;
+    pending->open = false;
+    if (!pending->eager && most_body_bytes(step, args) > 0)
+        EPF_TRY(exchange_bodies(network, stream));
+    else if (step->kind == EPF_STEP_HT_PREPARE && !args->padded_bytes)
+        EPF_TRY(fetch_headers(network, stream)); // for the sizes of its rounds
+    EPF_TRY(epf_batch_check(step, args, stream));
+    if (args->refuses)
+        return EPF_OK;
+    EPF_TRY(epf_run_stage(step, args, EPF_STAGE_READ_HEADERS, header_items(step, args), stream));
+    bool dispatch = step->kind == EPF_STEP_LL_DISPATCH;
+    if (!is_ll(step) || (args->leaves_rows && !dispatch))
+        return EPF_OK;
+    return epf_run_stage(step, args, dispatch ? EPF_STAGE_UNPACK_ROWS : EPF_STAGE_UNPACK_SUMS,
+                         step->comm.ranks * most_records(step, args), stream);
+}
+
+epf_status epf_exchange_messages(const epf_step *step, const epf_routing *routing,
+                                 epf_stream stream) {
+    begin_pending(step, routing)->ahead = true;
+    EPF_TRY(write_headers(step->network, stream));
+    EPF_TRY(start_messages(step->network, stream));
+    return epf_complete_pending(step->network, stream);
+}
+
+// ---- The back end ----
+
+static epf_status refuse(const epf_step *step, epf_stream stream) {
+    epf_network *network = step->network;
+    EPF_TRY(epf_complete_pending(network, stream));
+    EPF_TRY(network->local->refuse(step, stream));
+    epf_stage_args *args = begin_pending(step, NULL);
+    args->counter = &epf_state_of(step->comm.segment)->counters[step->counter_cell];
+    args->refuses = true;
+    EPF_TRY(write_headers(network, stream));
+    EPF_TRY(start_messages(network, stream));
+    // No later call is sure to come, and MPI moves a peer's letter only while we are inside it.
+    return epf_complete_pending(network, stream);
+}
+
+static epf_status dispatch_send(const epf_step *step, const epf_routing *routing,
+                                const epf_payload *payload, epf_stream stream) {
+    epf_network *network = step->network;
+    EPF_TRY(epf_complete_pending(network, stream));
+    EPF_TRY(network->local->ll_dispatch_send(step, routing, payload, stream));
+    epf_stage_args *args = begin_pending(step, routing);
+    args->payload = *payload;
+    args->record_header_bytes = step->routes ? lines(epf_meta_bytes(step->route.topk)) : 0;
+    args->record_bytes = args->record_header_bytes + payload->wire_bytes;
+    EPF_TRY(write_headers(network, stream));
+    EPF_TRY(epf_run_stage(step, args, EPF_STAGE_PACK_ROWS, step->route.tokens, stream));
+    return start_messages(network, stream);
+}
+
+static epf_status combine_send(const epf_step *step, const epf_sum *sum, epf_stream stream) {
+    epf_network *network = step->network;
+    EPF_TRY(epf_complete_pending(network, stream));
+    EPF_TRY(network->local->ll_combine_send(step, sum, stream));
+    epf_stage_args *args = begin_pending(step, NULL);
+    args->sum = *sum;
+    args->record_header_bytes = lines(sizeof(epf_sum_header));
+    args->record_bytes = args->record_header_bytes + sum->wire_bytes;
+    EPF_TRY(write_headers(network, stream));
+    EPF_TRY(epf_run_stage(step, args, EPF_STAGE_PACK_SUMS,
+                          step->comm.ranks * most_records(step, args), stream));
+    return start_messages(network, stream);
+}
+
+// The earlier of two open calls has been settled by the later one's send half. The later one's rows
+// can stay in the inboxes, which saves a copy; `step` then points to `rows`.
+static epf_status complete_own(epf_step *step, epf_internode_rows *rows, epf_stream stream) {
+    epf_network *network = step->network;
+    epf_pending_step *pending = &network->pending;
+    epf_stage_args *args = &pending->args;
+    if (!pending->open || pending->step.call_slot != step->call_slot)
+        return EPF_OK;
+    args->leaves_rows =
+        network->backend->reads_inboxes && !args->sum.invariant && !args->mailboxes.second_set;
+    *rows = (epf_internode_rows){args->mailboxes.inboxes + args->prefix_bytes +
+                                     args->record_header_bytes,
+                                 args->mailboxes.box_bytes, args->record_bytes};
+    step->internode_rows = args->leaves_rows ? rows : NULL;
+    return epf_complete_pending(network, stream);
+}
+
+static epf_status dispatch_receive(const epf_step *given, const epf_receipt *receipt,
+                                   int32_t statistics_count, const epf_payload *payload,
+                                   epf_stream stream) {
+    epf_step step = *given;
+    epf_internode_rows rows;
+    EPF_TRY(complete_own(&step, &rows, stream));
+    return step.network->local->ll_dispatch_receive(&step, receipt, statistics_count, payload,
+                                                    stream);
+}
+
+static epf_status combine_receive(const epf_step *given, const epf_sum *sum, epf_stream stream) {
+    epf_step step = *given;
+    epf_internode_rows rows;
+    EPF_TRY(complete_own(&step, &rows, stream));
+    return step.network->local->ll_combine_receive(&step, sum, stream);
+}
+
+static epf_status describe_sends(const epf_step *step, const epf_receipt *receipt,
+                                 epf_stream stream) {
+    return step->network->local->describe_sends(step, receipt, stream);
+}
+
+static epf_status collect_row_weights(const epf_step *step, const float *row_weights,
+                                      epf_stream stream) {
+    return step->network->local->collect_row_weights(step, row_weights, stream);
+}
+
+static epf_status row_gradients(const epf_step *step, const epf_gradients *gradients,
+                                epf_stream stream) {
+    return step->network->local->row_gradients(step, gradients, stream);
+}
+
+static epf_status identity_gradients(const epf_step *step, const epf_gradients *gradients,
+                                     epf_stream stream) {
+    return step->network->local->identity_gradients(step, gradients, stream);
+}
+
+const epf_exchange_backend epf_network_exchange = {
+    .refuse = refuse,
+    .ll_dispatch_send = dispatch_send,
+    .ll_dispatch_receive = dispatch_receive,
+    .ll_combine_send = combine_send,
+    .ll_combine_receive = combine_receive,
+    .measure = epf_network_measure,
+    .ht_prepare = epf_network_prepare,
+    .ht_dispatch = epf_network_dispatch,
+    .ht_combine = epf_network_combine,
+    .describe_sends = describe_sends,
+    .collect_row_weights = collect_row_weights,
+    .row_gradients = row_gradients,
+    .identity_gradients = identity_gradients,
+};

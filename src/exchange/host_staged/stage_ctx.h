@@ -1,0 +1,205 @@
+// What a stage sees, and what it gives. One thread works on an item, and items run in any order or
+// at once; a stage ends before the next begins, so nothing here needs a fence.
+//
+// The file that runs stages defines EPF_STAGE, their qualifiers, and the functions declared here.
+#ifndef EPF_EXCHANGE_HOST_STAGED_STAGE_CTX_H
+#define EPF_EXCHANGE_HOST_STAGED_STAGE_CTX_H
+
+#include "exchange/host_staged/stage_args.h"
+
+typedef struct epf_stage_ctx {
+    const epf_step *step;
+    const epf_comm *comm;
+    const epf_route *route;
+    const epf_stage_args *args;
+    const epf_node_map *map;
+    epf_state *state;
+    epf_step_counter counter;
+    bool broken;
+    bool live; // not broken, and in a bulk step that has opened, not failed
+} epf_stage_ctx;
+
+// A stage's items come in groups: one for each rank or slot, or just one.
+typedef struct epf_items {
+    int64_t begin, end;
+} epf_items;
+
+// A row and its scales.
+typedef struct epf_stage_row {
+    char *row, *scales;
+    int64_t scale_stride;
+} epf_stage_row;
+
+typedef struct epf_row_copy {
+    epf_stage_row from;
+    bool from_input; // so it is quantised, if the payload asks for that
+    int32_t count;
+    epf_stage_row to[EPF_MAX_TOPK];
+    uint32_t final; // a bit for each place in an output array
+} epf_row_copy;
+
+typedef struct epf_sum_term {
+    const char *row;
+    float weight;
+} epf_sum_term;
+
+typedef struct epf_row_sum {
+    char *to;    // NULL: nothing to do
+    bool copies; // its one row, bit for bit
+    int32_t count;
+    epf_sum_term rows[EPF_MAX_TOPK + 2];
+} epf_row_sum;
+
+EPF_STAGE void epf_stage_report(const epf_stage_ctx *ctx, epf_fault_kind kind, int rank);
+// Atomic. They give the value before.
+EPF_STAGE int32_t epf_stage_count(int32_t *counter);
+EPF_STAGE uint64_t epf_stage_add(uint64_t *counter, uint64_t amount);
+// For words that others use meanwhile: the load acquires, and the others are relaxed.
+EPF_STAGE uint64_t epf_stage_load(const uint64_t *word);
+EPF_STAGE void epf_stage_store(uint64_t *word, uint64_t value);
+EPF_STAGE void epf_stage_set(uint32_t *flag);
+
+EPF_STAGE epf_stage_ctx epf_make_stage_ctx(const epf_step *step, const epf_stage_args *args) {
+    epf_state *state = epf_state_of(step->comm.segment);
+    bool broken = state->broken != 0;
+    bool needs_opening = step->kind >= EPF_STEP_MEASURE && !args->ahead;
+    epf_stage_ctx ctx = {step,
+                         &step->comm,
+                         &step->route,
+                         args,
+                         &args->map,
+                         state,
+                         args->ahead ? epf_counter_advance(*args->counter, step->kind)
+                                     : *args->counter,
+                         broken,
+                         !broken && (!needs_opening || state->opened)};
+    return ctx;
+}
+
+EPF_STAGE epf_items epf_items_of(int64_t begin, int64_t end) {
+    epf_items items = {begin, end};
+    return items;
+}
+
+// A broken rank's steps must not wait for the transport either.
+EPF_STAGE void epf_set_async_abort(const epf_stage_ctx *ctx) {
+    epf_stage_store(&ctx->args->async_error->cause, EPF_ASYNC_ABORTED);
+}
+
+EPF_STAGE void epf_mark_silent(const epf_stage_ctx *ctx, int rank) {
+    ctx->comm->monitor->silent[rank] = 1;
+    epf_stage_set(&epf_peer_health_of(ctx->comm, rank)->silent);
+}
+
+// A peer that the transport gave up on, or that has failed and sends nothing of worth.
+EPF_STAGE void epf_report_lost(const epf_stage_ctx *ctx, int rank) {
+    epf_mark_silent(ctx, rank);
+    epf_stage_report(ctx, EPF_FAULT_TIMEOUT, rank);
+}
+
+EPF_STAGE bool epf_ctx_is_routed(const epf_stage_ctx *ctx) {
+    return ctx->step->routes ||
+           epf_route_is_filled(ctx->route, *ctx->route->header, ctx->state->first_step);
+}
+
+EPF_STAGE bool epf_ctx_by_recv_token(const epf_stage_ctx *ctx) {
+    return ctx->step->by_recv_token || ctx->route->layout == EPF_LAYOUT_BY_TOKEN;
+}
+
+EPF_STAGE const epf_choice *epf_ctx_choices(const epf_stage_ctx *ctx, int64_t token) {
+    return ctx->route->choices + token * ctx->route->topk;
+}
+
+EPF_STAGE const epf_recv_choice *epf_ctx_recv_choices(const epf_stage_ctx *ctx,
+                                                      int64_t recv_token) {
+    return ctx->route->recv_choices + recv_token * ctx->route->topk;
+}
+
+// -1 for a choice that is not sent.
+EPF_STAGE int epf_destination(const epf_stage_ctx *ctx, const epf_choice *choice) {
+    return choice->expert >= 0 && choice->expert < ctx->comm->experts
+               ? epf_rank_of(ctx->comm, choice->expert)
+               : -1;
+}
+
+EPF_STAGE void epf_write_meta(const epf_stage_ctx *ctx, int64_t token,
+                              const epf_choice *first_choice, int rank, char *place) {
+    epf_fill_meta(ctx->comm, epf_ctx_choices(ctx, token), ctx->route->topk, (int32_t)token,
+                  first_choice, rank, (epf_token_meta *)place);
+}
+
+// ---- Moves ----
+
+EPF_STAGE epf_stage_row epf_on_wire(const epf_payload *payload, char *row) {
+    epf_stage_row ref = {row, row + payload->scales_offset, payload->scale_bytes};
+    return ref;
+}
+
+EPF_STAGE epf_stage_row epf_in_arrays(const epf_payload *payload, epf_rows rows,
+                                      const epf_scales *scales, int32_t row) {
+    epf_stage_row ref = {payload->data_bytes ? epf_row(rows, row) : NULL,
+                         scales->data ? epf_scale_row(scales, row) : NULL, scales->column_stride};
+    return ref;
+}
+
+EPF_STAGE void epf_copy_from_token(const epf_payload *payload, int64_t token, epf_row_copy *copy) {
+    copy->from = epf_in_arrays(payload, payload->input, &payload->input_scales, (int32_t)token);
+    copy->from_input = true;
+}
+
+EPF_STAGE void epf_copy_add_dst(epf_row_copy *copy, epf_stage_row ref, bool final) {
+    copy->final |= (uint32_t) final << copy->count;
+    copy->to[copy->count++] = ref;
+}
+
+// ---- Sums ----
+
+EPF_STAGE void epf_row_sum_add(epf_row_sum *total, const char *row, float weight) {
+    total->rows[total->count].row = row;
+    total->rows[total->count++].weight = weight;
+}
+
+EPF_STAGE void epf_row_sum_copy(epf_row_sum *total, const char *row) {
+    total->copies = true;
+    epf_row_sum_add(total, row, 1.0f);
+}
+
+// The one row that this rank makes for an arrival, as epf_sum describes it.
+EPF_STAGE void epf_sum_recv_token(const epf_stage_ctx *ctx, int64_t recv_token,
+                                  epf_row_sum *total) {
+    const epf_sum *sum = &ctx->args->sum;
+    const epf_recv_choice *recv_choices = epf_ctx_recv_choices(ctx, recv_token);
+    bool by_recv_token = epf_ctx_by_recv_token(ctx);
+    float weight = 0.0f;
+    for (int k = 0; k < ctx->route->topk; k++) {
+        if (recv_choices[k].row >= 0 && by_recv_token)
+            weight += recv_choices[k].weight;
+        else if (recv_choices[k].row >= 0)
+            epf_row_sum_add(total, epf_row(sum->input, recv_choices[k].row),
+                            sum->weighted ? recv_choices[k].weight : 1.0f);
+    }
+    if (by_recv_token)
+        epf_row_sum_add(total, epf_row(sum->input, recv_token), sum->weighted ? weight : 1.0f);
+    total->copies = sum->verbatim;
+}
+
+// The rows that an arrival can owe its home.
+EPF_STAGE int epf_returned_rows(const epf_stage_ctx *ctx) {
+    return ctx->args->sum.invariant ? ctx->route->topk : 1;
+}
+
+// Lists one of them, numbered across arrivals, and gives its place at home; -1 if it is not owed.
+EPF_STAGE int epf_sum_returned(const epf_stage_ctx *ctx, int64_t returned, epf_row_sum *total) {
+    const epf_sum *sum = &ctx->args->sum;
+    if (!sum->invariant) {
+        epf_sum_recv_token(ctx, returned, total);
+        return ctx->route->recv_tokens[returned].ordinal;
+    }
+    int32_t row = ctx->route->recv_choices[returned].row;
+    if (row < 0)
+        return -1;
+    epf_row_sum_copy(total, epf_row(sum->input, row));
+    return (int)(returned % ctx->route->topk);
+}
+
+#endif
