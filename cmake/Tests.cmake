@@ -7,7 +7,7 @@
 #
 # `make check` runs those that are both cpu and quick, and must stay under a minute on 2 cores.
 set(EPFLOW_SLOW_TESTS
-    "^model\\." "^abi\\.breaks" "^bench(_recorded)?\\." "^exchange_soak\\." "^casualties\\."
+    "^model\\." "^abi\\.breaks" "^bench(_recorded)?\\." "^exchange_soak\\." "^rank_failures\\."
     "^live_(serving|protocol)\\." "^exchange\\.(avx|cpu\\.padded|cuda|mpi)" "^nccl_starts\\.")
 
 # epflow_add_test(NAME command...)

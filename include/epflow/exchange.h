@@ -2,10 +2,10 @@
 ///
 /// Every call here is collective: all ranks make the same calls in the same order, with the same
 /// `dtype`, `hidden` and modes, and with handles filled by the same step. On CUDA a call only puts
-/// kernels on `stream`, so it can be captured in a graph; what those kernels meet is reported by
+/// kernels on `stream`, so it can be captured in a graph; what goes wrong in them is reported by
 /// epf_group_check. On the CPU the call returns it, except EPF_ERROR_EXPERT_ID.
 ///
-/// A call that one rank refuses still takes its turn, and ends in EPF_ERROR_PEER on the others. A
+/// A call that one rank refuses counts as a step, and ends in EPF_ERROR_PEER on the others. A
 /// call that fails after it began writes zero counts and a zero combined output. Arrays stay the
 /// caller's, and one with no elements may be NULL. An output that overlaps another, or an input
 /// that the call has yet to read, is refused; combine's may be the very rows of `identity` or an

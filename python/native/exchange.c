@@ -208,7 +208,7 @@ typedef struct sum_objects {
     PyObject *rows, *weights, *identity, *weighted, *invariant;
 } sum_objects;
 
-// The modes decide how many turns a refusal takes, so no failed reader may hide them.
+// The modes decide how many steps a refusal uses up, so no failed reader may hide them.
 static epf_reduction read_reduction(PyObject *invariant) {
     return invariant == Py_True ? EPF_REDUCE_INVARIANT : EPF_REDUCE_AT_EXPERTS;
 }

@@ -146,7 +146,7 @@ static PyObject *create(PyObject *module, PyObject *const *objects, Py_ssize_t c
         .interrupted = interrupted,
         .transport = epy_choice(&call, in.transport, "transport", transports),
     };
-    // A rank with bad arguments still meets the others, with a config that makes them all fail.
+    // A rank with bad arguments still joins the bootstrap, with a config that makes them all fail.
     epy_exception reason = epy_save_exception();
     if (call.failed)
         config.experts = 0;

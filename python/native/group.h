@@ -37,7 +37,8 @@ epy_group *epy_idle_group_of(PyObject *capsule);
         (group)->busy = false;                                                                     \
     } while (0)
 
-// Gives an error that the group's work has met. A dropped id only warns, and is left for `check`.
+// Returns an error that the group's kernels have reported. A dropped id only warns, and is left for
+// `check`.
 epf_status epy_group_poll(epy_group *group);
 
 // Fills `bootstrap` with a Python function from bytes to all ranks' bytes, which stays the

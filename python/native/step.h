@@ -2,7 +2,7 @@
 // memory.
 //
 // A call whose arguments are refused here still goes to the library, with a handle that the library
-// refuses in turn. So it keeps its place in the order of calls, and the peers get an error.
+// refuses too. So it still uses up its step numbers, and the peers get an error.
 #ifndef EPY_STEP_H
 #define EPY_STEP_H
 

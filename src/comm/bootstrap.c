@@ -73,7 +73,7 @@ void epf_bootstrap_close_local(epf_bootstrap *bootstrap) {
     bootstrap->context = NULL;
 }
 
-// ---- Meetings ----
+// ---- Sessions ----
 
 epf_status epf_session_open(epf_bootstrap_session *session, const epf_bootstrap *theirs,
                             const char *purpose) {

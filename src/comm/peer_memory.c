@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-// All ranks have just met, so a short deadline for the steps would only make this part flaky.
+// All ranks have just synchronised, so a short step deadline would only make this part flaky.
 #define LEAST_TIMEOUT_NS (10 * EPF_NS_PER_SECOND)
 
 typedef struct peer_info {
@@ -140,7 +140,7 @@ static epf_status join_processes(epf_bootstrap_session *session, epf_peer_memory
     fd_exchange work = {session->gathered, memory, own_node, session->bootstrap.rank,
                         .descriptor = -1};
     work.imports = find_neighbours(memory, work.infos, own_node, &work.needed) == work.rank;
-    // A node of one process has nothing to trade, but others' failures concern it too.
+    // A node of one process has no descriptors to exchange, but others' failures concern it too.
     if (!work.needed && own_node->size == memory->ranks)
         return EPF_OK;
     epf_status status = epf_agree(session, prepare_fd_exchange(&work, timeout_ns));

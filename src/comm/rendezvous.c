@@ -1,6 +1,6 @@
-// In each round every spoke sends a request, and the hub answers all with a verdict once it has
-// them all. Only the hub knows who is missing, so a spoke whose deadline passes nudges it with one
-// more byte, and gets the verdict at once.
+// In each round every leaf sends a request, and the root (rank 0) responds to all once it has them
+// all. Only the root knows who is missing, so a leaf whose deadline passes nudges it with one more
+// byte, and gets the response at once.
 #include "comm/rendezvous.h"
 
 #include "comm/bootstrap.h"
@@ -13,7 +13,7 @@
 
 // How long a rank that is present may take to answer, once a deadline has passed.
 #define GRACE_NS (EPF_NS_PER_SECOND / 2)
-// No request starts with this byte, so a nudge that crossed a verdict can be skipped.
+// No request starts with this byte, so a nudge that crossed a response can be skipped.
 #define NUDGE 0
 #define REQUEST 1
 
@@ -34,8 +34,7 @@ struct epf_rendezvous {
     epf_status failure;
     char message[EPF_MESSAGE_BYTES];
     bool awaited[EPF_MAX_RANKS];
-    // By the other end's rank. A spoke has only the first; there the hub has its listener, at
-    // first.
+    // By the other end's rank. A leaf has only the first, where the root begins with its listener.
     struct pollfd links[];
 };
 
@@ -96,7 +95,7 @@ static epf_status receive_descriptor(const epf_rendezvous *rendezvous, int rank,
                  epf_socket_receive_descriptor(link, descriptor, grace_deadline(rendezvous)), rank);
 }
 
-// ---- A spoke ----
+// ---- A leaf ----
 
 static epf_status await_response(epf_rendezvous *rendezvous) {
     response answer;
@@ -120,11 +119,11 @@ static epf_status ask(epf_rendezvous *rendezvous, const void *mine, size_t bytes
     epf_status status = send_to(rendezvous, 0, head, sizeof head);
     if (status == EPF_OK)
         status = send_to(rendezvous, 0, mine, bytes);
-    // A hub that has left may have said why.
+    // A root that has left may have said why.
     return status == EPF_OK || status == EPF_ERROR_PEER ? await_response(rendezvous) : status;
 }
 
-// ---- The hub ----
+// ---- The root ----
 
 static void send_failure(int link, epf_status status) {
     struct {
@@ -205,7 +204,7 @@ static epf_status collect(epf_rendezvous *rendezvous, void *all, size_t bytes) {
     return EPF_OK;
 }
 
-// A spoke that cannot be reached is not the others' concern until the next round misses it.
+// A leaf that cannot be reached is not the others' concern until the next round misses it.
 static void answer(epf_rendezvous *rendezvous, const void *all, size_t bytes) {
     const response success = {EPF_OK, 0};
     for (int rank = 1; rank < rendezvous->ranks; rank++) {
@@ -292,8 +291,7 @@ epf_status epf_rendezvous_join(epf_rendezvous *rendezvous, bool patient) {
     return close_on_failure(rendezvous, status == EPF_OK ? ask(rendezvous, NULL, 0) : status);
 }
 
-// The kernel limits the descriptors in flight, so each spoke acknowledges before the next is
-// served.
+// The kernel limits the descriptors in flight, so each leaf acknowledges before the next is served.
 static epf_status distribute_descriptors(epf_rendezvous *rendezvous, int mine, int *all,
                                          const bool *wanted) {
     char received = 0;

@@ -1,5 +1,6 @@
-// The ranks of one host, each joined to rank 0, the hub, by a socket. Every call but the first and
-// the last is collective, and a failure in one reaches all ranks and ends the star's use.
+// The local rendezvous: the ranks of one host, each connected to rank 0, the root, by a Unix
+// socket. Every call but the first and the last is collective, and a failure in one reaches all
+// ranks and ends its use.
 #ifndef EPF_COMM_RENDEZVOUS_H
 #define EPF_COMM_RENDEZVOUS_H
 
@@ -11,7 +12,7 @@ typedef struct epf_rendezvous epf_rendezvous;
 epf_status epf_rendezvous_create(const char *name, int rank, int ranks, int64_t timeout_ns,
                                  epf_rendezvous **result);
 
-// Without `patient`, the hub must have created its star already. The name is free again once this
+// Without `patient`, the root must have created its side already. The name is free again once this
 // returns on any rank.
 epf_status epf_rendezvous_join(epf_rendezvous *rendezvous, bool patient);
 

@@ -1,4 +1,4 @@
-// What meeting other ranks needs of the operating system: time, identities and errors.
+// What connecting to other ranks needs of the operating system: time, identities and errors.
 #ifndef EPF_COMM_SYSTEM_H
 #define EPF_COMM_SYSTEM_H
 

@@ -1,6 +1,6 @@
 // What a network transport does for the exchange: it moves blocks of bytes between ranks, and knows
 // nothing of what they hold. A plug-in is built against this header alone, and calls nothing in the
-// library but through its site.
+// library but through its context.
 #ifndef EPF_COMM_TRANSPORT_H
 #define EPF_COMM_TRANSPORT_H
 
@@ -12,25 +12,24 @@ typedef struct epf_message {
     int32_t peer;
     char *data;    // in the transport's memory
     int64_t bytes; // never 0
-    // One-sided sends only. The message goes to the peer's address `place`, plus the shipment's
+    // One-sided sends only. The message goes to the peer's address `place`, plus the batch's
     // `second_set` if its step is odd. `used`, unless NULL, points to a word in device memory with
     // the number of leading bytes that need to go.
     char *place;
     const uint64_t *used;
 } epf_message;
 
-// All ranks make the same shipments in the same order. Within one, the n-th send to a peer meets
+// All ranks start the same batches in the same order. Within one, the n-th send to a peer matches
 // that peer's n-th receive from this rank, which has the same size unless the transport
-// `allows_short_sends`.
-// It has at most twice as many sends, and receives, as there are ranks.
+// `allows_short_sends`. It has at most twice as many sends, and receives, as there are ranks.
 typedef struct epf_send_batch {
     const epf_message *sends, *receives;
     int32_t send_count, receive_count;
-    // One-sided only: the step's number, in device memory. Each step has one shipment, in which a
-    // rank sends to and hears from every rank of the other nodes. Two sets of inboxes are therefore
+    // One-sided only: the step's number, in device memory. Each step has one batch, in which a rank
+    // sends to and hears from every rank of the other nodes. Two sets of inboxes are therefore
     // enough: a peer starts step n + 2 after finishing n + 1, which this rank started after it had
-    // read all of n. The number is 0 once this rank has failed, and then nothing may be sent.
-    // Every peer, in rising order, gets a head and then either all or none get a body. Heads, and
+    // read all of n. The number is 0 once this rank has failed, and then nothing may be sent. Every
+    // peer, in rising order, gets a header and then either all or none get a body. Headers, and
     // likewise bodies, differ only in `data` and `used`, which are evenly spaced by rank.
     const uint64_t *step;
     int64_t second_set;
@@ -60,7 +59,7 @@ struct epf_transport_ctx {
     const int32_t *nodes; // [ranks], on the host
     void *communicator;   // the config's
     int64_t memory_bytes; // the same on every rank
-    // Mapped like the alarm, at the same address on the host and the device. Any host thread
+    // Mapped like `async_error`, at the same address on the host and the device. Any host thread
     // writes these two words, so read them relaxed each time.
     const uint64_t *timeout_ns, *aborted;
     epf_async_error *async_error;
@@ -88,19 +87,19 @@ typedef struct epf_transport_ops {
 
     // Collective. `*state` is closed even after a failure, unless it is left NULL.
     epf_status (*open)(const epf_transport_ctx *ctx, void **state);
-    // Optional: the site's `memory_bytes`, aligned to 256, if messages must lie in memory of the
+    // Optional: the context's `memory_bytes`, aligned to 256, if messages must lie in memory of the
     // transport's own, which `close` frees.
     char *(*memory)(void *state);
-    // Optional and collective, with no rank's work running: forgets all earlier shipments. Without
+    // Optional and collective, with no rank's work running: forgets all earlier batches. Without
     // it, a reset closes the transport and opens it again.
     epf_status (*reset)(void *state);
     // Local. False if the transport may yet touch the messages' memory, which is then never freed.
     bool (*close)(void *state);
 
-    // One shipment is under way at a time. It begins after the work that is on `stream`, and its
+    // One batch is under way at a time. It begins after the work that is on `stream`, and its
     // memory is the transport's until `finish`. Work put on `stream` after that may overwrite what
-    // was sent, and sees what was received, unless the alarm is raised. With the alarm raised,
-    // neither waits for any peer. Both may be called under graph capture.
+    // was sent, and sees what was received, unless `async_error` is set. Once it is, neither waits
+    // for any peer. Both may be called under graph capture.
     epf_status (*start)(void *state, const epf_send_batch *batch, epf_stream stream);
     epf_status (*finish)(void *state, epf_stream stream);
 } epf_transport_ops;

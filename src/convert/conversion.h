@@ -13,8 +13,8 @@ typedef enum epf_direction {
     EPF_DIRECTIONS
 } epf_direction;
 
-// With `local_ids`, the front leaves `first_expert` 0 and `experts` equal to `columns`, so kernels
-// need not know of it. It also fills in every default.
+// With `local_ids`, the API layer leaves `first_expert` 0 and `experts` equal to `columns`, so
+// kernels need not know of it. It also fills in every default.
 typedef epf_convert_args epf_conversion;
 
 #define EPF_NO_COLUMN (-1)

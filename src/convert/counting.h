@@ -6,7 +6,7 @@
 
 #include <epflow/convert.h>
 
-// The front has filled in every default.
+// The API layer has filled in every default.
 typedef epf_count_args epf_counting;
 
 EPF_INLINE int64_t epf_counted_id(const epf_counting *call, int64_t token, int k) {

@@ -273,9 +273,8 @@ EPF_DEVICE void store_once(void *address, uint4 value) {
                  "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
-// ---- Bulk asynchronous copies, from Hopper on; earlier GPUs must not reach them. Addresses and
-// sizes are multiples of 16. The copy engine is ordered with other accesses only by
-// `tma_fence`. ----
+// ---- TMA (bulk asynchronous copies), from Hopper on; earlier GPUs must not reach it. Addresses
+// and sizes are multiples of 16. It is ordered with other accesses only by `tma_fence`. ----
 
 #if __CUDA_ARCH__ >= 900
 #define EPF_HOPPER_ASM(...) asm volatile(__VA_ARGS__)
@@ -336,7 +335,7 @@ EPF_DEVICE void prefetch_to_l2(const void *address, int bytes) {
 // ---- Dependent launch, from Hopper on ----
 
 // Returns once the stream's earlier work is complete and its writes are visible: at once, unless
-// this kernel was launched early.
+// this kernel is a programmatic dependent launch.
 EPF_DEVICE void grid_dependency_wait() {
     EPF_HOPPER_ASM("griddepcontrol.wait;" ::: "memory");
 }

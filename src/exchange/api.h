@@ -1,5 +1,5 @@
-// The exchange's front: it checks the caller's arguments, keeps calls in turn, and hands steps to
-// the group's back end.
+// The exchange's API layer: it checks the caller's arguments, keeps the order of calls, and hands
+// steps to the group's back end (epf_exchange_backend).
 #ifndef EPF_EXCHANGE_API_H
 #define EPF_EXCHANGE_API_H
 
@@ -18,30 +18,30 @@ typedef struct epf_call {
     epf_step step; // what all of its steps share
 } epf_call;
 
-// Fails only if there is no group or device to take a turn on. Otherwise epf_call_leave must
-// follow.
+// Fails only if there is no group or device, and so no way to tell the peers. Otherwise
+// epf_call_leave must follow.
 epf_status epf_call_enter(epf_call *call, epf_group *group, const epf_handle *handle,
                           epf_stream stream);
-// Gives `status`, or on the CPU what the call's steps met.
+// Returns `status`, or on the CPU the first fault of the call's steps.
 epf_status epf_call_leave(epf_call *call, epf_status status);
-// For a send half, whose faults belong to epf_receive.
+// For a send half, whose faults epf_receive reports.
 epf_status epf_call_leave_open(epf_call *call, epf_status status);
 
-// Whether the open calls allow this one. One that is `alone` allows none.
+// Whether the open calls (sent, but not yet received) allow this one. An `alone` call allows none.
 epf_status epf_call_check_order(const epf_call *call, bool alone);
 
 // Only low-latency calls come in halves.
 epf_status epf_require_halves(const epf_call *call);
 
-// Takes a turn, so that the rank stays in step with peers that did not refuse. `kind` matters
-// only in a low-latency call, where it decides which window is next.
+// Uses up a step and tells the peers that it is refused, so that step numbers stay equal on all
+// ranks. `kind` matters only in low latency, where it decides which window is next.
 void epf_call_refuse(epf_call *call, epf_step_kind kind);
 
-// Counts a step, and gives it with its signature. `params` are the sizes and modes that ranks must
-// agree on, beyond the handle's.
+// Counts a step, and returns it with its signature. `params` is a hash of the sizes and modes that
+// ranks must agree on, beyond the handle's.
 epf_step epf_call_next_step(epf_call *call, epf_step_kind kind, epf_dtype dtype, uint64_t params);
 
-// After a fast send half has started: remembers it, for epf_call_receive.
+// Once a low-latency send half is launched: remembers it, for epf_call_receive.
 epf_open_call *epf_call_open(epf_call *call, const epf_step *step);
 epf_status epf_call_receive(epf_call *call, epf_open_call *open);
 
@@ -75,9 +75,9 @@ static inline bool epf_rows_aligned(epf_rows rows) {
 }
 
 // The offset in the segment of `bytes` at `data`, if they lie in the arena; otherwise 0. The arena
-// then counts them as offered to the peers.
+// then records that peers may access them.
 int64_t epf_expose_bytes(const epf_call *call, const char *data, int64_t bytes);
-// An offer of the received array, or an empty one if peers cannot reach it.
+// The zero-copy descriptor of the received array, or an empty one if peers cannot access it.
 epf_zero_copy epf_expose_rows(const epf_call *call, epf_rows rows, int64_t row_bytes);
 
 // ---- dispatch.c ----
@@ -93,7 +93,7 @@ typedef struct epf_dispatch_request {
 // Reads all of `args` but its routing and receipt.
 epf_status epf_read_payload(const epf_call *call, const epf_dispatch_args *args,
                             epf_payload *payload);
-// What ranks must agree on in a step of this request, for epf_call_next_step.
+// A hash of what ranks must agree on in a step of this request, for epf_call_next_step.
 uint64_t epf_request_hash(const epf_dispatch_request *request, bool routes);
 epf_status epf_run_dispatch(epf_call *call, const epf_dispatch_request *request);
 
@@ -122,7 +122,7 @@ epf_status epf_describe_sends(const epf_call *call, const epf_receipt *receipt);
 epf_status epf_read_sum_modes(const epf_call *call, const epf_combine_args *args, epf_sum *sum);
 epf_status epf_read_sum(const epf_call *call, const epf_combine_args *args, epf_sum *sum);
 epf_status epf_run_combine(epf_call *call, const epf_sum *sum);
-// Sums the route's `values` at home, into `weights` [T, K] (NULL: into scratch).
+// Sums the route's `values` at each token's home rank, into `weights` [T, K] (NULL: into scratch).
 epf_status epf_run_values_home(epf_call *call, float *weights);
 epf_status epf_run_return_weights(epf_call *call, const float *row_weights, float *weights);
 

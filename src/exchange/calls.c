@@ -1,4 +1,5 @@
-// The order of calls: whose turn it is, which calls are open, and how a refusal keeps its place.
+// The order of calls: numbering steps, tracking the calls whose receive half is yet to come, and
+// keeping a refused call in step with the peers.
 #include "exchange/api.h"
 
 #include <string.h>
@@ -11,7 +12,7 @@ static bool on_cuda(const epf_call *call) {
     return call->group->config.backend == EPF_BACKEND_CUDA;
 }
 
-// Even a handle that is about to be refused usually shows which turns the peers will take.
+// Even an invalid handle usually shows the regime, and so which steps the peers will run.
 static bool seems_low_latency(const epf_group *group, const epf_handle *handle) {
     if (handle && handle->size >= offsetof(epf_handle, layout))
         return handle->regime != EPF_HIGH_THROUGHPUT;
@@ -136,7 +137,7 @@ epf_status epf_call_receive(epf_call *call, epf_open_call *open) {
     epf_calls *calls = &call->group->calls;
     const epf_exchange_backend *backend = call->group->backend;
     epf_step *step = &open->step;
-    // There is news only if the step before this one was open at the send, and no longer is.
+    // Peers need telling only if the previous step was still open at the send, and no longer is.
     step->finished_lag = step->finished_lag == 2 && oldest_open(calls) == open;
     step->counter_cell = calls->counter_cell;
     calls->counter_cell = 0;

@@ -1,5 +1,9 @@
-// What is fixed for the life of a group: who holds which experts, and what lies where in the
-// segment, the one block of memory that a rank shares with its peers. Kernels take it by value.
+// The communicator as kernels see it, passed by value and fixed for the life of a group: who holds
+// which experts, and the layout of the segment.
+//
+// The segment is a rank's symmetric buffer: it has the same layout on every rank, and the node's
+// other ranks map it (over NVLink or PCIe on GPUs, as shared memory on the CPU). Its windows are
+// the staging buffers that peers write rows into; its arena holds the caller's zero-copy arrays.
 #ifndef EPF_EXCHANGE_COMM_H
 #define EPF_EXCHANGE_COMM_H
 
@@ -9,7 +13,7 @@
 // Rows in a window begin on cache lines.
 #define EPF_ROW_ALIGNMENT 128
 
-// Counted where rows and labels are sent, while a benchmark asks for it.
+// Counted where rows and metadata are sent, while a benchmark asks for it.
 typedef struct epf_traffic {
     uint64_t dispatch_rows; // payload rows that dispatch sent to other ranks
     uint64_t bytes;         // all that crossed to or from other ranks, flags included
@@ -21,19 +25,19 @@ typedef struct epf_traffic {
 // A rank's private state, at the start of its segment.
 // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the futex has its own cache line
 typedef struct epf_state {
-    // A kernel's blocks cannot tell when all have read the clock, so a fast send reads one cell and
-    // writes the other, and a receive moves it back to cell 0. The CPU uses cell 0 alone.
+    // The step counter is double-buffered, because a block cannot tell when all others have read
+    // it: a low-latency send reads one cell and writes the other, and a receive moves it back to
+    // cell 0. The CPU uses cell 0 alone.
     epf_step_counter counters[2];
-    epf_step_counter
-        call_counters[EPF_OPEN_CALLS]; // the clock as each open call's send half left it
-    uint64_t first_step;               // handles filled before it predate the latest reset
+    epf_step_counter call_counters[EPF_OPEN_CALLS]; // as each open call's send half left it
+    uint64_t first_step; // handles filled before it predate the latest reset
     // 1 + the kind of the first sticky fault. Any of the rank's work sets and reads it, relaxed.
     // Ranks that mask this one set it too.
     uint32_t broken;
-    uint32_t opened; // whether the current bulk step's summaries agreed
+    uint32_t opened; // whether the current HT step's summaries agreed
     uint32_t masks;  // whether any rank is masked
-    // Zero between kernels. A block that numbers choices releases its bit after its tallies, and
-    // the later blocks acquire it.
+    // Zero between kernels. A block that numbers choices releases its bit after writing its
+    // histogram, and the later blocks acquire it.
     uint64_t numbering;
     // The latest step to report each fault, so that one thread of a kernel fills its record.
     uint64_t reported[EPF_FAULT_KINDS];
@@ -45,28 +49,29 @@ typedef struct epf_state {
 } epf_state;
 
 // Offsets in bytes, the same on every rank. R ranks, M max_tokens, L max_local_experts, W
-// rows_per_token. Those that fast steps read come last here, whatever their order in the segment.
+// rows_per_token. Those that LL steps read come last here, whatever their order in the segment.
 typedef struct epf_segment_layout {
     int64_t round_flags; // uint64 [EPF_MAX_CHANNELS][R]
-    int64_t flags_end;   // all before it is zero after a reset, but for clocks and progress
+    int64_t flags_end;   // a reset zeroes all before it, but for counters and progress
     int64_t replies;     // int32 [experts + R]: prepare's answers, as in epf_route's remote_*
     int64_t histogram;   // int32 [experts + R], private: own choices by expert, tokens by rank
     int64_t peer_health; // epf_peer_health [R]
     int64_t zero_row;    // row_bytes, private: what a masked rank's experts give
     int64_t nodes;       // int32 [R], private: each rank's node
-    int64_t window;      // window_bytes, for bulk steps
+    int64_t window;      // window_bytes, for high-throughput steps
     int64_t arena;
     int64_t end;
     int64_t progress;  // epf_progress [R]
     int64_t summaries; // epf_summary [EPF_RING][R]
-    // A fast step's row is there once its flag holds the step. The sender releases it after the row
-    // and its label, and the owner acquires it. The CPU posts its summary after all rows instead.
+    // A low-latency row is complete once its flag holds the step's number. The sender releases the
+    // flag after the row and its metadata, and the owner acquires it. The CPU does not use them: it
+    // posts its summary after all rows.
     int64_t dispatch_flags; // uint64 [2][R][M]
     int64_t combine_flags;  // uint64 [2][M][W]
     int64_t counts;         // int32 [EPF_RING][R][L]: a source's choices of each local expert
     int64_t statistics;     // int32 [EPF_RING][R][max_statistics]
     int64_t peers;          // char * [R], private: each rank's segment, as mapped here
-    // These three begin the windows of each parity.
+    // The low-latency windows. They are double-buffered, and indexed by the step's parity.
     int64_t metadata[2];      // [R][M] of epf_meta_bytes(max_topk)
     int64_t dispatch_rows[2]; // [R][M] of row_bytes
     int64_t combine_rows[2];  // [M][W] of row_bytes
@@ -85,7 +90,8 @@ typedef struct epf_comm {
     int32_t wide_end;        // the first expert that none of them holds
     uint32_t reciprocals[2]; // of the wide and narrow runs' lengths, for epf_rank_of
     int32_t max_tokens, max_topk, max_statistics;
-    int32_t rows_per_token; // in a fast combine window: min(R, max_topk); invariant, max_topk
+    int32_t
+        rows_per_token; // of a low-latency combine window: min(R, max_topk); invariant, max_topk
 } epf_comm;
 
 // ceil(2^24 / length) divides exactly, since both numbers are at most 2^12.
@@ -120,7 +126,7 @@ EPF_INLINE bool epf_is_masked(const epf_comm *comm, int rank) {
     return epf_peer_health_of(comm, rank)->masked;
 }
 
-// Each of these gives a place in `segment`, which is this rank's or a peer's.
+// Each of these returns an address in `segment`, which is this rank's or a peer's.
 
 EPF_INLINE epf_progress *epf_progress_of(const epf_comm *comm, char *segment, int source) {
     return (epf_progress *)(segment + comm->offsets.progress) + source;
@@ -151,8 +157,8 @@ EPF_INLINE uint64_t *epf_round_flag(const epf_comm *comm, char *segment, int cha
            source;
 }
 
-// A call packs its rows and labels at their own size within the window of its parity. The places of
-// both windows can be counted in 32 bits.
+// A window has a slot for each row that can arrive. A call packs its slots at its own row size,
+// within the window of its parity. The slots of both windows can be counted in 32 bits.
 
 EPF_INLINE int32_t epf_dispatch_slots(const epf_comm *comm) {
     return comm->ranks * comm->max_tokens;
@@ -174,14 +180,14 @@ EPF_INLINE int64_t epf_combine_rows_offset(const epf_comm *comm, int parity) {
     return parity ? comm->offsets.combine_rows[1] : comm->offsets.combine_rows[0];
 }
 
-// The bytes of one of a channel's buffers in the bulk window.
+// The bytes of one of a channel's buffers in the high-throughput window.
 EPF_INLINE int64_t epf_round_buffer_bytes(const epf_comm *comm, int channels) {
     return comm->window_bytes / ((int64_t)channels * EPF_ROUND_BUFFERS * EPF_ROW_ALIGNMENT) *
            EPF_ROW_ALIGNMENT;
 }
 
 // The least that a buffer must hold: a row from every rank, or one for every choice of a token, or
-// a batch of one label from every rank.
+// one token's metadata from every rank.
 EPF_INLINE int64_t epf_least_buffer_bytes(const epf_comm *comm) {
     int64_t batch = epf_round_up((int64_t)sizeof(epf_meta_batch) + epf_meta_bytes(comm->max_topk),
                                  EPF_ROW_ALIGNMENT);

@@ -98,7 +98,7 @@ epf_status epf_measure(epf_group *group, const epf_handle *handle, const epf_rou
     epf_routing our_routing;
     epf_sizes our_sizes;
     EPF_TRY(epf_call_enter(&call, group, handle, stream));
-    // Nothing runs during capture, so that refusal has no turn to take.
+    // Nothing runs during capture, so that refusal uses up no step.
     epf_status status = require_no_capture(&call);
     if (status != EPF_OK)
         return epf_call_leave(&call, status);

@@ -1,35 +1,37 @@
-// The flags by which ranks keep in step, for both back ends. docs/architecture.md explains them.
+// The flags by which ranks synchronise, for both back ends. docs/architecture.md explains them.
 //
-// Every collective operation is a step with a number that all ranks share. A rank writes flags into
-// its peers' segments and polls only its own. All orderings named here are at system scope.
+// Every collective operation is a step, with a number that all ranks share. LL stands for low
+// latency and HT for high throughput. A rank writes flags into its peers' segments and polls only
+// its own; a flag's "owner" is the rank whose segment holds it. All orderings named here are at
+// system scope.
 #ifndef EPF_EXCHANGE_PROTOCOL_H
 #define EPF_EXCHANGE_PROTOCOL_H
 
 #include "core/common.h"
 
-// Summaries, counts and statistics stand in a ring, indexed by step.
+// Summaries, counts and statistics are kept in a ring, indexed by step.
 #define EPF_RING 4
-// Buffers of a high-throughput channel. A rank sends round i only after it has taken round i - 2,
-// which every peer sent after taking round i - 4: so four need no acknowledgements.
+// Buffers of a high-throughput channel. A rank sends round i only after it has received round i -
+// 2, which every peer sent after receiving round i - 4: so four need no acknowledgements.
 #define EPF_ROUND_BUFFERS 4
 #define EPF_MAX_CHANNELS 256
 #define EPF_OPEN_CALLS 2
 
 typedef enum epf_step_kind {
-    EPF_STEP_LL_DISPATCH, // "fast" steps are the low-latency ones
+    EPF_STEP_LL_DISPATCH,
     EPF_STEP_LL_COMBINE,
     EPF_STEP_MEASURE,
-    EPF_STEP_HT_PREPARE, // "bulk" steps are the high-throughput ones
+    EPF_STEP_HT_PREPARE,
     EPF_STEP_HT_DISPATCH,
     EPF_STEP_HT_COMBINE
 } epf_step_kind;
 
-// ---- The clock: private to a rank, and in device memory so that graphs replay ----
+// ---- The step counter: private to a rank, and in device memory so that graphs replay ----
 
 typedef struct __attribute__((aligned(16))) epf_step_counter {
     uint64_t step;     // the latest one begun
     uint32_t history;  // a byte for each recent step, latest lowest: 1 + its window, or 0 for none
-    uint32_t parities; // bit k: which of its two windows the next step of fast kind k uses
+    uint32_t parities; // bit k: which of its two windows the next LL step of kind k uses
 } epf_step_counter;
 
 EPF_INLINE epf_step_counter epf_counter_advance(epf_step_counter counter, epf_step_kind kind) {
@@ -48,7 +50,7 @@ EPF_INLINE int epf_counter_parity(epf_step_counter counter) {
 }
 
 // The step that every peer must have finished before the latest one may write to it: the last to
-// use the same window or the same place in the ring.
+// use the same window or the same entry of the ring.
 EPF_INLINE uint64_t epf_counter_prerequisite(epf_step_counter counter) {
     uint32_t window = counter.history & 0xffu;
     if (window && ((counter.history >> 16) & 0xffu) == window)
@@ -65,16 +67,16 @@ typedef struct epf_progress {
     // reads have completed; the owner acquires it before writing over their data.
     uint64_t finished;
     // The latest step that the peer refused, which has no summary. The peer releases it. The owner,
-    // waiting for a summary, acquires it, and looks once more before it gives up on that step.
+    // waiting for a summary, acquires it, and polls the summary once more before giving up.
     uint64_t refused;
 } epf_progress;
 
-// ---- Summaries: one for each peer and step in the ring ----
+// ---- Summaries: the header that each rank sends every peer in a step ----
 
-// Where a rank keeps a bulk step's rows, if peers may reach them in place. Offsets are from the
-// start of its segment, and all strides are in bytes.
+// Where a rank keeps a high-throughput step's rows, if peers may write or read them there with no
+// staging copy. Offsets are from the start of its segment, and all strides are in bytes.
 typedef struct epf_zero_copy {
-    int64_t rows; // 0: no offer, use the window
+    int64_t rows; // 0: no zero-copy, so use the window
     int64_t row_stride;
     int64_t scales;
     int64_t scale_row_stride;
@@ -83,13 +85,13 @@ typedef struct epf_zero_copy {
     int64_t expert_rows;
 } epf_zero_copy;
 
-// The peer writes it once for each step, `recv_token` last, released after its counts, statistics
-// and offer; the owner acquires `recv_token`. The other two words carry the step's low bits
-// themselves, so all three can be polled at once.
+// One for each peer and step in the ring. The peer writes it once, and releases `flag` last, after
+// its counts, statistics and descriptor; the owner acquires `flag`. The other two words carry the
+// step's low bits themselves, so all three can be polled at once.
 typedef struct __attribute__((aligned(32))) epf_summary {
     uint64_t flag;      // epf_summary_flag
     uint64_t signature; // epf_with_step(epf_signature)
-    uint64_t detail;    // epf_with_step: the tokens of a step that routes, else the handle's step
+    uint64_t detail; // epf_with_step: T in a step that routes, else the step that filled the handle
     epf_zero_copy zero_copy;
 } epf_summary;
 
@@ -137,7 +139,7 @@ EPF_INLINE uint64_t epf_signature(uint64_t call_signature, epf_step_counter coun
 // ---- Round flags: one for each channel and peer ----
 
 // The peer's channel releases it after the writes of a round, and after all reads of the rounds
-// that it has taken; the owner's same channel acquires it. A peer is at most two rounds ahead.
+// that it has received; the owner's same channel acquires it. A peer is at most two rounds ahead.
 EPF_INLINE uint64_t epf_round_word(uint64_t step, int64_t round) {
     return step << 24 | ((uint64_t)(round + 1) & 0xffffffu);
 }
@@ -147,7 +149,7 @@ EPF_INLINE bool epf_round_reached(uint64_t word, uint64_t step, int64_t round) {
     return word >> 24 == wanted >> 24 && ((word - wanted) & 0xffffffu) < EPF_ROUND_BUFFERS;
 }
 
-// ---- Labels: what travels beside a token, to each rank that it goes to ----
+// ---- Token metadata: what travels beside a token, to each rank that it goes to ----
 
 typedef struct epf_token_meta {
     int32_t token;
@@ -155,7 +157,7 @@ typedef struct epf_token_meta {
     int32_t ordinal;  // of this rank, among those that the token goes to
 } epf_token_meta;
 
-// K of them follow each label.
+// K of them follow each epf_token_meta, one for each top-k entry.
 typedef struct epf_topk_meta {
     int32_t expert; // local to the receiver, or -1
     int32_t index;  // among the source's choices of that expert
@@ -166,7 +168,7 @@ EPF_INLINE int64_t epf_meta_bytes(int topk) {
     return (int64_t)(sizeof(epf_token_meta) + (size_t)topk * sizeof(epf_topk_meta));
 }
 
-// Leads a source's labels in a round of prepare.
+// Precedes a source's token metadata in a round of prepare.
 typedef struct epf_meta_batch {
     int32_t count;
     int32_t overflowed; // the source has too little room for what it is to receive

@@ -13,24 +13,26 @@ typedef struct __attribute__((aligned(16))) epf_route_header {
     int32_t most_tokens; // the largest T of any rank; high throughput only
 } epf_route_header;
 
-// One of an own token's K choices.
+// One top-k entry of one of this rank's tokens.
 typedef struct __attribute__((aligned(16))) epf_choice {
-    int16_t expert;        // -1 for none; an identity expert keeps its id
-    uint8_t ordinal;       // of the expert's rank, among the token's ranks in ascending order
-    uint8_t first_on_rank; // the token's first column on that rank; 0 if the choice is not sent
-    int32_t position;      // of the token, among own tokens for that rank
-    int32_t index;         // among own choices of that expert
+    int16_t expert;  // -1 for none; an identity expert keeps its id
+    uint8_t ordinal; // of the expert's rank, among the token's ranks in ascending order
+    uint8_t
+        first_on_rank; // set in the token's first entry for that rank; 0 if the choice is not sent
+    int32_t position;  // of the token, among own tokens for that rank
+    int32_t index;     // among own choices of that expert
     float weight;
 } epf_choice;
 
-// A token that came here. Arrivals stand in the order (source, token).
+// A token that this rank received. They are ordered by (source, token).
 typedef struct __attribute__((aligned(16))) epf_recv_token {
     int32_t source;
     int32_t token;
     int32_t ordinal;
 } epf_recv_token;
 
-// One of an arrival's K choices. By token, every local choice has the arrival's own number as row.
+// One top-k entry of a received token. In the by-token layout, the row of every local choice is the
+// received token's own index.
 typedef struct __attribute__((aligned(8))) epf_recv_choice {
     int32_t row; // in the received array, or -1 if the choice is not local
     float weight;
@@ -47,16 +49,16 @@ typedef struct epf_route {
     epf_choice *choices;           // [T][K]
     epf_recv_token *recv_tokens;   // [N]
     epf_recv_choice *recv_choices; // [N][K]
-    int32_t *source_starts;        // [R + 1]: each source's first arrival
+    int32_t *source_starts;        // [R + 1]: each source's first received token
     int32_t *expert_counts;        // [L]
     int32_t *expert_starts;        // [L + 1]: as the receipt's expert_offsets
     int32_t *send_counts;          // [R]
-    // High throughput only: where our first choice of each expert [experts], and our first token
-    // for each rank [R], stand at the receiver. The second directly follows the first.
+    // High throughput only: the receiver's index of our first choice of each expert [experts], and
+    // of our first token for each rank [R]. The second directly follows the first.
     int32_t *remote_rows;
     int32_t *remote_recv_tokens;
-    float *values;      // [N][K]: scratch for a number a choice, on its way to or from home
-    float *home_values; // [T][K]: scratch for CUDA's tallies, or a result that is not wanted
+    float *values;      // [N][K]: scratch for one float a choice, such as a weight's gradient
+    float *home_values; // [T][K]: scratch for CUDA's histograms, or an unwanted result
     // [T][K] each: scratch in which CUDA turns a dense map into lists.
     int32_t *listed_ids;
     float *listed_weights;

@@ -1,4 +1,4 @@
-// One step's work, as the front hands it to a back end: validated, with every default filled in
+// One step's work, as the API layer hands it to a back end: validated, with every default filled in
 // and every row stride in bytes. Kernels take these by value.
 #ifndef EPF_EXCHANGE_STEP_H
 #define EPF_EXCHANGE_STEP_H
@@ -10,31 +10,32 @@
 
 typedef struct epf_network epf_network;
 
-// Where far ranks' rows lie, by their tokens' positions, if they are not in the window.
+// Where the rows of other nodes' ranks lie, indexed by position, if they are not in the window.
 typedef struct epf_internode_rows {
     char *first;
     int64_t source_bytes, row_bytes;
 } epf_internode_rows;
 
-// A kernel waits some 30 ns for each 64 bytes of its arguments that it reads. So what the fast
-// steps read stands together, from the end of the world's `at` to the start of `route`.
+// A kernel waits some 30 ns for each 64 bytes of its arguments that it reads. So what the LL
+// kernels read is kept together, from the end of `comm.offsets` to the start of `route`.
 typedef struct epf_step {
     const epf_group_config *config; // on the host, for the CPU's waits to ask `interrupted`
     epf_network *network;           // on the host; NULL if all ranks share memory
-    const epf_internode_rows *internode_rows; // optional, in the CPU's fast receive halves
+    const epf_internode_rows *internode_rows; // optional, in the CPU's LL receive halves
     epf_comm comm;
     uint64_t signature; // without the parity
     epf_step_kind kind;
-    int32_t blocks; // the SM budget; in a bulk step, the number of channels (1 on the CPU)
+    int32_t blocks; // the SM budget; in high throughput, the number of channels (1 on the CPU)
+    // It brings a new routing. If not, it reuses the handle's, like DeepEP's cached mode.
     bool routes;
-    // Rows follow the by-token layout whatever the route's is: an arrival's row is its number, and
-    // the array has room for every arrival. This is how a route's `values` travel.
+    // Rows follow the by-token layout whatever the route's is: a received token's row is its index,
+    // and the array has room for every one. This is how a route's `values` travel.
     bool by_recv_token;
     bool counts_traffic;
-    bool plain_copies;    // tests force the path of GPUs that have no bulk copies
-    bool uses_pdl;        // a kernel's launch may overlap the end of the one before it
-    uint8_t counter_cell; // where the clock is now
-    uint8_t call_slot;    // a fast call's place in epf_state.tickets
+    bool plain_copies;    // tests force the path of GPUs without TMA
+    bool uses_pdl;        // programmatic dependent launch: a launch may overlap the previous kernel
+    uint8_t counter_cell; // which of epf_state.counters is current
+    uint8_t call_slot;    // a low-latency call's index in epf_state.call_counters
     // This rank has finished every step up to this many before the present one, and tells its peers
     // so as the step, or either half of it, begins. 0: it has nothing new to tell.
     uint8_t finished_lag;
@@ -68,7 +69,7 @@ EPF_INLINE char *epf_scale_row(const epf_scales *scales, int32_t row) {
     return epf_expert_scale_row(scales, scales->expert_rows ? row / scales->expert_rows : 0, row);
 }
 
-// The scales of an offer from the rank that has `segment`.
+// The scales of a zero-copy descriptor from the rank that has `segment`.
 EPF_INLINE epf_scales epf_zero_copy_scales(const epf_zero_copy *zero_copy, char *segment) {
     epf_scales scales = {zero_copy->scales ? segment + zero_copy->scales : NULL,
                          zero_copy->scale_row_stride, zero_copy->scale_column_stride,
@@ -76,7 +77,7 @@ EPF_INLINE epf_scales epf_zero_copy_scales(const epf_zero_copy *zero_copy, char 
     return scales;
 }
 
-// The label that a token's `first_choice` choice takes to `rank`, with its entries.
+// Writes the metadata that a token takes to `rank`, where `first_choice` is its first entry.
 EPF_INLINE void epf_fill_meta(const epf_comm *comm, const epf_choice *choices, int topk,
                               int32_t token, const epf_choice *first_choice, int rank,
                               epf_token_meta *meta) {
@@ -93,7 +94,7 @@ EPF_INLINE void epf_fill_meta(const epf_comm *comm, const epf_choice *choices, i
 }
 
 // What a dispatch moves. In a window a row is its data, then at `scales_offset` its scales, dense.
-// A fast prepare is a dispatch whose payload is all zeros.
+// A low-latency prepare is a dispatch with an empty payload.
 typedef struct epf_payload {
     epf_dtype dtype; // of the input
     epf_quantization quantization;
@@ -105,32 +106,33 @@ typedef struct epf_payload {
     bool aligned;       // rows of input and output all begin and end on multiples of 16 bytes
     epf_rows input, output;
     epf_scales input_scales, output_scales;
-    epf_zero_copy zero_copy; // of the output, in a bulk step
-    // In a bulk step, optional: the counts by which the same call's prepare has promised these
+    epf_zero_copy zero_copy; // of the output, in high throughput
+    // In high throughput, optional: the counts by which the same call's prepare has promised these
     // rows. They are zeroed if the step fails.
     int32_t *expert_counts, *source_counts;
 } epf_payload;
 
 // What a combine sums. Each sum starts at +0 and takes fmaf(weight, value, sum) for each term.
 //
-// At the expert's rank, by default: the arrival's local rows in k order, rounded to `dtype`. By
-// token there is one term, with weight 1 or the fp32 sum of the local weights in k order.
-// At home, by default: the ranks' rows by ordinal with weight 1, then the identity choices in k
-// order. Invariant: all choices in k order, identity ones in their place. Then the addends.
+// At the expert's rank, by default: the received token's local rows in k order, rounded to `dtype`.
+// By token there is one term, with weight 1 or the fp32 sum of the local weights in k order.
+// At home (the token's source rank), by default: the ranks' rows by ordinal with weight 1, then the
+// identity choices in k order. Invariant: all choices in k order, identity ones too. Then the
+// addends.
 typedef struct epf_sum {
     epf_dtype dtype;
     int32_t hidden, row_bytes, wire_bytes;
-    // A token's places in a window: K when invariant (by column), else min(R, K) (by ordinal).
+    // A token's slots in a window: K when invariant (by column), else min(R, K) (by ordinal).
     int32_t slots;
     bool invariant, weighted;
     bool aligned; // as in epf_payload, for all five arrays
-    // Rows go home as they are (invariant, or by token and unweighted), so in a bulk step home can
-    // read its own rank's in place, and those of each rank that makes an offer.
+    // Rows go home unchanged (invariant, or by token and unweighted). In high throughput, home then
+    // reads its own rank's in place, and those of each rank with a zero-copy descriptor.
     bool verbatim;
     epf_rows input, output, identity, addends[2]; // the last three may have NULL data
     const float *weights;                         // NULL: the choices' own
     int64_t weights_stride;                       // in elements
-    epf_zero_copy zero_copy;                      // of the input, in a bulk step
+    epf_zero_copy zero_copy;                      // of the input, in high throughput
 } epf_sum;
 
 // The local work of combine's backward pass. `sum` is the forward call, without its output.
@@ -141,8 +143,8 @@ typedef struct epf_gradients {
     bool weights_in_values; // the forward call's weights have been dispatched to route.values
 } epf_gradients;
 
-// How a bulk step's tokens are dealt out: in round i, channel c moves the tokens from
-// (i * channels + c) * tokens on, of every rank.
+// How a high-throughput step's tokens are split: in round i, channel c moves the tokens from (i *
+// channels + c) * tokens on, of every rank.
 typedef struct epf_rounds {
     int32_t count; // at least 1
     int32_t tokens;
@@ -157,12 +159,12 @@ EPF_INLINE epf_rounds epf_plan_rounds(int64_t most_tokens, int channels, int64_t
     return rounds;
 }
 
-// A back end. Its functions fail only if work cannot be started; what the work meets goes to the
-// watch as faults. After a fault a step still writes its zero counts or outputs. `routing` and
-// `receipt` have their strides (in elements) and id types filled in, and are zeroed if not given.
+// A back end. Its functions fail only if work cannot be started; later errors go to the monitor as
+// faults. After a fault a step still writes its zero counts or outputs. `routing` and `receipt`
+// have their strides (in elements) and id types filled in, and are zeroed if not given.
 typedef struct epf_exchange_backend {
-    // Takes the step's turn without waiting for anything: advances the clock where it is, and tells
-    // every peer that the step is refused, and if `finished_lag` is non-zero also finished.
+    // Uses up the step without waiting for anything: advances the counter in its current cell, and
+    // tells every peer that the step is refused, and if `finished_lag` is non-zero also finished.
     epf_status (*refuse)(const epf_step *step, epf_stream stream);
 
     epf_status (*ll_dispatch_send)(const epf_step *step, const epf_routing *routing,
@@ -173,15 +175,15 @@ typedef struct epf_exchange_backend {
     epf_status (*ll_combine_send)(const epf_step *step, const epf_sum *sum, epf_stream stream);
     epf_status (*ll_combine_receive)(const epf_step *step, const epf_sum *sum, epf_stream stream);
 
-    // Fills the watch's measured_* fields, with zeros after a fault. The route has no memory.
+    // Fills the monitor's measured_* fields, with zeros after a fault. The route has no memory.
     epf_status (*measure)(const epf_step *step, const epf_routing *routing, epf_stream stream);
     epf_status (*ht_prepare)(const epf_step *step, const epf_routing *routing,
                              const epf_receipt *receipt, epf_stream stream);
     epf_status (*ht_dispatch)(const epf_step *step, const epf_payload *payload, epf_stream stream);
     epf_status (*ht_combine)(const epf_step *step, const epf_sum *sum, epf_stream stream);
 
-    // The rest is local, and takes no turn. With no routing in the handle, they act as if no token
-    // had chosen anything.
+    // The rest is local, and counts as no step. With no routing in the handle, they act as if no
+    // token had chosen anything.
 
     // Fills the sender's side of the receipt.
     epf_status (*describe_sends)(const epf_step *step, const epf_receipt *receipt,

@@ -16,7 +16,7 @@ struct epf_arena {
     int64_t bytes;
     block *blocks; // those in use, by address
     size_t count, room;
-    block exposed_span; // spans the offers of all steps that are not known to have ended
+    block exposed_span; // covers the zero-copy buffers of all steps not known to have ended
 };
 
 epf_status epf_arena_create(char *base, int64_t bytes, epf_arena **arena) {
@@ -55,7 +55,7 @@ static block gap_before(const epf_arena *arena, size_t at) {
 }
 
 void epf_arena_note_exposed(epf_group *group, int64_t start, int64_t bytes) {
-    // A broken group's steps post no offers.
+    // A broken group's steps send no zero-copy descriptors.
     if (epf_group_is_broken(group))
         return;
     epf_arena *arena = group->arena;

@@ -1,4 +1,4 @@
-// From a caller's config to the world that it describes.
+// From a caller's config to the communicator and segment layout that it describes.
 #include "comm/loader.h"
 #include "core/backend.h"
 #include "core/fp8.h"

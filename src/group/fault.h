@@ -1,11 +1,11 @@
-// What a step's work tells the host, and the host tells a wait, without either synchronising.
+// What a step's work tells the host, and the host tells a wait, without synchronising a stream.
 #ifndef EPF_GROUP_FAULT_H
 #define EPF_GROUP_FAULT_H
 
 #include "core/common.h"
 
 typedef enum epf_fault_kind {
-    // Sticky ones come first.
+    // Sticky ones, which break the group until a reset, come first.
     EPF_FAULT_TIMEOUT,         // the ranks are in `silent`
     EPF_FAULT_ABORTED,         //
     EPF_FAULT_OTHER_CALL,      // rank; first: its signature; second: ours
@@ -25,7 +25,7 @@ EPF_INLINE bool epf_fault_is_sticky(epf_fault_kind kind) {
 }
 
 typedef struct epf_fault {
-    // Non-zero: the step that met it. The work fills a record only while this is zero, and releases
+    // Non-zero: the step that failed. The work fills a record only while this is zero, and releases
     // it last; the host acquires it, and clears it after reading the rest, unless it is sticky.
     uint64_t step;
     int64_t rank;
@@ -38,9 +38,9 @@ typedef struct epf_fault {
 typedef struct epf_peer_health {
     uint64_t waited_ns;
     uint64_t counted_until; // CUDA: waits overlap, and each moment counts once
-    uint32_t silent;        // as the watch's
-    // The host sets it while no work runs. Such a peer's address leads to a sink, its progress is
-    // always ahead, and nothing of it is awaited.
+    uint32_t silent;        // as the monitor's
+    // The host sets it while no work runs. Such a peer's address leads to a dummy buffer, its
+    // progress is always ahead, and nothing of it is awaited.
     uint32_t masked;
 } epf_peer_health;
 

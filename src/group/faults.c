@@ -1,4 +1,4 @@
-// The host's side of the watch: faults become statuses and messages, and waits get their orders.
+// The host's side of the monitor: faults become statuses and messages, and waits get deadlines.
 #include "core/dtype.h"
 #include "group/recovery.h"
 

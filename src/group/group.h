@@ -1,4 +1,4 @@
-// A group, as the exchange's front sees it.
+// A group, as the exchange's API layer sees it.
 #ifndef EPF_GROUP_GROUP_H
 #define EPF_GROUP_GROUP_H
 
@@ -11,7 +11,7 @@ EPF_BEGIN_C
 // Rows hold at most this many bytes, so that offsets within one fit 32 bits.
 #define EPF_MAX_ROW_BYTES (INT64_C(1) << 28)
 
-// A fast call whose send half has been made, with all that its receive half needs.
+// A low-latency call whose send half has been launched, with all that its receive half needs.
 typedef struct epf_open_call {
     bool open;
     uint64_t number; // epf_calls.steps, once it had been counted
@@ -62,8 +62,8 @@ epf_status epf_group_take_failure(epf_group *group);
 // thread.
 bool epf_group_is_broken(const epf_group *group);
 
-// A late peer may reach offered bytes after this rank has given up on the step. So a broken group's
-// arena does not hand them out again. `start` counts from the start of the arena.
+// A late peer may access zero-copy buffers after this rank has given up on the step. So a broken
+// group's arena does not hand them out again. `start` counts from the start of the arena.
 void epf_arena_note_exposed(epf_group *group, int64_t start, int64_t bytes);
 // For when all steps are known to have ended.
 void epf_arena_forget_exposed(epf_group *group);

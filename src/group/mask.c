@@ -83,7 +83,7 @@ static epf_status switch_memory(epf_group *group, epf_peer_memory **memory, uint
 
 static epf_status make_sink(epf_group *group) {
     epf_segment **sink = &group->recovery->sink;
-    // A masked rank makes no offer, so nothing is sent to its arena.
+    // A masked rank sends no zero-copy descriptor, so nothing is sent to its arena.
     if (!*sink)
         EPF_TRY(epf_segment_create(epf_platform_of(group)->memory,
                                    (size_t)group->comm.offsets.arena, sink));

@@ -1,8 +1,9 @@
 // How survivors agree on who is dead. tests/models/masking.pml checks it.
 //
-// A rank's seat counts the roll calls that it has answered. The rank advances its own by
-// compare-and-swap, and a rank that has answered takes away another's in the same way. So one
-// atomic operation decides each rank's fate, whoever dies or stops meanwhile.
+// Each mask begins a new epoch, and each rank has a shared word with the latest epoch that it has
+// entered. The rank advances its own by compare-and-swap, and a rank that has entered evicts
+// another in the same way. So one atomic operation decides whether a rank is a member, whoever dies
+// or stops meanwhile.
 #include "group/recovery.h"
 
 #include <stdlib.h>
@@ -48,7 +49,7 @@ epf_status epf_require_member(const epf_group *group) {
                     group->comm.rank);
 }
 
-// Changes a seat that still stands at `answered`, and gives what it then holds.
+// Changes a word that still holds `answered`, and returns what it then holds.
 static uint64_t swap_epoch(uint64_t *epoch, uint64_t answered, uint64_t changed) {
     return __atomic_compare_exchange_n(epoch, &answered, changed, false, __ATOMIC_SEQ_CST,
                                        __ATOMIC_SEQ_CST)

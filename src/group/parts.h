@@ -6,8 +6,8 @@
 #include "exchange/host_staged/network.h"
 #include "group/group.h"
 
-// Steps look back over the ring and the clock's history, which must not reach below zero, nor to
-// any step from before a reset.
+// Steps look back over the ring and the step counter's history, which must not reach below zero,
+// nor to any step from before a reset.
 #define EPF_STEP_MARGIN 8
 #define EPF_ARENA_ALIGNMENT 256
 
@@ -30,7 +30,7 @@ epf_status epf_arena_copy(epf_arena *arena, char *to,
 
 // ---- create.c ----
 
-// What the ranks settle when they meet.
+// What the ranks agree on when they connect.
 typedef struct epf_topology {
     epf_transport transport;
     uint64_t first_step; // given as the least at which this rank could begin
@@ -38,7 +38,7 @@ typedef struct epf_topology {
 } epf_topology;
 
 // All of creation that is collective, but for a last epf_agree once the segment is ready. `status`
-// is what this rank has met so far. Unless that is a failure, epf_group_disconnect must follow.
+// is this rank's result so far. Unless that is a failure, epf_group_disconnect must follow.
 epf_status epf_group_connect(epf_bootstrap_session *session, epf_status status, epf_group *group,
                              epf_topology *topology);
 void epf_group_disconnect(epf_group *group);
@@ -66,7 +66,7 @@ typedef struct epf_platform {
     // All functions but the last are called between these.
     epf_status (*enter)(const epf_group *group, int *previous_device);
     void (*leave)(const epf_group *group, int previous_device);
-    // Sets the group's watch, which is zeroed, and `device_sms`.
+    // Sets the group's monitor, which is zeroed, and `device_sms`.
     epf_status (*open)(epf_group *group);
     // Also undoes half of `open`.
     void (*close)(epf_group *group);

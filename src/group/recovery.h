@@ -12,7 +12,7 @@ typedef struct epf_blame {
 } epf_blame;
 
 struct epf_recovery {
-    // A seat for each rank, in host memory that all share. NULL if they share none.
+    // Each rank's epoch word, in host memory that all share. NULL if they share none.
     epf_segment *epochs;
     uint64_t epoch; // that this rank has answered
     // Once the group has moved: its first segment, whose address now shows the present one.
@@ -31,7 +31,7 @@ void epf_recovery_destroy(epf_recovery *recovery);
 
 // Fails if the other ranks have given up on this one.
 epf_status epf_require_member(const epf_group *group);
-// Tells the others that this rank has come to the next roll call.
+// Tells the others that this rank has entered the next epoch.
 epf_status epf_enter_epoch(epf_group *group);
 // Sets `absent` alike on all ranks that answered. It does not wait for those that are `dead`.
 epf_status epf_agree_on_members(epf_group *group, const bool *dead, int64_t timeout_ns,

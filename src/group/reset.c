@@ -6,11 +6,11 @@
 epf_status epf_group_start_at(epf_group *group, uint64_t first_step) {
     const epf_platform *platform = epf_platform_of(group);
     const epf_comm *comm = &group->comm;
-    // Captured graphs begin and end with the clock in cell 0.
+    // Captured graphs begin and end with the step counter in cell 0.
     const epf_state state = {.counters[0].step = first_step - 1, .first_step = first_step};
     epf_progress progress[EPF_MAX_RANKS];
     for (int rank = 0; rank < comm->ranks; rank++) {
-        // This rank fills its own windows for a far one, so nobody's reads need waiting for.
+        // This rank fills its own windows for other nodes, so nobody's reads need waiting for.
         bool internode = group->network && epf_is_internode(&group->network->map, rank);
         progress[rank] = (epf_progress){.finished = internode ? INT64_MAX : first_step - 1};
     }

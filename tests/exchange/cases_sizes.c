@@ -1,4 +1,4 @@
-// Shapes at the far ends: large batches, far rows, heavy skew and many ranks.
+// Extreme shapes: large batches, rows far apart, heavy skew and many ranks.
 #include "trial.h"
 
 #include "core/dtype.h"

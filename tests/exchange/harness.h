@@ -33,7 +33,7 @@ typedef struct test_way {
     bool shares_sms; // ranks' kernels must fit on one GPU together
     int effort;      // percent of the cases' nominal repetitions
     double deadline; // seconds, for waits that should succeed
-    // How ranks meet.
+    // How ranks bootstrap.
     epf_status (*open_bootstrap)(const char *name, int32_t rank, int32_t ranks,
                                  double timeout_seconds, epf_bootstrap *bootstrap);
     void (*close_bootstrap)(epf_bootstrap *bootstrap);
@@ -43,7 +43,7 @@ typedef struct test_way {
     epf_transport transport;
     bool pads;              // messages, as under graph capture
     bool one_sided;         // and so for low latency alone
-    bool keeps_peers;       // a worker meets no other count of ranks than its first
+    bool keeps_peers;       // a worker runs with no other count of ranks than its first
     const char *leaves_out; // names of cases, each with a space on both sides
     // Optional: comes first in each worker.
     void (*set_up)(int worker);
@@ -154,7 +154,7 @@ void expect_status(const char *file, int line, const char *what, epf_status got,
 
 // ---- team.c ----
 
-// A group, and what its calls have met.
+// A group, and the errors of its calls.
 typedef struct test_team {
     epf_group *group;
     epf_group_config config;

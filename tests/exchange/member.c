@@ -1,4 +1,4 @@
-// What a rank can do in any case: draw numbers, meet its peers and report failures.
+// What a rank can do in any case: draw numbers, synchronise with its peers and report failures.
 #include "harness.h"
 
 #include "support/device.h"

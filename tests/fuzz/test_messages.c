@@ -56,9 +56,9 @@ static int count_accepted(hearer hear, const sample *original, int rounds) {
     return accepted;
 }
 
-// ---- The built-in bootstrap's hub ----
+// ---- The built-in bootstrap's root ----
 
-// All that will ever come has come before the hub looks, so it needs no time to wait.
+// All that will ever come has come before the root polls, so it needs no time to wait.
 static epf_status receive_as_root(const sample *bytes_to_send, int32_t all[2]) {
     epf_rendezvous *rendezvous = NULL;
     int link = -1;
@@ -98,7 +98,7 @@ static void requests(void) {
     CHECK_THAT(accepted > 0 && accepted < rounds, "%d of %d were accepted", accepted, rounds);
 }
 
-// ---- A spoke ----
+// ---- A leaf ----
 
 typedef struct mock_root {
     int listener, link;

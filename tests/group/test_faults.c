@@ -88,7 +88,7 @@ static void miss_two_ranks(rank_context *self) {
         CHECK_FAILS(epf_group_check(me.group), EPF_ERROR_TIMEOUT, "ranks 0, 2 stayed silent");
         CHECK_OK(epf_group_get_silent_ranks(me.group, silent));
         CHECK(silent[0] && !silent[1] && silent[2]);
-        // Its clock runs far ahead of the others'.
+        // Its step counter runs far ahead of the others'.
         for (int round = 0; round < 21; round++)
             CHECK_FAILS(step(&me), EPF_ERROR_TIMEOUT, "reset");
     }

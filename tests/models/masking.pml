@@ -1,11 +1,11 @@
 /* Masking, as in src/group. Any rank may be slow anywhere, and one may die anywhere. A
- * wait before the mask may time out at any moment, and so may the patience of a roll call. Later
- * waits time out only for a rank that has died, so a needless one is a deadlock.
+ * wait before the mask may time out at any moment, and so may the wait for an epoch's members.
+ * Later waits time out only for a rank that has died, so a needless one is a deadlock.
  *
  * Every rank writes the same place of a window before the mask, as places are shared between ranks.
  *
  * WITHOUT_FRESH_MEMORY: a masked rank that wakes late overwrites a later step's row.
- * WITHOUT_SWAP: a seat is read and then written, and survivors disagree on who is dead.
+ * WITHOUT_SWAP: an epoch word is read and then written, and survivors disagree on who is dead.
  * WITHOUT_SKIPPING: a step waits for a masked rank.
  */
 #define CALLS 2 /* a death during the first needs a second */
@@ -20,8 +20,8 @@
 
 byte epochs[RANKS];
 byte rows[(CALLS + 1) * RANKS];
-byte survivors_of[CALLS + 1]; /* as the first rank to finish each roll call found them */
-/* Sets of ranks. Those that have `left` have given up on that roll call's survivors. */
+byte survivors_of[CALLS + 1]; /* as the first rank to finish each epoch's agreement found them */
+/* Sets of ranks. Those that have `left` have given up on that epoch's survivors. */
 byte moved[CALLS + 1], sent[CALLS + 1], left[CALLS + 1], dead;
 
 #define EACH(peer) for (peer : 0 .. RANKS - 1)
@@ -111,7 +111,7 @@ active [RANKS] proctype rank() {
     } unless { HAS(dead, _pid) }
 }
 
-/* The ranks are alike, but for the order in which a roll call goes through them. */
+/* The ranks are alike, but for the order in which their epoch words are read. */
 active proctype fate() {
     if
     :: dead = 1

@@ -285,7 +285,7 @@ static bool die_if_doomed(void *doomed) {
     return false;
 }
 
-// Rank 1 dies first, and rank 0 once it has answered the roll call.
+// Rank 1 dies first, and rank 0 once it has entered the next epoch.
 static void die_during_the_mask(rank_context *context) {
     layer self;
     bool doomed = false;

@@ -53,7 +53,7 @@ static const char *parse_options(int argc, char **argv, exchange_options *to, ch
          .number = &to->window_mb, 1, 1 << 20},
         {"max-tokens", "ll: the cap on tokens; default 128, or the tokens if more",
          .number = &to->max_tokens, 1, MOST_TOKENS},
-        {"plain-copies", "use no bulk asynchronous copies", .flag = &to->plain_copies},
+        {"plain-copies", "copy without TMA", .flag = &to->plain_copies},
         {"trace", "replay a .npy file of ids [steps, tokens, k], its tokens split among the ranks",
          .text = &to->trace},
         {"loads", "draw experts by a JSON or CSV file of recorded loads", .text = &to->loads},

@@ -106,7 +106,7 @@ static epf_status start(void *state, const epf_send_batch *batch, epf_stream str
     one_sided *self = state;
     (void)stream;
     if (!epf_make_put_batch(batch, self->peer_count, &self->put_batch))
-        return FAIL(self->ctx, EPF_ERROR_ARGUMENT, "a shipment is not alike for all far ranks");
+        return FAIL(self->ctx, EPF_ERROR_ARGUMENT, "a batch is not alike for all peers");
     uint64_t step = *batch->step;
     for (int at = 0; step && at < self->peer_count * EPF_PARTS; at++)
         issue(self, step, self->peers[at / EPF_PARTS], at % EPF_PARTS);

@@ -1,10 +1,9 @@
 // The MPI transport: nonblocking sends and receives, which the calling thread drives to their end.
 //
-// It relies on what the MPI standard promises. Messages between two ranks with the same
-// communicator and tag do not overtake each other, so the n-th send meets the n-th receive. A
-// receive may be longer than its message. Once a send has completed its buffer may be overwritten,
-// and once a receive has, its data is there. A cancelled receive either completes as usual or
-// takes nothing.
+// It relies on the MPI standard. Messages between two ranks with the same communicator and tag do
+// not overtake each other, so the n-th send matches the n-th receive. A receive may be longer than
+// its message. Once a send has completed its buffer may be overwritten, and once a receive has, its
+// data is there. A cancelled receive either completes as usual or takes nothing.
 //
 // Nothing can withdraw a send, so after a failure messages may still be on their way. Each group,
 // and each of its lives between resets, therefore has a tag of its own; and a communicator is never
@@ -62,7 +61,7 @@ static bool is_running(void) {
     return begun && !ended;
 }
 
-// ---- Shipments ----
+// ---- Send batches ----
 
 static epf_status post(transport *self, const epf_message *message, bool sends) {
     MPI_Comm communicator = self->channel->communicator;
@@ -124,7 +123,7 @@ static epf_async_cause await_requests(transport *self) {
     }
 }
 
-// Leaves only the receives that have already met their sends. Gives whether there are any.
+// Leaves only the receives that have already matched their sends. Gives whether there are any.
 static bool abandon(transport *self) {
     bool left = false;
     for (int at = 0; at < self->count; at++) {
@@ -288,7 +287,7 @@ static epf_status open_transport(const epf_transport_ctx *ctx, void **state) {
     return status == EPF_OK && found == EPF_OK ? connect_peers(*state) : status;
 }
 
-// Receives that had met their sends end while all ranks are inside MPI, which the barrier sees to.
+// Receives that had matched their sends end while all ranks are inside MPI, as the barrier ensures.
 static epf_status reset(void *state) {
     transport *self = state;
     abandon(self);

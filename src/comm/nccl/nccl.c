@@ -1,11 +1,11 @@
-// The NCCL transport: a shipment is one group of sends and receives, on a stream of its own so that
-// the caller's work can run beside it.
+// The NCCL transport: a send batch is one group of sends and receives, on a stream of its own so
+// that the caller's work can run beside it.
 //
 // It relies on what NCCL's user guide says. The calls of one group progress together, so that no
-// order of peers can deadlock. A send meets the peer's receive of the same count, and calls between
-// two ranks meet in the order in which they were made, within a group and across groups. A group is
-// ordered on its stream like a kernel: it reads what earlier work wrote, and later work may
-// overwrite what it sent and sees what it received. All of that holds in a graph too.
+// order of peers can deadlock. A send matches the peer's receive of the same count, and calls
+// between two ranks match in the order in which they were made, within a group and across groups. A
+// group is ordered on its stream like a kernel: it reads what earlier work wrote, and later work
+// may overwrite what it sent and sees what it received. All of that holds in a graph too.
 #include "comm/nccl/watchdog.h"
 #include "comm/plugin.h"
 
@@ -29,7 +29,7 @@ static epf_status check_nccl(const epf_transport_ctx *ctx, ncclResult_t result, 
                                         ncclGetErrorString(result), ncclGetLastError(NULL));
 }
 
-// ---- Shipments ----
+// ---- Send batches ----
 
 static ncclResult_t post(ncclComm_t communicator, const epf_send_batch *batch,
                          cudaStream_t stream) {
@@ -70,7 +70,7 @@ static epf_status start(void *state, const epf_send_batch *batch, epf_stream str
     enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
     TRY(CUDA(ctx, cudaStreamIsCapturing(stream, &capture)));
     self->captured |= capture != cudaStreamCaptureStatusNone;
-    // Behind a shipment that is stuck, NCCL's queues would fill up and block this thread while it
+    // Behind a batch that is stuck, NCCL's queues would fill up and block this thread while it
     // holds the lock that the watchdog needs. So there is never one to queue behind.
     if (capture == cudaStreamCaptureStatusNone)
         TRY(CUDA(ctx, cudaStreamSynchronize(self->stream)));
@@ -151,7 +151,7 @@ static epf_status connect_peers(transport *self) {
         messages[ctx->ranks + warmup.receive_count++] =
             (epf_message){.peer = peer, .data = self->warmup_bytes + peer, .bytes = 1};
     }
-    // Without marks, since the steps' deadline may be far too short for this.
+    // Hidden from the watchdog, since the steps' deadline may be far too short for this.
     epf_status status = post_unless_aborted(self, &warmup);
     free(messages);
     TRY(status);

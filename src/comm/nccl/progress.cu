@@ -1,6 +1,6 @@
 #include "comm/nccl/watchdog.h"
 
-// Marks are added on one stream, or in its order, so no two at once.
+// These kernels run on one stream, or in its order, so no two at once.
 static __global__ void add_progress(volatile uint64_t *progress) {
     *progress = *progress + 1;
 }

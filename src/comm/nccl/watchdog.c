@@ -34,7 +34,7 @@ static void unlock_and_release(epf_watchdog *self) {
     free(self);
 }
 
-// For a shipment that has been running for `waited_ns`.
+// For a send batch that has been running for `waited_ns`.
 static epf_async_cause check_health(epf_watchdog *self, int64_t waited_ns) {
     const epf_transport_ctx *ctx = self->ctx;
     ncclResult_t health = ncclSuccess;
@@ -48,7 +48,7 @@ static epf_async_cause check_health(epf_watchdog *self, int64_t waited_ns) {
                : EPF_ASYNC_NONE;
 }
 
-// Gives whether it has given up on a shipment, or else the transport has closed.
+// Gives whether it has given up on a send batch, or else the transport has closed.
 static bool monitor_batches(epf_watchdog *self) {
     uint64_t seen = 0;
     for (int64_t since = 0; self->ctx; wait_until(self, now_ns() + LOOK_INTERVAL_NS)) {

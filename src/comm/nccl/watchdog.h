@@ -22,9 +22,9 @@ typedef struct epf_watchdog {
     int device;
     bool ended;
     int users;
-    bool awaited[EPF_MAX_RANKS]; // by the shipment under way, or by any that a graph could hold
-    // In host memory that the device maps. A kernel adds 1 before each shipment and one after, so
-    // it is odd while one runs, also in a graph. The thread reads it relaxed: it guards no data.
+    bool awaited[EPF_MAX_RANKS]; // by the batch under way, or by any that a graph could hold
+    // In host memory that the device maps. A kernel adds 1 before each batch and one after, so it
+    // is odd while one runs, also in a graph. The thread reads it relaxed: it guards no data.
     uint64_t *progress;
 } epf_watchdog;
 

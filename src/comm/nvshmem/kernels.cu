@@ -2,7 +2,7 @@
 // GPUs that share memory a put is a copy that is over when it returns, so no test there can show a
 // missing wait. These are the rules that the kernels keep:
 //
-// 1. A signal's delivery vouches for the data of its own put, and for nothing else (volley.h).
+// 1. A signal's delivery vouches for the data of its own put, and for nothing else (put_batch.h).
 // 2. A nonblocking put may read its source until a later nvshmem_quiet returns. One is made before
 //    `finish` ends. It covers what other threads issued only if they are ordered before it, which
 //    here the end of their kernel does.
@@ -79,8 +79,8 @@ static __global__ void __launch_bounds__(WAIT_THREADS)
     int count = put_ctx.peer_count * EPF_PARTS, next = (int)threadIdx.x;
     uint64_t began = now_ns(), asked = began;
     for (;;) {
-        // The verdict precedes the look: a kernel that lost the GPU for a while must not blame a
-        // peer whose signal came meanwhile.
+        // The deadline is checked before the poll: a kernel that lost the GPU for a while must not
+        // blame a peer whose signal came meanwhile.
         epf_async_cause cause = EPF_ASYNC_NONE;
         if (threadIdx.x == 0 && now_ns() - asked >= ASKING_INTERVAL_NS) {
             asked = now_ns();
@@ -92,7 +92,7 @@ static __global__ void __launch_bounds__(WAIT_THREADS)
         if (block_barrier_and(next >= count))
             break;
         // No quiet: it has no deadline, and the peer may be dead. Puts may thus outlast this
-        // kernel, but a rank that has failed changes nothing in its outboxes except to void heads.
+        // kernel, but a rank that has failed writes to its outboxes only to invalidate headers.
         if (!patient)
             return give_up(put_ctx, step, next, cause);
     }

@@ -1,4 +1,4 @@
-// The kernels that send a volley and wait for the peers'.
+// The kernels that issue a batch of puts, and wait for the peers'.
 #ifndef EPF_COMM_NVSHMEM_KERNELS_H
 #define EPF_COMM_NVSHMEM_KERNELS_H
 

@@ -1,4 +1,4 @@
-// The NVSHMEM transport: one kernel puts a step's letters into the peers' inboxes, and another
+// The NVSHMEM transport: one kernel puts a step's messages into the peers' inboxes, and another
 // waits for theirs. Both are on the caller's stream and read the step and the sizes from device
 // memory, so a graph holds them as they are. kernels.cu lists what they rely on.
 #include "comm/nvshmem/job.h"
@@ -10,18 +10,18 @@
 typedef struct transport {
     const epf_transport_ctx *ctx;
     cudaStream_t stream; // for opening and resetting
-    char *block;         // the site's memory, then the signals, then the peers
+    char *block;         // the context's memory, then the signals, then the peers
     epf_put_ctx put_ctx;
     epf_put_batch put_batch; // the latest
 } transport;
 
-// ---- Shipments ----
+// ---- Send batches ----
 
 static epf_status start(void *state, const epf_send_batch *batch, epf_stream stream) {
     transport *self = state;
     if (!epf_make_put_batch(batch, self->put_ctx.peer_count, &self->put_batch))
         return FAIL(self->ctx, EPF_ERROR_ARGUMENT,
-                    "a shipment of %d messages is not alike for all %d far ranks",
+                    "a batch of %d messages is not alike for all %d ranks of other nodes",
                     batch->send_count, self->put_ctx.peer_count);
     return CUDA(self->ctx, epf_launch_puts(&self->put_ctx, &self->put_batch, stream));
 }
@@ -59,14 +59,14 @@ static epf_status init_memory(transport *self, const int32_t *pes) {
                                   .timeout_ns = ctx->timeout_ns,
                                   .aborted = ctx->aborted,
                                   .async_error = ctx->async_error};
-    // An earlier group's signals and heads would pass for this one's.
+    // An earlier group's signals and headers would pass for this one's.
     TRY(CUDA(ctx, cudaMemsetAsync(self->block, 0, (size_t)(table - self->block), self->stream)));
     TRY(CUDA(ctx, cudaMemcpyAsync(table, peers, (size_t)count * sizeof *peers,
                                   cudaMemcpyHostToDevice, self->stream)));
     return CUDA(ctx, cudaStreamSynchronize(self->stream));
 }
 
-// The ranks meet again before any of them sends, so no put lands in memory yet to be cleared.
+// The ranks synchronise before any of them sends, so no put lands in memory yet to be cleared.
 static epf_status open_transport(const epf_transport_ctx *ctx, void **state) {
     transport *self = *state = calloc(1, sizeof *self);
     if (!self)

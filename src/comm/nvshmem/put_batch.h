@@ -1,22 +1,22 @@
-// A one-sided shipment as puts with signals, in a form that fits a kernel's arguments at any number
-// of ranks. Nothing here needs NVSHMEM, so the tests run it on the CPU too.
+// A one-sided send batch as puts with signals, in a form that fits a kernel's arguments at any
+// number of ranks. Nothing here needs NVSHMEM, so the tests run it on the CPU too.
 //
 // A signal vouches only for the data of its own put, and two puts may land in either order. So the
-// head and the body each have a signal, and need no fence between them; on InfiniBand a fence can
+// header and the body each have a signal, and need no fence between them; on InfiniBand a fence can
 // cost a round trip. A body's signal goes even if there is no body, since the receiver cannot know.
 #ifndef EPF_COMM_NVSHMEM_PUT_BATCH_H
 #define EPF_COMM_NVSHMEM_PUT_BATCH_H
 
 #include "comm/transport.h"
 
-#define EPF_PARTS 2 // the head and the body
+#define EPF_PARTS 2 // the header and the body
 
-// One part of the shipment, for all peers. Addresses are those for the first peer.
+// One part of the batch, for all peers. Addresses are those for the first peer.
 typedef struct epf_put_series {
     const char *data, *used;
     int64_t data_stride, used_stride; // from one rank to the next
     char *place;
-    int64_t bytes; // 0 if the shipment has no such part
+    int64_t bytes; // 0 if the batch has no such part
 } epf_put_series;
 
 typedef struct epf_put_batch {
@@ -65,7 +65,7 @@ EPF_INLINE bool epf_is_in_series(const epf_put_series *series, const epf_message
            (intptr_t)send->used - (intptr_t)series->used == distance * series->used_stride;
 }
 
-// False unless the shipment is as regular as network.h promises, for this many far ranks.
+// False unless the batch is as regular as transport.h promises, for this many inter-node peers.
 EPF_INLINE bool epf_make_put_batch(const epf_send_batch *batch, int peers,
                                    epf_put_batch *put_batch) {
     int parts = batch->send_count / peers;

@@ -15,7 +15,7 @@ epf_status epf_runtime_check_version(const epf_transport_ctx *ctx);
 // By anyone in this process.
 bool epf_runtime_is_started(void);
 epf_status epf_runtime_make_id(const epf_transport_ctx *ctx, epf_unique_id *id);
-// Collective. The site's ranks become the PEs.
+// Collective. The context's ranks become the PEs.
 epf_status epf_runtime_start(const epf_transport_ctx *ctx, const epf_unique_id *id);
 // Local. Hands the started runtime's state to this plug-in's kernels, and keeps it from ending.
 epf_status epf_runtime_attach(const epf_transport_ctx *ctx);

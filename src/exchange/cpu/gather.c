@@ -1,7 +1,7 @@
 // Combine's rows: summed at the experts' rank or sent as they are, and summed again at home.
 #include "exchange/cpu/rows.h"
 
-// Home sums rows in pieces of this many elements, which stay in the nearest cache, and are short
+// Home sums rows in chunks of this many elements, which stay in the nearest cache, and are short
 // enough for one's writes to overlap the next one's reads.
 #define CHUNK 512
 
@@ -14,7 +14,7 @@ static void append(row_list *list, const char *data, float weight) {
     list->rows[list->count++] = (epf_weighted_row){data, weight};
 }
 
-// The terms of the one row that an arrival sends home.
+// The terms of the one row that a received token sends home.
 static void list_local_rows(const epf_step_ctx *ctx, const epf_sum *sum, int32_t recv_token,
                             row_list *list) {
     const epf_route *route = ctx->route;

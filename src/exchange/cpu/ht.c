@@ -1,12 +1,12 @@
 // High-throughput steps: summaries first, then rounds on one channel.
 //
 // A rank posts its summary only after its earlier steps have ended, so once all summaries are in,
-// every window, every rank's replies and every offered array are free for this step.
+// every window, every rank's replies and every zero-copy array are free for this step.
 #include "exchange/cpu/receipt.h"
 #include "exchange/cpu/rows.h"
 #include "exchange/cpu/steps.h"
 
-// Rounds no larger than this are taken from the cache, however large the window is.
+// Rounds no larger than this are read from the cache, however large the window is.
 #define ROUND_BYTES (INT64_C(1) << 20)
 // Unless that makes them so short that their signals cost more than the cache saves.
 #define LEAST_ROUND_TOKENS 32
@@ -47,7 +47,7 @@ static void send_round(const epf_step_ctx *ctx, const round_plan *plan, int64_t 
         signal_round(ctx, epf_nth_peer(ctx->comm, nth), number);
 }
 
-// Sending runs a round ahead of taking, so that a rank seldom waits for a slower one.
+// Sending runs a round ahead of receiving, so that a rank seldom waits for a slower one.
 static bool run_rounds(const epf_step_ctx *ctx, const round_plan *plan) {
     send_round(ctx, plan, 0);
     for (int64_t number = 0; number < plan->rounds.count; number++) {
@@ -245,7 +245,7 @@ static bool receive_sums(const epf_step_ctx *ctx, const void *sum, const epf_rou
     return true;
 }
 
-// One more round, with no rows, tells each rank that made an offer that its rows have been read.
+// One more round, with no rows, tells each rank with a zero-copy input that it has been read.
 static bool release_zero_copy(const epf_step_ctx *ctx, int64_t round) {
     for (int nth = 0; nth < ctx->comm->ranks; nth++) {
         int peer = epf_nth_peer(ctx->comm, nth);

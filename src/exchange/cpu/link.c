@@ -30,7 +30,7 @@ void epf_link_put(const epf_step *step, int peer, void *place, const void *data,
         memcpy(epf_link_outgoing(step, peer, place, bytes), data, (size_t)bytes);
 }
 
-// Either the sleeper's last look sees the flag, or this sees the sleeper: both store and then load,
+// Either the sleeper's last poll sees the flag, or this sees the sleeper: both store and then load,
 // sequentially consistent. The futex is not private, since ranks may be processes.
 void epf_link_signal(const epf_step *step, int peer, uint64_t *flag, uint64_t word) {
     uint64_t *theirs = epf_link_outgoing(step, peer, flag, sizeof *flag);

@@ -29,7 +29,7 @@ static inline uint64_t epf_link_poll(const uint64_t *flag) {
 void epf_link_sleep(const epf_step *step, int peer, int64_t nanoseconds,
                     bool (*ready)(const void *context, int peer), const void *context);
 
-// The segment of a peer that has made an offer. The caller counts what it moves there.
+// The segment of a peer that uses zero-copy. The caller counts what it moves there.
 char *epf_link_in_place(const epf_step *step, int peer);
 void epf_link_count(const epf_step *step, int peer, epf_traffic traffic);
 

@@ -1,5 +1,5 @@
 // Low-latency steps: one round through the window of the step's parity. A summary follows all of
-// its rows and labels, so it is the only flag.
+// its rows and metadata, so it is the only flag.
 #include "exchange/cpu/rows.h"
 #include "exchange/cpu/steps.h"
 

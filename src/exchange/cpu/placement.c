@@ -163,7 +163,7 @@ static void describe_ranges(const epf_step_ctx *ctx, int source, int32_t *ranges
     }
 }
 
-// What a source sent beside its labels, which cannot be read after a failure.
+// What a source sent beside its metadata, which cannot be read after a failure.
 static void describe_extras(const epf_step_ctx *ctx, bool filled, const epf_receipt *receipt,
                             int64_t statistics_count) {
     const epf_comm *comm = ctx->comm;

@@ -23,12 +23,12 @@ static inline bool epf_is_identity(const epf_comm *comm, const epf_choice *choic
 
 // ---- choices.c: the sender's side ----
 
-// Tallies own choices, and stores them in the route if that has memory.
+// Numbers own choices and fills the histogram, and stores them in the route if that has memory.
 void epf_number_choices(const epf_step_ctx *ctx, const epf_routing *routing);
 // Sends `peer` its counts and our statistics, and then the summary.
 void epf_post_counts(const epf_step_ctx *ctx, int peer, const epf_routing *routing);
-// Writes the labels of the round's tokens into our part of each destination's buffer, and their
-// numbers into `sent` [R].
+// Writes the metadata of the round's tokens into our part of each destination's buffer, and their
+// counts into `sent` [R].
 void epf_send_metadata(const epf_step_ctx *ctx, const epf_round *round, int32_t *sent);
 
 // ---- placement.c: the receiver's side, once the summaries have agreed ----
@@ -38,7 +38,7 @@ int64_t epf_total_counts(const epf_step_ctx *ctx, int32_t *expert_counts);
 // Fills the route's counts and starts, and turns each source's counts into the rows at which its
 // choices begin. False, with a fault, if they do not fit.
 bool epf_place_rows(const epf_step_ctx *ctx);
-// Stores `count` of a source's labels as arrivals and terms, and describes their rows.
+// Stores the metadata of `count` of a source's tokens in the route, and describes their rows.
 void epf_receive_metadata(const epf_step_ctx *ctx, int source, const char *metadata, int32_t count,
                           const epf_receipt *receipt);
 // The largest T of any rank.
@@ -51,7 +51,7 @@ typedef struct epf_span {
     int32_t begin, end;
 } epf_span;
 
-// The arrivals from `source` whose tokens lie in the round.
+// The tokens received from `source` that lie in the round.
 epf_span epf_recv_tokens_in(const epf_route *route, int source, const epf_round *round);
 
 #endif

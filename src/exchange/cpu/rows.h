@@ -5,7 +5,7 @@
 #include "exchange/cpu/kernels.h"
 #include "exchange/cpu/routing.h"
 
-// Whether the step's received array has a row for each arrival, and not for each choice.
+// Whether the step's received array has a row for each received token, and not for each choice.
 static inline bool epf_rows_are_recv_tokens(const epf_step *step) {
     return step->by_recv_token || step->route.layout == EPF_LAYOUT_BY_TOKEN;
 }
@@ -14,13 +14,13 @@ static inline bool epf_is_ht(const epf_step_ctx *ctx) {
     return ctx->step->kind >= EPF_STEP_HT_PREPARE;
 }
 
-// The offer that `rank` made in this step, or NULL.
+// The zero-copy descriptor that `rank` sent in this step, or NULL.
 static inline const epf_zero_copy *epf_zero_copy_of(const epf_step_ctx *ctx, int rank) {
     const epf_zero_copy *zero_copy = &epf_summary_from(ctx, rank)->zero_copy;
     return epf_is_ht(ctx) && zero_copy->rows ? zero_copy : NULL;
 }
 
-// In a bulk step: the row of a choice that was sent to `rank`, in that rank's received array.
+// In high throughput: the row of a choice that was sent to `rank`, in that rank's received array.
 static inline int32_t epf_remote_row(const epf_step *step, int rank, const epf_choice *choice) {
     return epf_rows_are_recv_tokens(step) ? step->route.remote_recv_tokens[rank] + choice->position
                                           : step->route.remote_rows[choice->expert] + choice->index;
@@ -68,7 +68,7 @@ void epf_gather_send(const epf_step_ctx *ctx, const epf_sum *sum, const epf_roun
 void epf_gather_receive(const epf_step_ctx *ctx, const epf_sum *sum, const epf_round *round);
 void epf_zero_sums(const epf_step_ctx *ctx, const epf_sum *sum);
 
-// The weight of an arrival's one row, by token.
+// The weight of a received token's one row, by token.
 static inline float epf_recv_token_weight(const epf_route *route, int32_t recv_token) {
     const epf_recv_choice *recv_choices = epf_recv_choices_of(route, recv_token);
     float weight = 0.0f;

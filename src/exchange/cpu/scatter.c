@@ -75,7 +75,7 @@ epf_row_ref epf_quantize_token(const epf_payload *payload, int32_t token, char *
     return codes;
 }
 
-// Copies an arrival's row to each of its places in the output.
+// Copies a received token's row to each of its rows in the output.
 static void deliver(const epf_step_ctx *ctx, const epf_payload *payload, int32_t recv_token,
                     epf_row_ref row) {
     if (epf_rows_are_recv_tokens(ctx->step)) {
@@ -88,7 +88,7 @@ static void deliver(const epf_step_ctx *ctx, const epf_payload *payload, int32_t
             epf_copy_row_and_scales(payload, in_output(ctx, payload, recv_choices[k].row), row);
 }
 
-// The source has written the row of the arrival's first local choice.
+// The source has written the row of the received token's first local choice.
 static void expand(const epf_step_ctx *ctx, const epf_payload *payload, int32_t recv_token) {
     const epf_recv_choice *recv_choices = epf_recv_choices_of(ctx->route, recv_token);
     int32_t written = -1;
@@ -139,8 +139,8 @@ static void send_token(const epf_step_ctx *ctx, const epf_payload *payload, char
                                          .bytes = (uint64_t)wire_bytes});
             continue;
         }
-        // Codes are made in the next free place of our own buffer, and stay there only if a fast
-        // step is to take them.
+        // The row is quantised into the next free slot of our own buffer, and stays there only if a
+        // low-latency step is to receive it.
         if (!read)
             row = payload->quantization
                       ? epf_quantize_token(payload, token, part + sent[comm->rank] * wire_bytes)

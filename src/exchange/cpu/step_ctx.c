@@ -121,7 +121,7 @@ static bool has_posted(const epf_step_ctx *ctx, int source) {
                                 ctx->counter.step);
 }
 
-// A refusal may be of a later step, so only a second look at the summary tells which it was.
+// A refusal may be of a later step, so only a second poll of the summary tells which it was.
 static bool has_posted_or_refused(const epf_step_ctx *ctx, int source, int64_t step) {
     return has_posted(ctx, source) ||
            (int64_t)epf_link_poll(&progress_of(ctx, source)->refused) >= step;

@@ -1,4 +1,4 @@
-// A rank's turn at a step: its clock, its waits, its summaries and its faults.
+// A rank's part in a step: its step counter, waits, summaries and faults.
 #ifndef EPF_EXCHANGE_CPU_STEP_CTX_H
 #define EPF_EXCHANGE_CPU_STEP_CTX_H
 
@@ -12,7 +12,7 @@ typedef struct epf_step_ctx {
 } epf_step_ctx;
 
 // The tokens from `first` up to `end`, of every rank, and the buffer through which they pass. A
-// fast step has one such round, and a bulk step any number.
+// low-latency step has one such round, and a high-throughput step any number.
 typedef struct epf_round {
     int64_t first, end;
     char *buffer;
@@ -23,18 +23,17 @@ static inline char *epf_part_of(const epf_round *round, int source) {
     return round->buffer + source * round->source_bytes;
 }
 
-// Goes through all ranks with this one last, so that peers get their data first and from different
-// ranks.
+// Goes through all ranks with this one last, so that peers are served first, each by another rank.
 static inline int epf_nth_peer(const epf_comm *comm, int nth) {
     int peer = comm->rank + 1 + nth;
     return peer < comm->ranks ? peer : peer - comm->ranks;
 }
 
-// ---- turn.c ----
+// ---- step_ctx.c ----
 
-// Advances the clock, and waits until peers may be written to. False if the group is broken.
+// Advances the step counter, and waits until peers may be written to. False if the group is broken.
 bool epf_step_begin(epf_step_ctx *ctx, const epf_step *step);
-// For the receive half of a fast step.
+// For the receive half of a low-latency step.
 void epf_step_resume(epf_step_ctx *ctx, const epf_step *step);
 epf_status epf_step_refuse(const epf_step *step, epf_stream stream);
 

@@ -4,7 +4,7 @@
 
 #include "exchange/step.h"
 
-// ---- fast.c ----
+// ---- ll.c ----
 
 epf_status epf_cpu_ll_dispatch_send(const epf_step *step, const epf_routing *routing,
                                     const epf_payload *payload, epf_stream stream);
@@ -14,7 +14,7 @@ epf_status epf_cpu_ll_dispatch_receive(const epf_step *step, const epf_receipt *
 epf_status epf_cpu_ll_combine_send(const epf_step *step, const epf_sum *sum, epf_stream stream);
 epf_status epf_cpu_ll_combine_receive(const epf_step *step, const epf_sum *sum, epf_stream stream);
 
-// ---- bulk.c ----
+// ---- ht.c ----
 
 epf_status epf_cpu_measure(const epf_step *step, const epf_routing *routing, epf_stream stream);
 epf_status epf_cpu_ht_prepare(const epf_step *step, const epf_routing *routing,

@@ -1,4 +1,4 @@
-// The one way to wait: a short spin, then sleep, under the watch's deadline.
+// The one way to wait: a short spin, then sleep, under the monitor's deadline.
 #include "exchange/cpu/step_ctx.h"
 
 #include <sched.h>
@@ -69,7 +69,7 @@ static bool is_aborted(waiter *wait, int64_t now) {
     return __atomic_load_n(aborted, __ATOMIC_RELAXED);
 }
 
-// `awaited` counts as silent without another look, so that a time-out always names a rank.
+// `awaited` counts as silent without another poll, so that a time-out always names a rank.
 static void report_timeout(const waiter *wait, int awaited) {
     const epf_comm *comm = wait->ctx->comm;
     for (int source = 0; source < comm->ranks; source++) {
@@ -88,7 +88,7 @@ static bool await_source(waiter *wait, int source) {
     uint64_t *total = &epf_peer_health_of(ctx->comm, source)->waited_ns;
     uint64_t earlier = __atomic_load_n(total, __ATOMIC_RELAXED);
     for (;;) {
-        // The time is read before the look, so that being descheduled between them is no time-out.
+        // The time is read before the poll, so that being descheduled between them is no time-out.
         int64_t now = now_ns();
         uint64_t waited = (uint64_t)(now - wait->began);
         __atomic_store_n(total, earlier + waited, __ATOMIC_RELAXED);

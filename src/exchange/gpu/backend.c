@@ -1,7 +1,7 @@
 // The CUDA back end's table, and how its kernels are loaded and launched.
 #include "exchange/gpu/launch.h"
 
-// Graphs hold a dependent launch from this version of CUDA on.
+// Graphs can hold a programmatic dependent launch (PDL) from this version of CUDA on.
 #define PDL_VERSION 12030
 
 static epf_status launch(const void *kernel, const epf_step *step, int64_t blocks,
@@ -31,7 +31,7 @@ epf_status epf_launch_pdl(const void *kernel, const epf_step *step, int64_t bloc
     return launch(kernel, step, blocks, shared_bytes, arguments, stream, step->uses_pdl);
 }
 
-// Code that was compiled for an earlier GPU than Hopper does not wait, whatever it now runs on.
+// Code compiled for a GPU before Hopper has no griddepcontrol.wait, whatever it now runs on.
 epf_status epf_cuda_supports_pdl(bool *can) {
     struct cudaFuncAttributes compiled;
     int driver = 0;
@@ -70,7 +70,7 @@ epf_status epf_cuda_exchange_preload(void) {
         for (size_t at = 0; at < list->count; at++) {
             struct cudaFuncAttributes attributes;
             EPF_CUDA_TRY(cudaFuncGetAttributes(&attributes, list->kernels[at]));
-            // Unasked, a kernel gets only 48 KiB.
+            // Without opting in, a kernel gets only 48 KiB.
             EPF_CUDA_TRY(cudaFuncSetAttribute(list->kernels[at],
                                               cudaFuncAttributeMaxDynamicSharedMemorySize,
                                               shared_bytes - (int)attributes.sharedSizeBytes));

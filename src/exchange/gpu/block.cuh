@@ -14,14 +14,14 @@ constexpr int WARPS = THREADS / WARP;
 #define EPF_ARGUMENT const __grid_constant__
 #define EPF_COLD static __device__ __noinline__ __attribute__((unused))
 
-// Most loops here make one or two turns. Unrolled, they would triple the kernels' size, and a
-// kernel that lasts two microseconds spends much of them fetching its instructions.
+// Most loops here run once or twice. Unrolled, they would triple the kernels' size, and a kernel
+// that lasts two microseconds spends much of them fetching its instructions.
 #define FOR_EVERY(index, first, end, stride)                                                       \
     _Pragma("unroll 1") for (auto index = (first); index < (end); index += (stride))
 #define FOR_LANES(index, end) FOR_EVERY (index, lane_id(), end, WARP)
 #define FOR_THREADS(index, end) FOR_EVERY (index, (int)threadIdx.x, end, THREADS)
 
-// Work is dealt out from the first warp and block on, so the last ones do the bookkeeping.
+// Work is assigned from the first warp and block on, so the last ones do the bookkeeping.
 EPF_DEVICE bool is_last_warp() {
     return warp_id() == WARPS - 1;
 }
@@ -30,7 +30,7 @@ EPF_DEVICE bool is_last_block() {
     return blockIdx.x == gridDim.x - 1;
 }
 
-// Neighbouring numbers are on different SMs, which spreads a small job over the whole grid.
+// The warp's index in the grid. Consecutive ones are on different SMs, to spread out a small job.
 EPF_DEVICE int grid_warp() {
     return warp_id() * gridDim.x + blockIdx.x;
 }
@@ -61,7 +61,8 @@ EPF_DEVICE char *dynamic_shared() {
     return dynamic_shared_memory;
 }
 
-// Walks over the parts of rows, `stride` parts at a time, with no division after its planning.
+// A row is split into parts, each of which one warp moves at a time. This iterates over (row, part)
+// with a fixed stride, and needs no division once planned.
 struct part_iter {
     int row, part;
     int row_step, part_step, parts;
@@ -93,12 +94,12 @@ EPF_DEVICE void advance(part_iter *iter) {
     }
 }
 
-// Counts stop growing at INT32_MAX, which no array has room for.
+// Saturates at INT32_MAX, which no array has room for.
 EPF_DEVICE int32_t add_counts(int32_t first, int32_t second) {
     return (int32_t)min((unsigned)first + (unsigned)second, INT32_MAX);
 }
 
-// One warp turns `count` lengths into their starts, in place, and appends and gives the end.
+// One warp's exclusive prefix sum of `count` values, in place. It appends and returns the total.
 EPF_DEVICE int32_t lengths_to_starts(int32_t *values, int count) {
     int32_t total = 0;
     warp_sync();
@@ -119,8 +120,8 @@ EPF_DEVICE int32_t lengths_to_starts(int32_t *values, int count) {
     return total;
 }
 
-// The run that holds `value`, of `count` runs whose `starts` ascend. A whole warp asks for the same
-// value, which is below the last run's end.
+// The index of the range that holds `value`, of `count` ranges whose `starts` ascend. The whole
+// warp passes the same value, which is below the last range's end.
 EPF_DEVICE int find_run(const int32_t *starts, int count, int value) {
     int run = -1, first = 0;
 #pragma unroll 1

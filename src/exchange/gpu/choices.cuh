@@ -1,8 +1,10 @@
-// Numbering a rank's own choices. A warp holds as many whole tokens as fit, a choice to a lane.
+// Numbering a rank's own choices (top-k entries): each gets its token's `position` among the tokens
+// for its rank, and its `index` among the choices of its expert, with no atomic deciding an order.
+// Each warp handles 32 / K tokens, one lane for each top-k entry.
 //
-// A block numbers a run of tokens. In low latency it counts all the choices before that run itself,
-// which costs less than waiting for the other blocks' counts. `histogram` is [experts + R] in
-// shared memory: choices by expert, then tokens by rank.
+// A block numbers a range of tokens. In low latency it counts all the choices before that range
+// itself, which costs less than waiting for the other blocks' counts. `histogram` is [experts + R]
+// in shared memory: choices by expert, then tokens by rank.
 #ifndef EPF_EXCHANGE_GPU_CHOICES_CUH
 #define EPF_EXCHANGE_GPU_CHOICES_CUH
 
@@ -46,7 +48,7 @@ EPF_DEVICE void clear_histogram(const epf_comm *comm, int32_t *histogram) {
         histogram[at] = 0;
 }
 
-// An id in its two halves, so that nothing waits for the load. A 32-bit id's `high` is 0.
+// An id as two 32-bit words, so that nothing waits for the load. A 32-bit id's `high` is 0.
 struct raw_id {
     int32_t low, high;
 };
@@ -149,7 +151,8 @@ EPF_DEVICE earlier_ids load_earlier(const epf_routing *routing, lane_map map, in
     return loaded;
 }
 
-// `loaded` is from the warp's `first` token on. A barrier must follow.
+// Adds the tokens from `first` up to `end` to the histogram; `loaded` has the first of them. A
+// barrier must follow.
 EPF_DEVICE void count_earlier(const epf_step *step, const epf_routing *routing, lane_map map,
                               int warps, int first, int end, earlier_ids loaded,
                               int32_t *histogram) {
@@ -197,7 +200,8 @@ EPF_DEVICE warp_choice number_in_warp(const epf_step *step, const epf_routing *r
             first_on_rank && same_rank >> lane_id() == 1};
 }
 
-// Adds the tallies to the warp's drafts, and the drafts to the tallies. Warps must take turns.
+// Offsets the warp's numbers by the histogram, then adds the warp's choices to it. Warps must call
+// it one after another, in token order.
 EPF_DEVICE epf_choice number_choice(const epf_comm *comm, warp_choice mine, int32_t *histogram) {
     epf_choice choice = mine.choice;
     if (mine.rank >= 0) {
@@ -217,7 +221,7 @@ EPF_DEVICE epf_choice no_choice() {
     return {EPF_NO_EXPERT, 0, 0, 0, 0, 0.0f};
 }
 
-// These two move a choice in one piece, where the compiler would take it field by field.
+// These two move a choice as one 16-byte vector, where the compiler would go field by field.
 
 EPF_DEVICE epf_choice read_choice(const epf_choice *from) {
     uint4 words = *(const uint4 *)from;

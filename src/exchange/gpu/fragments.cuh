@@ -1,5 +1,5 @@
-// Moving dispatch's rows. A warp loads one part of a row with a share of its scales, quantises it
-// if asked, and stores it to any number of places.
+// Moving dispatch's rows. A warp loads one part of a row, with a share of its scales, into a
+// fragment in registers, quantises it to FP8 if asked, and stores it to any number of destinations.
 //
 // FORM is the dtype to quantise from, or EPF_BYTE to copy. A lane loads LOADS vectors.
 #ifndef EPF_EXCHANGE_GPU_FRAGMENTS_CUH
@@ -44,7 +44,7 @@ struct fragment {
 template <epf_dtype FORM, int LOADS>
 constexpr int STORES = LOADS / ELEMENT_BYTES<FORM>;
 
-// A warp's vector of codes spans this many blocks, and so one UE8M0 word.
+// A warp's vector of FP8 values spans this many scaling blocks, and so one UE8M0 word.
 constexpr int WARP_BLOCKS = WARP_VECTOR / EPF_FP8_BLOCK;
 
 template <epf_dtype FORM, int LOADS>
@@ -55,7 +55,7 @@ EPF_DEVICE int scales_in_part(const epf_payload *payload) {
            (payload->quantization == EPF_QUANTIZE_FP8_UE8M0 ? 1 : WARP_BLOCKS);
 }
 
-// At least 1, so that a row of nothing still has a warp to see to it.
+// At least 1, so that an empty row still has a warp to handle its flag and metadata.
 template <epf_dtype FORM, int LOADS>
 EPF_INLINE int parts_of_row(const epf_payload *payload) {
     constexpr unsigned PART_BYTES = STORES<FORM, LOADS> * WARP_VECTOR;
@@ -86,7 +86,7 @@ EPF_DEVICE int part_offset(int part, int vectors) {
 
 template <epf_dtype FORM, bool ALIGNED, int LOADS, reading READING = READ_ONCE>
 EPF_DEVICE fragment<LOADS> load_fragment(const epf_payload *payload, row_ref from, int part) {
-    // A lane loads the RUN neighbouring vectors that make one vector of codes.
+    // A lane loads the RUN neighbouring vectors that make one vector of FP8 values.
     constexpr int RUN = ELEMENT_BYTES<FORM>;
     int row_bytes = FORM == EPF_BYTE ? payload->data_bytes : payload->input_bytes;
     int first = part_offset(part, LOADS) + lane_id() * RUN * VECTOR;
@@ -104,7 +104,7 @@ EPF_DEVICE fragment<LOADS> load_fragment(const epf_payload *payload, row_ref fro
     return loaded;
 }
 
-// Gives the lane's 16 codes, and the scale that it shares with the other lanes of its block.
+// Returns the lane's 16 FP8 values, and the scale that all lanes of its scaling block share.
 template <epf_dtype FORM>
 EPF_DEVICE uint4 quantize_vector(const uint4 *loaded, bool power_of_two, float *stored_scale) {
     float values[VECTOR];
@@ -114,7 +114,7 @@ EPF_DEVICE uint4 quantize_vector(const uint4 *loaded, bool power_of_two, float *
     float amax = 0.0f;
 #pragma unroll
     for (int at = 0; at < VECTOR; at++) {
-        // An infinity becomes NaN, which the maximum passes over.
+        // An infinity becomes NaN, which the maximum ignores.
         values[at] = fmaf(values[at], 0.0f, values[at]);
         amax = fmaxf(amax, fabsf(values[at]));
     }
@@ -191,7 +191,7 @@ EPF_INLINE bool has_gaps(const epf_step *step) {
 template <bool ALIGNED>
 EPF_COLD void zero_gaps(const epf_comm *comm, const epf_payload *payload,
                         const int32_t *expert_starts, const int32_t *expert_counts, int warps) {
-    // The gaps' rows are dealt out as one list, from the last warp down.
+    // The gaps' rows are assigned as one list, from the last warp down.
     int grid_warps = warps * gridDim.x, skipped = grid_warps - 1 - grid_warp();
     FOR_EVERY (expert, 0, comm->local_experts, 1) {
         int end = expert_starts[expert + 1];

@@ -41,8 +41,9 @@ static inline int epf_payload_form_index(const epf_payload *payload) {
 epf_status epf_launch(const void *kernel, const epf_step *step, int64_t blocks, size_t shared_bytes,
                       const void *const *arguments, epf_stream stream);
 
-// The same, for a kernel whose threads all begin with `grid_dependency_wait`. None of ours lets the
-// next one start before its own blocks have ended, so the two never hold SMs together.
+// The same, as a programmatic dependent launch, for a kernel whose threads all begin with
+// `grid_dependency_wait`. None of ours lets the next one start before its own blocks have ended, so
+// the two never hold SMs together.
 epf_status epf_launch_pdl(const void *kernel, const epf_step *step, int64_t blocks,
                           size_t shared_bytes, const void *const *arguments, epf_stream stream);
 
@@ -53,19 +54,19 @@ epf_status epf_device_attribute(enum cudaDeviceAttr attribute, int *value);
 
 // Turns a dense map into lists in the route's scratch, and points `routing` at them.
 epf_status epf_cuda_list_map(const epf_step *step, epf_routing *routing, epf_stream stream);
-// Counts the routing's choices into the segment's tallies.
+// Counts the routing's choices into the segment's histogram.
 epf_status epf_cuda_count_choices(const epf_step *step, const epf_routing *routing,
                                   epf_stream stream);
 
-// ---- ht_open.cu ----
+// ---- ht/open.cu ----
 
-// Takes a bulk step's turn, up to the peers' summaries. Either pointer may be NULL.
+// Begins a high-throughput step, and exchanges the summaries. Either pointer may be NULL.
 epf_status epf_cuda_open_step(const epf_step *step, const epf_routing *routing,
                               const epf_zero_copy *zero_copy, epf_stream stream);
 
-// ---- ht_number.cu ----
+// ---- ht/number.cu ----
 
-// Fills the route's choices, and the segment's tallies.
+// Fills the route's choices, and the segment's histogram.
 epf_status epf_cuda_number_choices(const epf_step *step, const epf_routing *routing,
                                    epf_stream stream);
 

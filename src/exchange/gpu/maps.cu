@@ -41,7 +41,7 @@ EPF_KERNEL list_map(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_routing routing
     }
 }
 
-// Adds to the segment's tallies, which are zero before.
+// Adds to the segment's histogram, which is zero before.
 EPF_KERNEL count_choices(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_routing routing) {
     const epf_comm *comm = &step.comm;
     int32_t *histogram = (int32_t *)dynamic_shared();

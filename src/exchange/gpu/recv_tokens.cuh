@@ -1,4 +1,5 @@
-// The receiver's side of a routing: where each arriving row belongs, and the receipt.
+// The receiver's side of a routing: the output row of each received choice, and the receipt (the
+// counts and indices that the caller gets back).
 #ifndef EPF_EXCHANGE_GPU_RECV_TOKENS_CUH
 #define EPF_EXCHANGE_GPU_RECV_TOKENS_CUH
 
@@ -52,8 +53,7 @@ EPF_DEVICE int32_t start_experts(const epf_step *step, recv_tables tables) {
     return route->layout == EPF_LAYOUT_PACKED ? packed : tables.source_starts[step->comm.ranks];
 }
 
-// Fills the experts' tables, once `source_starts` stands. False, and reported, if the routing does
-// not fit.
+// Fills the experts' tables, after `source_starts`. False, and reported, if the rows do not fit.
 EPF_DEVICE bool place_experts(const epf_step *step, uint64_t number, recv_tables tables) {
     constexpr int AT_ONCE = 8;
     const epf_comm *comm = &step->comm;
@@ -96,7 +96,7 @@ EPF_COLD void clear_tables(const epf_step *step) {
     warp_sync();
 }
 
-// Whether a step has one row for each arrival, at the arrival's number.
+// Whether a step has one row for each received token, at that token's index.
 EPF_INLINE bool rows_are_recv_tokens(const epf_step *step) {
     return step->by_recv_token || step->route.layout == EPF_LAYOUT_BY_TOKEN;
 }
@@ -105,7 +105,7 @@ EPF_DEVICE epf_topk_meta load_entry(const char *meta, int column) {
     return ((const epf_topk_meta *)(meta + sizeof(epf_token_meta)))[column];
 }
 
-// Where a source's first row for a local expert stands.
+// The output row of a source's first choice of a local expert.
 EPF_DEVICE int first_row_from(const epf_comm *comm, recv_tables tables, int source, int expert) {
     return tables.expert_starts[expert] + tables.earlier[source * comm->max_local_experts + expert];
 }
@@ -119,7 +119,7 @@ EPF_DEVICE epf_recv_choice recv_choice_of(const epf_step *step, recv_tables tabl
     return {first_row_from(&step->comm, tables, source, entry.expert) + entry.index, entry.weight};
 }
 
-// Lane k gets the arrival's k-th term.
+// Lane k gets the received token's k-th choice.
 EPF_DEVICE epf_recv_choice stored_recv_choice(const epf_route *route, int recv_token) {
     return lane_id() < route->topk
                ? route->recv_choices[(int64_t)recv_token * route->topk + lane_id()]
@@ -131,7 +131,7 @@ EPF_DEVICE void store_if_given(int32_t *optional, int64_t at, int32_t value) {
         optional[at] = value;
 }
 
-// One warp's work, for a source that fell silent when the counts already stood.
+// One warp zeroes the receipt's counts, when a source timed out after they were written.
 EPF_COLD void withdraw_counts(const epf_comm *comm, int32_t *expert_counts,
                               int32_t *source_counts) {
     FOR_LANES (expert, comm->local_experts)
@@ -153,7 +153,7 @@ EPF_DEVICE void describe_choice(const epf_receipt *receipt, int64_t at, int expe
         epf_store_id(receipt->row_ids, receipt->row_ids_dtype, at, expert);
 }
 
-// Stores one column of an arrival in the route and the receipt.
+// Stores one top-k entry of a received token in the route and the receipt.
 EPF_DEVICE void record_recv_choice(const epf_route *route, const epf_receipt *receipt,
                                    int recv_token, int column, int source, epf_token_meta meta,
                                    int expert, epf_recv_choice recv_choice) {

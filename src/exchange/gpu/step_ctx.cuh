@@ -1,5 +1,5 @@
-// A rank's turn in a step: the clock, progress and summaries of protocol.h. One warp of a block
-// does each of these for all peers, and a barrier passes what it acquired on to the others.
+// A step's synchronisation: the counter, progress flags and summaries of protocol.h. One warp of a
+// block does each of these for all peers, and a barrier passes what it acquired on to the others.
 #ifndef EPF_EXCHANGE_GPU_STEP_CTX_CUH
 #define EPF_EXCHANGE_GPU_STEP_CTX_CUH
 
@@ -25,7 +25,7 @@ EPF_DEVICE epf_step_counter *counter_cell(const epf_step *step, int cell) {
     return &own_state(&step->comm)->counters[cell];
 }
 
-// For a kernel that runs before its step's clock stands, or while it is being written.
+// For a kernel that runs before the counter has been advanced to its step, or while it is.
 EPF_DEVICE uint64_t coming_step(const epf_step *step) {
     return counter_cell(step, step->counter_cell)->step + 1;
 }
@@ -34,7 +34,7 @@ EPF_DEVICE bool has_routing(const epf_step *step, const step_ctx *ctx) {
     return step->routes || epf_route_is_filled(&step->route, ctx->header, ctx->first_step);
 }
 
-// Whether a kernel that takes no turn can trust the handle.
+// Whether a local kernel, which is no step, can trust the handle.
 EPF_DEVICE bool holds_routing(const epf_step *step) {
     const epf_state *state = own_state(&step->comm);
     return !state->broken &
@@ -71,7 +71,7 @@ EPF_DEVICE void count_read(const epf_step *step, int rank, int bytes) {
 
 // ---- Progress ----
 
-// Relaxed, since the reads that it speaks of belong to kernels that have completed.
+// Relaxed, since the reads that it covers belong to kernels that have completed.
 EPF_DEVICE void tell_finished(const epf_step *step, char *peer, int rank, uint64_t number) {
     const epf_comm *comm = &step->comm;
     store_relaxed(&epf_progress_of(comm, peer, comm->rank)->finished, number - step->finished_lag);
@@ -89,8 +89,8 @@ EPF_COLD bool await_progress(const epf_comm *comm, epf_step_counter counter) {
     return true;
 }
 
-// Advances `ctx` to this step, tells the peers if `tells`, and waits until they can be written to.
-// It also copies their segments' addresses to `peers`.
+// Advances `ctx` to this step, sends this rank's progress if `tells`, and waits until the peers
+// have finished reading the step's window. It also copies their segments' addresses to `peers`.
 EPF_DEVICE bool begin_step(const epf_step *step, step_ctx *ctx, bool tells, char **peers) {
     const epf_comm *comm = &step->comm;
     uint64_t least_finished = UINT64_MAX;
@@ -109,8 +109,7 @@ EPF_DEVICE bool begin_step(const epf_step *step, step_ctx *ctx, bool tells, char
 
 // ---- Summaries ----
 
-// The block's first `threads` send the counts of `histogram`, and the statistics. A barrier must
-// follow.
+// The block's first `threads` send the histogram's counts and statistics. A barrier must follow.
 EPF_DEVICE void post_counts(const epf_step *step, uint64_t number, char *const *peers,
                             const int32_t *histogram, const epf_routing *routing, int threads) {
     const epf_comm *comm = &step->comm;
@@ -129,7 +128,7 @@ EPF_DEVICE void post_counts(const epf_step *step, uint64_t number, char *const *
     }
 }
 
-// All but the arrival words. `zero_copy` may be NULL.
+// All but the flags, which release_summaries writes. `zero_copy` may be NULL.
 EPF_DEVICE void write_summaries(const epf_step *step, const step_ctx *ctx, char *const *peers,
                                 const epf_zero_copy *zero_copy) {
     const epf_comm *comm = &step->comm;
@@ -155,7 +154,7 @@ EPF_DEVICE void release_summaries(const epf_comm *comm, uint64_t number, char *c
                       epf_summary_flag(number, tokens ? tokens[rank] : 0));
 }
 
-// Gives the arrival word, or 0 if it will never come.
+// Returns the summary's flag, or 0 if it will never come.
 EPF_DEVICE uint64_t await_summary_flag(const epf_comm *comm, uint64_t number, int source) {
     const uint64_t *flag = &epf_summary_of(comm, comm->segment, number, source)->flag;
     const uint64_t *refused = &epf_progress_of(comm, comm->segment, source)->refused;
@@ -176,11 +175,11 @@ EPF_DEVICE uint64_t await_summary_flag(const epf_comm *comm, uint64_t number, in
     return 0;
 }
 
-// No arrival word, since it lacks bit 31.
+// Cannot be a summary's flag, since it lacks bit 31.
 constexpr uint64_t OTHER_HANDLE = 1;
 
-// The careful way to read a summary, for one that is late or not as expected. Gives its arrival
-// word, 0 if the step has failed, or OTHER_HANDLE, which it does not report.
+// The slow path, for a summary that is late or not as expected. Returns its flag, 0 if the step has
+// failed, or OTHER_HANDLE, which it does not report.
 EPF_COLD uint64_t check_summary(const epf_step *step, uint64_t number, int source,
                                 uint64_t own_signature, uint64_t own_detail) {
     const epf_comm *comm = &step->comm;
@@ -212,7 +211,7 @@ EPF_COLD void report_other_handle(const epf_comm *comm, uint64_t number, int sou
     report_fault(comm, number, EPF_FAULT_OTHER_HANDLE, source, detail & EPF_VALUE_MASK, own_detail);
 }
 
-// Whether every rank takes this same step. `tokens` [R], if given, gets what each sends here.
+// Whether every rank runs this same step. `tokens` [R], if given, gets what each sends here.
 EPF_DEVICE bool await_summaries(const epf_step *step, const step_ctx *ctx, int32_t *tokens) {
     const epf_comm *comm = &step->comm;
     uint64_t number = ctx->counter.step;
@@ -225,7 +224,7 @@ EPF_DEVICE bool await_summaries(const epf_step *step, const step_ctx *ctx, int32
         uint64_t signature = load_relaxed(&summary->signature);
         uint64_t detail = load_relaxed(&summary->detail);
         uint64_t flag = load_acquire(&summary->flag);
-        // A detail of zero might be fresh memory, read before the arrival word was written.
+        // A detail of zero might be fresh memory, read before the flag was written.
         bool same_handle =
             detail == epf_with_step(number, own_detail) && detail && own_detail != EPF_NO_ROUTING;
         if (!(epf_summary_is_ready(flag, number) &

@@ -66,7 +66,7 @@ EPF_DEVICE float sum_of_weights(unsigned lanes, float weight) {
     return total;
 }
 
-// ---- At home. A warp holds one token. ----
+// ---- At home, the token's source rank. A warp holds one token. ----
 
 // Lane k gets the token's k-th choice, with the weight that the call gives it.
 EPF_DEVICE epf_choice weighed_choice(const epf_route *route, const epf_sum *sum, int token) {
@@ -82,7 +82,7 @@ EPF_DEVICE bool brings_row(const epf_comm *comm, const epf_sum *sum, epf_choice 
                           : choice.first_on_rank;
 }
 
-// Where that row stands, among the token's `slots` in a window.
+// Where that row is, among the token's `slots` in a window.
 EPF_DEVICE char *returned_row(const epf_sum *sum, epf_choice choice, char *slots) {
     return slots + (int64_t)(sum->invariant ? lane_id() : choice.ordinal) * sum->wire_bytes;
 }

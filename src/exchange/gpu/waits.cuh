@@ -4,7 +4,7 @@
 
 #include "exchange/gpu/block.cuh"
 
-// The watch is across the bus, so a wait looks at it only this often.
+// The monitor is in host memory, across PCIe, so a wait reads it only this often.
 constexpr uint64_t LOOK_INTERVAL_NS = 1 << 20;
 // A wait counts its time as it goes, so that its end is not held up, and a short one costs nothing.
 constexpr uint64_t COUNT_INTERVAL_NS = 10000;
@@ -48,7 +48,7 @@ EPF_DEVICE bool must_give_up(const epf_comm *comm, uint64_t step, int awaited, u
     }
     if (!first_to_expire)
         return broken != 0;
-    // The other waits name their ranks at their next look, before the host hears of the fault.
+    // The other waits name their ranks at their next poll, before the host hears of the fault.
     break_group(comm, EPF_FAULT_TIMEOUT);
     for (uint64_t began = now_ns(); now_ns() - began < 2 * LOOK_INTERVAL_NS;)
         sleep_ns(LOOK_INTERVAL_NS / 8);
@@ -78,7 +78,7 @@ struct spin_state {
     uint64_t began, next_count;
 };
 
-// Called each time that a flag of `awaited` is found not to be there yet.
+// Called after each failed poll of a flag from rank `awaited`. False once the wait must end.
 EPF_DEVICE bool keep_waiting(spin_state *wait, const epf_comm *comm, uint64_t step, int awaited) {
     uint64_t now = now_ns();
     if (now < wait->next_count)

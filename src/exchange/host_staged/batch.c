@@ -1,4 +1,4 @@
-// Putting a shipment together, and handing it to the transport.
+// Putting a send batch together, and handing it to the transport.
 #include "exchange/host_staged/network.h"
 
 epf_status epf_run_stage(const epf_step *step, epf_stage_args *args, epf_stage stage, int64_t items,

@@ -37,7 +37,7 @@ EPF_STAGE void epf_stage_set(uint32_t *flag) {
     *(volatile uint32_t *)flag = 1;
 }
 
-// Workers are dealt to the groups, so that each finds the items of only a few.
+// Workers are assigned to the groups, so that each finds the items of only a few.
 template <typename Work>
 EPF_DEVICE void for_own_items(const epf_stage_ctx *ctx, int worker, int workers, Work work) {
     int groups = epf_stage_groups(ctx);

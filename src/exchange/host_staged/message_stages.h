@@ -1,5 +1,5 @@
-// The stages that write letters and read them. Reading puts into this rank's segment just what a
-// peer that shared memory would have, so the back end's own code does the rest of the step.
+// The stages that write a step's messages and read them. Reading puts into this rank's segment just
+// what a peer that shared memory would have, so the back end's own code does the rest of the step.
 #ifndef EPF_EXCHANGE_HOST_STAGED_MESSAGE_STAGES_H
 #define EPF_EXCHANGE_HOST_STAGED_MESSAGE_STAGES_H
 
@@ -31,12 +31,13 @@ EPF_STAGE bool epf_has_body(const epf_stage_ctx *ctx, int source) {
            header->signature == epf_signature(ctx->step->signature, ctx->counter);
 }
 
-// ---- Heads. An item is a line of counts and one of statistics; the first is the head too. ----
+// ---- Headers. An item is a cache line of counts and one of statistics; item 0 is the header too
 
 #define EPF_LINE_WORDS (EPF_LINE / 4)
 
 // The latest step that a rank of this node has begun. It guards no data: it only tells, after a
-// time-out, whether a silent far rank was merely waiting for that one. Rounds use channel 0 alone.
+// time-out, whether a silent rank of another node was merely waiting for that one. Rounds use
+// channel 0 alone.
 EPF_STAGE uint64_t *epf_latest_step_of(const epf_comm *comm, char *segment, int rank) {
     return epf_round_flag(comm, segment, 1, rank);
 }
@@ -65,7 +66,7 @@ EPF_STAGE uint64_t epf_own_detail(const epf_stage_ctx *ctx) {
 EPF_STAGE void epf_write_header(const epf_stage_ctx *ctx, int rank, const int32_t *histogram) {
     const epf_stage_args *args = ctx->args;
     epf_message_header *header = &args->mailboxes.out_headers[rank];
-    // A put that was given up may still be reading the head. It must find it whole, or void.
+    // An abandoned put may still be reading the header, and must find it intact or marked invalid.
     if (ctx->broken && args->mailboxes.second_set) {
         header->step = 0;
         return;
@@ -103,7 +104,7 @@ EPF_STAGE void epf_write_headers(const epf_stage_ctx *ctx, int rank, int item) {
         return;
     int32_t *prefix = (int32_t *)epf_outbox(ctx, rank);
     int first = epf_first_expert(comm, rank);
-    // A fast step's choices are counted as its rows are packed.
+    // A low-latency step's choices are counted as its rows are packed.
     epf_copy_line(prefix, ctx->step->kind == EPF_STEP_LL_DISPATCH ? NULL : histogram + first, item,
                   epf_first_expert(comm, rank + 1) - first);
     epf_copy_line(prefix + comm->max_local_experts, ctx->args->statistics, item,

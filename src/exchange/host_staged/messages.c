@@ -1,9 +1,11 @@
-// Letters, and the steps that need nothing more: the low-latency ones, and refusals.
+// The message that each rank sends every rank of the other nodes in a step, and the steps that need
+// nothing more: the low-latency ones, and refusals.
 //
 // A send and its receive must agree in size, and must be made in the same order on both ranks. So
-// heads, whose size is fixed, go first, and bodies only between ranks whose heads agree; and a
-// step's letters are read before the next step's are written, whenever its receive half comes.
-// Bodies go with the heads where the transport needs no agreement, or the host cannot wait for it.
+// headers, whose size is fixed, go first, and bodies only between ranks whose headers agree; and a
+// step's messages are read before the next step's are written, whenever its receive half comes.
+// Bodies go eagerly, with the headers, where the transport needs no agreement or the host cannot
+// wait for it.
 #include "exchange/host_staged/network.h"
 
 static int32_t lines(int64_t bytes) {
@@ -37,7 +39,7 @@ static int64_t header_items(const epf_step *step, const epf_stage_args *args) {
     return step->comm.ranks * ((int64_t)args->prefix_bytes / EPF_LINE + 1);
 }
 
-// Leaves the posting ready to be filled in.
+// Makes `step` the pending one, and returns its stage arguments to be filled in.
 static epf_stage_args *begin_pending(const epf_step *step, const epf_routing *routing) {
     epf_pending_step *pending = &step->network->pending;
     epf_stage_args *args = &pending->args;
@@ -116,7 +118,7 @@ static epf_status fetch_headers(epf_network *network, epf_stream stream) {
     return epf_group_wait_for_stream(network->group, stream);
 }
 
-// Both ranks of a pair see both heads, so they come to the same sizes.
+// Both ranks of a pair see both headers, so they come to the same sizes.
 static epf_status exchange_bodies(epf_network *network, epf_stream stream) {
     const epf_mailboxes *mailboxes = &network->pending.args.mailboxes;
     const epf_host_mirror *mirror = network->mirror;
@@ -177,7 +179,7 @@ static epf_status refuse(const epf_step *step, epf_stream stream) {
     args->refuses = true;
     EPF_TRY(write_headers(network, stream));
     EPF_TRY(start_messages(network, stream));
-    // No later call is sure to come, and MPI moves a peer's letter only while we are inside it.
+    // No later call is sure to come, and MPI moves a peer's message only while we are inside it.
     return epf_complete_pending(network, stream);
 }
 
@@ -209,8 +211,8 @@ static epf_status combine_send(const epf_step *step, const epf_sum *sum, epf_str
     return start_messages(network, stream);
 }
 
-// The earlier of two open calls has been settled by the later one's send half. The later one's rows
-// can stay in the inboxes, which saves a copy; `step` then points to `rows`.
+// The earlier of two open calls has been completed by the later one's send half. The later one's
+// rows can stay in the inboxes, which saves a copy; `step` then points to `rows`.
 static epf_status complete_own(epf_step *step, epf_internode_rows *rows, epf_stream stream) {
     epf_network *network = step->network;
     epf_pending_step *pending = &network->pending;

@@ -13,10 +13,10 @@
 #define YIELDING_NS (5 * EPF_NS_PER_MS)
 #define NAP_NS 100000
 #define ASKING_INTERVAL_NS (50 * EPF_NS_PER_MS)
-// All ranks have just met when a transport opens or resets.
+// All ranks have just synchronised when a transport opens or resets.
 #define LEAST_SETUP_NS (10 * EPF_NS_PER_SECOND)
 
-// ---- The site's callbacks ----
+// ---- The transport context's callbacks ----
 
 static epf_network *network_of(const epf_transport_ctx *ctx) {
     return (epf_network *)ctx;
@@ -128,9 +128,9 @@ static int64_t sizes_bytes(const epf_network *network, const epf_comm *comm) {
            (int64_t)sizeof(int32_t);
 }
 
-// The sink takes labels and rows only during a fast send half, when no letter is under way; and
-// rounds run when their step's letters have been read. So the three share their memory, apart from
-// inboxes that peers write unasked.
+// The sink takes metadata and rows only during a low-latency send half, when no message is under
+// way; and rounds run when their step's messages have been read. So the three share their memory,
+// apart from inboxes that peers write with one-sided puts.
 static layout lay_out(const epf_network *network, const epf_comm *comm) {
     int64_t headers = comm->ranks * (int64_t)sizeof(epf_message_header);
     int64_t boxes = comm->ranks * network->base_args.mailboxes.box_bytes;

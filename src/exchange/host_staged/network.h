@@ -1,6 +1,7 @@
-// A group that spans nodes. Its back end wraps the CPU's or CUDA's: that one sees to the ranks of
-// this node, and finds the others' summaries and rows in its own segment as if they shared memory.
-// What it writes for a far rank goes to a sink. docs/scaling.md has the whole picture.
+// A group that spans nodes. Its back end wraps the CPU's or CUDA's, which serves the ranks of this
+// node, and finds the others' summaries and rows in its own segment as if they shared memory. What
+// it writes for a rank of another node goes to the sink, a dummy buffer. docs/scaling.md has the
+// whole picture.
 #ifndef EPF_EXCHANGE_HOST_STAGED_NETWORK_H
 #define EPF_EXCHANGE_HOST_STAGED_NETWORK_H
 
@@ -17,10 +18,10 @@ typedef struct epf_host_mirror {
     int32_t sizes[]; // as in epf_round_layout
 } epf_host_mirror;
 
-// A step whose letters have been posted, and not yet read.
+// A step whose messages have been posted, and not yet read.
 typedef struct epf_pending_step {
     bool open;
-    bool eager; // the bodies went with the heads
+    bool eager; // the bodies went with the headers
     epf_step step;
     epf_stage_args args;
 } epf_pending_step;
@@ -47,7 +48,7 @@ struct epf_network {
     bool segment_in_use;  // by a transport that has been closed
     char *sink;
     epf_host_mirror *mirror;
-    epf_stage_args base_args; // what all jobs share
+    epf_stage_args base_args; // what all stages share
 
     epf_pending_step pending;
     epf_message sends[2 * EPF_MAX_RANKS], receives[2 * EPF_MAX_RANKS];
@@ -68,14 +69,14 @@ epf_status epf_network_reset(epf_bootstrap_session *session, epf_network *networ
 // Local. NULL is ignored.
 void epf_network_destroy(epf_network *network);
 
-// ---- shipping.c ----
+// ---- batch.c ----
 
 epf_status epf_run_stage(const epf_step *step, epf_stage_args *args, epf_stage stage, int64_t items,
                          epf_stream stream);
 bool epf_has_async_error(const epf_network *network);
 // Whether the host must do without the sizes of messages.
 bool epf_must_pad(const epf_network *network, epf_stream stream);
-// Puts a message, unless it is empty, into the next shipment.
+// Puts a message, unless it is empty, into the next send batch.
 epf_message *epf_batch_add_send(epf_network *network, epf_stage_args *args, int peer, char *data,
                                 int64_t bytes);
 void epf_batch_add_receive(epf_network *network, int peer, char *data, int64_t bytes);
@@ -84,11 +85,11 @@ epf_status epf_batch_finish(epf_network *network, epf_stream stream);
 // Finishes, and turns what went wrong into the step's faults.
 epf_status epf_batch_check(const epf_step *step, epf_stage_args *args, epf_stream stream);
 
-// ---- letters.c ----
+// ---- messages.c ----
 
-// Reads the letters of the step that was posted last, unless that has been done.
+// Completes the pending step's transfers and unpacks its messages. Does nothing if there is none.
 epf_status epf_complete_pending(epf_network *network, epf_stream stream);
-// For a bulk step that has yet to open. `routing` is NULL unless it routes.
+// For a high-throughput step that has yet to open. `routing` is NULL unless it routes.
 epf_status epf_exchange_messages(const epf_step *step, const epf_routing *routing,
                                  epf_stream stream);
 // The most that a body holds.

@@ -1,7 +1,8 @@
 // Which ranks form which node, and who relays for whom.
 //
-// Ranks are seated node by node. A source has one relay on each node: on its own itself, and on a
-// node of the same size the rank in the same place, so that rows stay on one rail of the network.
+// A rank's index is its place when ranks are sorted by node. A source has one relay on each node:
+// on its own itself, and on a node of the same size the rank with the same local rank, so that rows
+// stay on one rail of the network.
 #ifndef EPF_EXCHANGE_HOST_STAGED_NODES_H
 #define EPF_EXCHANGE_HOST_STAGED_NODES_H
 
@@ -9,7 +10,7 @@
 
 typedef struct epf_node_map {
     const int32_t *node_of, *index_of; // [R], by rank
-    const int32_t *ranks_by_node;      // [R]: the rank in each seat
+    const int32_t *ranks_by_node;      // [R]: the rank at each index
     const int32_t *node_starts;        // [nodes + 1]
     int32_t node, node_size, index;    // this rank's
     int32_t relay_slots;               // the sources that this rank relays for, itself included
@@ -23,7 +24,7 @@ EPF_INLINE int epf_node_size(const epf_node_map *map, int node) {
     return map->node_starts[node + 1] - map->node_starts[node];
 }
 
-// The rank of `node` whose seat equals the source's, modulo the node's size.
+// The rank of `node` whose index equals the source's, modulo the node's size.
 EPF_INLINE int epf_relay_of(const epf_node_map *map, int source, int node) {
     int first = map->node_starts[node], size = epf_node_size(map, node);
     return map->ranks_by_node[first + (map->index_of[source] + size - first % size) % size];

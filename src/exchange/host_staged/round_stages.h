@@ -1,5 +1,5 @@
-// The stages of a bulk step's rounds. A round of rows takes the same range of every source's
-// tokens; a round of labels, the same range of each source's tokens for each rank.
+// The stages of a high-throughput step's rounds. A round of rows takes the same range of every
+// source's tokens; a round of metadata, the same range of each source's tokens for each rank.
 #ifndef EPF_EXCHANGE_HOST_STAGED_ROUND_STAGES_H
 #define EPF_EXCHANGE_HOST_STAGED_ROUND_STAGES_H
 
@@ -31,7 +31,7 @@ EPF_STAGE void epf_count_intranode(const epf_stage_ctx *ctx, int rank, int64_t b
     epf_stage_add(&traffic->remote_read_bytes, is_read ? (uint64_t)bytes : 0);
 }
 
-// ---- Labels. The item after the last token writes the stamps. ----
+// ---- Token metadata. The item after the last token writes the round headers. ----
 
 EPF_STAGE void epf_write_metadata(const epf_stage_ctx *ctx, int64_t token) {
     const epf_comm *comm = ctx->comm;
@@ -54,7 +54,7 @@ EPF_STAGE void epf_write_metadata(const epf_stage_ctx *ctx, int64_t token) {
     }
 }
 
-// An item is one of the source's experts; the first also reads the stamp.
+// An item is one of the source's experts; the first also reads the round header.
 EPF_STAGE void epf_read_replies(const epf_stage_ctx *ctx, int source, int item) {
     const epf_comm *comm = ctx->comm;
     const epf_round_header *header =
@@ -76,7 +76,7 @@ EPF_STAGE void epf_read_replies(const epf_stage_ctx *ctx, int source, int item) 
         epf_stage_report(ctx, EPF_FAULT_PEER_CAPACITY, source);
 }
 
-// ---- Tickets ----
+// ---- Forwarding headers ----
 
 EPF_STAGE int64_t epf_first_token(const epf_stage_args *args) {
     return (int64_t)args->round * args->round_layout.tokens;
@@ -92,7 +92,8 @@ EPF_STAGE int32_t *epf_size_of(const epf_stage_args *args, int box, int64_t roun
     return args->round_layout.sizes + (int64_t)box * EPF_BATCH_ROUNDS + round % EPF_BATCH_ROUNDS;
 }
 
-// Each choice's ticket's number in its round, or -1 if it has none. The handle's scratch holds it.
+// For each choice, the index of its forwarding header in the round, or -1 if it has none. The
+// handle's scratch holds them.
 EPF_STAGE int32_t *epf_forward_numbers(const epf_stage_ctx *ctx, int64_t token) {
     return ctx->route->listed_ids + token * ctx->route->topk;
 }
@@ -130,7 +131,7 @@ EPF_STAGE epf_forward_target epf_target_of(const epf_stage_ctx *ctx, const epf_c
     return target;
 }
 
-// The ticket of column `k`, which is the token's first on its node.
+// The forwarding header of column `k`, which is the token's first on its node.
 EPF_STAGE void epf_write_forward(const epf_stage_ctx *ctx, int64_t token, int k, char *record) {
     const epf_choice *choices = epf_ctx_choices(ctx, token);
     epf_forward_header *forward = (epf_forward_header *)record;
@@ -213,7 +214,7 @@ EPF_STAGE int32_t epf_first_recv_token(const epf_route *route, int source, int64
     return low;
 }
 
-// The round's arrivals from `source`, with `each` items for one.
+// The round's received tokens from `source`, with `each` items for one.
 EPF_STAGE epf_items epf_round_recv_tokens(const epf_stage_ctx *ctx, int source, int64_t each) {
     int64_t first = epf_first_token(ctx->args);
     return epf_items_of(
@@ -271,7 +272,7 @@ EPF_STAGE void epf_copy_to_target(const epf_stage_ctx *ctx, int source, int64_t 
     }
 }
 
-// An own token goes to its ranks on this node, and with a ticket to each of its other nodes.
+// An own token goes to its ranks on this node, and with a forwarding header to its other nodes.
 EPF_STAGE void epf_send_out(const epf_stage_ctx *ctx, int64_t token, epf_row_copy *copy) {
     const epf_stage_args *args = ctx->args;
     const epf_choice *choices = epf_ctx_choices(ctx, token);
@@ -308,7 +309,7 @@ EPF_STAGE epf_items epf_receive_items(const epf_stage_ctx *ctx, int source) {
     return complete ? epf_items_of(0, 0) : epf_round_recv_tokens(ctx, source, 1);
 }
 
-// With an offer, the relay has written the row of the arrival's first local choice.
+// With zero-copy, the relay has written the row of the token's first local choice.
 EPF_STAGE void epf_receive_row(const epf_stage_ctx *ctx, int source, int64_t recv_token,
                                epf_row_copy *copy) {
     epf_copy_to_output(ctx, recv_token, copy);

@@ -1,8 +1,8 @@
-// High-throughput steps across nodes. Letters open the step, and rounds follow. The network carries
-// one round while the node works on another.
+// High-throughput steps across nodes. An exchange of messages opens the step, and rounds follow.
+// The network carries one round while the node works on another.
 //
-// The host waits for the verdict and for the rounds' sizes. Under graph capture it cannot, so every
-// round that a rank could need is shipped, at its full size.
+// The host waits to learn whether the step opened, and for the rounds' sizes. Under graph capture
+// it cannot, so every round that a rank could need is sent, at its full size.
 #include "exchange/api.h"
 #include "exchange/host_staged/network.h"
 
@@ -35,7 +35,7 @@ static needs meta_needs(const epf_comm *comm, int topk) {
                                                comm->max_local_experts * (int64_t)sizeof(int32_t),
                                            EPF_LINE);
     int64_t meta_bytes = epf_meta_bytes(topk);
-    // A box is a whole number of lines, which takes up to one more.
+    // A box is a whole number of cache lines, which takes up to one more.
     return (needs){comm->ranks,
                    prefix,
                    0,
@@ -223,7 +223,7 @@ epf_status epf_network_prepare(const epf_step *step, const epf_routing *routing,
 
 // ---- Rows ----
 
-// The far rank at the other end of a box, or -1.
+// The rank of another node at the other end of a box, or -1.
 static int peer_of_box(const ht_step *work, int box) {
     const epf_node_map *map = &work->network->map;
     const epf_comm *comm = &work->step.comm;
@@ -245,7 +245,7 @@ static void add_box(ht_step *work, int box, bool outward, char *data, int64_t by
         epf_batch_add_receive(work->network, peer, data, bytes);
 }
 
-// Numbers the tickets of a batch of rounds, and lets the hosts at both ends know how many they are.
+// Numbers the forwarding headers of a batch of rounds, and tells the hosts at both ends the counts.
 static epf_status count_forwards(ht_step *work, int first, int rounds) {
     epf_network *network = work->network;
     epf_stage_args *args = &work->args;
@@ -316,7 +316,7 @@ static epf_status dispatch_batch(ht_step *work, int first, int end) {
     return EPF_OK;
 }
 
-// A shipment carries one round's sums home, and the next round's tickets out.
+// A send batch carries one round's sums home, and the next round's forwarding headers out.
 static epf_status combine_batch(ht_step *work, int first, int end) {
     int tokens = work->args.round_layout.tokens;
     EPF_TRY(run(work, EPF_STAGE_WRITE_FORWARDS, first, tokens));
@@ -372,7 +372,7 @@ epf_status epf_network_combine(const epf_step *step, const epf_sum *sum, epf_str
                                          sum->wire_bytes, sum->invariant));
         work.args.record_bytes = work.args.record_header_bytes;
         EPF_TRY(run_batches(&work, combine_batch));
-        // An offered input is the caller's again only when every relay has finished reading it.
+        // A zero-copy input returns to the caller only when every relay has finished reading it.
         if (sum->verbatim)
             EPF_TRY(node_barrier(&work, work.rounds));
     }

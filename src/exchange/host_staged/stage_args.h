@@ -1,5 +1,5 @@
 // What crosses the network, and the stages of local work that write and read it. The host puts a
-// step together from stages and shipments; either back end runs a stage from the same code.
+// step together from stages and send batches; either back end runs a stage from the same code.
 #ifndef EPF_EXCHANGE_HOST_STAGED_STAGE_ARGS_H
 #define EPF_EXCHANGE_HOST_STAGED_STAGE_ARGS_H
 
@@ -11,20 +11,20 @@
 #define EPF_LINE 64
 // Rounds whose sizes the host learns at once.
 #define EPF_BATCH_ROUNDS 64
-// A rank writes to its node's windows for round i + 1 once the node has met for round i - 1, by
-// when every rank has read round i - 2.
+// A rank writes to its node's windows for round i + 1 once the node has passed the barrier of round
+// i - 1, by when every rank has read round i - 2.
 #define EPF_NODE_BUFFERS 3
 
-// ---- Letters: in every step, one from each rank to each far rank ----
+// ---- Messages: in every step, one from each rank to each rank of the other nodes ----
 
 // The body that follows holds, in a step that routes, the counts and the statistics; then, in a
-// fast step, records. Dispatch's record is a label and a row, and combine's an epf_sum_header and a
-// row.
+// low-latency step, records. Dispatch's record is a token's metadata and a row, and combine's an
+// epf_sum_header and a row.
 typedef struct __attribute__((aligned(EPF_LINE))) epf_message_header {
     uint64_t step; // 0 from a broken rank
     uint64_t signature, detail;
     uint64_t body_bytes;
-    uint64_t padded_bytes; // non-zero: the sender ships and expects bodies of just this size
+    uint64_t padded_bytes; // non-zero: the sender sends and expects bodies of just this size
     int32_t tokens;        // for the reader, in a step that routes
     int32_t refused;
 } epf_message_header;
@@ -35,28 +35,28 @@ typedef struct epf_sum_header {
 
 // ---- Rounds: outward from a token's home to its relays, and homeward ----
 
-// Leads every message of a round.
+// Begins every message of a round.
 typedef struct __attribute__((aligned(EPF_LINE))) epf_round_header {
     uint64_t step; // 0 if the sender had failed, and the rest is void
     int32_t records;
-    // Prepare's first round; the first row of each of the sender's experts follows the stamp.
+    // Prepare's first round; the first row of each of the sender's experts follows this header.
     int32_t first_recv_token, overflowed;
 } epf_round_header;
 
-// A rank that a ticket's token goes to.
+// A rank to which a relay forwards a token.
 typedef struct epf_forward_target {
     int16_t rank;
-    int16_t slot; // among the token's places in a combine window
+    int16_t slot; // among the token's slots in a combine window
     int32_t recv_token, row;
 } epf_forward_target;
 
-// All that a relay needs to know of a token, so that it keeps nothing from step to step. Stops
-// follow, by rank. There is one for each token and node; invariant, one for each choice.
+// All that a relay needs to know of a token, so that it keeps nothing from step to step. Its
+// targets follow, by rank. There is one for each token and node; invariant, one for each choice.
 typedef struct epf_forward_header {
     int32_t token, targets;
 } epf_forward_header;
 
-// What the host fetches once a bulk step has opened.
+// What the host fetches once a high-throughput step has opened.
 typedef struct epf_open_result {
     int32_t succeeded, most_tokens;
 } epf_open_result;
@@ -89,7 +89,7 @@ typedef enum epf_stage {
     EPF_STAGE_ZERO
 } epf_stage;
 
-// Where letters lie: a head and a box for each rank, each way.
+// The send and receive buffers of a step's messages: a header and a body for each rank, each way.
 typedef struct epf_mailboxes {
     epf_message_header *out_headers, *in_headers;
     char *outboxes, *inboxes;
@@ -97,14 +97,15 @@ typedef struct epf_mailboxes {
     int64_t second_set; // from the incoming ones of even steps to those of odd ones; may be 0
 } epf_mailboxes;
 
-// Where a bulk step's rounds lie. There are two sets of boxes, used in turn; a set has `boxes`
-// outward ones and as many homeward ones. Rows use one for each node and then one for each slot.
-// Labels leave from a rank's outward box and come into its homeward one.
+// The send and receive buffers (boxes) of a high-throughput step's rounds. They are
+// double-buffered; a set has `boxes` outward ones and as many homeward ones. Rows use one for each
+// node and then one for each relay slot. Metadata leaves from a rank's outward box and comes into
+// its homeward one.
 typedef struct epf_round_layout {
     char *memory;
     int64_t outward_bytes, homeward_bytes;
     int64_t buffer_bytes; // of one of the EPF_NODE_BUFFERS in the segment's window
-    int32_t *sizes;       // [boxes][EPF_BATCH_ROUNDS]: each round's tickets
+    int32_t *sizes;       // [boxes][EPF_BATCH_ROUNDS]: each round's forwarding headers
     int32_t boxes;
     int32_t tokens; // of each source, in a round
 } epf_round_layout;
@@ -131,7 +132,7 @@ typedef struct epf_stage_args {
 
     int32_t round;
     int32_t rounds;                 // in the batch, for counting
-    int32_t outward, homeward;      // the shipment's rounds, or -1
+    int32_t outward, homeward;      // the send batch's rounds, or -1
     uint64_t sent_rows, sent_bytes; // since the last check
 
     epf_payload payload;
@@ -158,7 +159,7 @@ EPF_INLINE char *epf_node_buffer(const epf_comm *comm, const epf_stage_args *arg
            args->round % EPF_NODE_BUFFERS * args->round_layout.buffer_bytes;
 }
 
-// A round of labels goes straight to each rank: within the node, into its window.
+// A round of metadata goes straight to each rank: within the node, into its window.
 
 EPF_INLINE char *epf_metadata_to(const epf_comm *comm, const epf_stage_args *args, int rank) {
     return epf_is_internode(&args->map, rank)
@@ -173,7 +174,7 @@ EPF_INLINE char *epf_metadata_from(const epf_comm *comm, const epf_stage_args *a
                      source * args->round_layout.outward_bytes;
 }
 
-// How many of `metadata` the job's round carries.
+// For how many of `metadata` tokens the current round carries it.
 EPF_INLINE int32_t epf_metadata_in_round(const epf_stage_args *args, int64_t metadata) {
     return (int32_t)epf_max(epf_min(metadata - (int64_t)args->round * args->round_layout.tokens,
                                     args->round_layout.tokens),
@@ -181,19 +182,19 @@ EPF_INLINE int32_t epf_metadata_in_round(const epf_stage_args *args, int64_t met
 }
 
 // What the network needs of a back end beyond its epf_exchange_backend. Work that is "live" is
-// skipped once the group is broken or the bulk step has failed.
+// skipped once the group is broken or the high-throughput step has failed.
 typedef struct epf_network_backend {
     // `items` is about how many the stage has.
     epf_status (*run)(const epf_step *step, const epf_stage_args *args, int64_t items,
                       epf_stream stream);
-    // Before a bulk step opens: fills the segment's tallies, and the route's choices if it has any.
+    // Before an HT step opens: fills the segment's histogram, and the route's choices if any.
     epf_status (*choose)(const epf_step *step, const epf_routing *routing, epf_stream stream);
-    // Takes a bulk step's turn, up to the summaries, and sets `opened`. One pointer is NULL.
+    // Begins an HT step, exchanges the summaries, and sets `opened`. One pointer is NULL.
     epf_status (*open)(const epf_step *step, const epf_routing *routing,
                        const epf_zero_copy *zero_copy, epf_stream stream);
-    // Live. The ranks of the node wait for each other's writes and reads of the job's round.
+    // Live. The ranks of the node wait for each other's writes and reads of the current round.
     epf_status (*node_barrier)(const epf_step *step, const epf_stage_args *args, epf_stream stream);
-    // Live. Places the rows that will come, and writes the replies into the first round's stamps.
+    // Live. Places the rows that will come, and writes the replies into the first round's headers.
     epf_status (*reply)(const epf_step *step, const epf_stage_args *args, epf_stream stream);
     epf_status (*receive_metadata)(const epf_step *step, const epf_stage_args *args,
                                    const epf_receipt *receipt,
@@ -211,8 +212,7 @@ typedef struct epf_network_backend {
     bool (*is_capturing)(epf_stream stream);
     // The most that a round's message should hold.
     int64_t message_bytes;
-    // Its receive halves take `internode_rows`, and it packs a rank's sums in the order of their
-    // tokens.
+    // Its receive halves take `internode_rows`, and it packs a rank's sums in token order.
     bool reads_inboxes;
 } epf_network_backend;
 

@@ -16,7 +16,7 @@ typedef struct epf_stage_ctx {
     epf_state *state;
     epf_step_counter counter;
     bool broken;
-    bool live; // not broken, and in a bulk step that has opened, not failed
+    bool live; // not broken, and in an HT step that has opened, not failed
 } epf_stage_ctx;
 
 // A stage's items come in groups: one for each rank or slot, or just one.
@@ -164,7 +164,7 @@ EPF_STAGE void epf_row_sum_copy(epf_row_sum *total, const char *row) {
     epf_row_sum_add(total, row, 1.0f);
 }
 
-// The one row that this rank makes for an arrival, as epf_sum describes it.
+// The one row that this rank makes for a received token, as epf_sum describes it.
 EPF_STAGE void epf_sum_recv_token(const epf_stage_ctx *ctx, int64_t recv_token,
                                   epf_row_sum *total) {
     const epf_sum *sum = &ctx->args->sum;
@@ -183,12 +183,12 @@ EPF_STAGE void epf_sum_recv_token(const epf_stage_ctx *ctx, int64_t recv_token,
     total->copies = sum->verbatim;
 }
 
-// The rows that an arrival can owe its home.
+// The most rows that a received token returns to its home.
 EPF_STAGE int epf_returned_rows(const epf_stage_ctx *ctx) {
     return ctx->args->sum.invariant ? ctx->route->topk : 1;
 }
 
-// Lists one of them, numbered across arrivals, and gives its place at home; -1 if it is not owed.
+// Lists one of them, numbered across received tokens. Gives its slot at home, or -1 if it has none.
 EPF_STAGE int epf_sum_returned(const epf_stage_ctx *ctx, int64_t returned, epf_row_sum *total) {
     const epf_sum *sum = &ctx->args->sum;
     if (!sum->invariant) {

@@ -4,7 +4,7 @@
 
 #include "exchange/host_staged/round_stages.h"
 
-// ---- After each shipment ----
+// ---- After each send batch ----
 
 EPF_STAGE bool epf_is_absent(const epf_stage_ctx *ctx, int rank) {
     const epf_comm *comm = ctx->comm;
@@ -35,7 +35,7 @@ EPF_STAGE void epf_check_round_headers(const epf_stage_ctx *ctx) {
             epf_report_lost(ctx, epf_relay_of(ctx->map, ctx->comm->rank, node));
 }
 
-// The host knows only the most that a one-sided letter holds; its head tells what went.
+// The host knows only the most that a one-sided message holds; its header tells what went.
 EPF_STAGE void epf_count_puts(const epf_stage_ctx *ctx, epf_traffic *traffic) {
     const epf_stage_args *args = ctx->args;
     for (int rank = 0; !ctx->broken && rank < ctx->comm->ranks; rank++) {
@@ -68,7 +68,7 @@ EPF_STAGE void epf_check(const epf_stage_ctx *ctx) {
     }
     traffic->network_rows += args->sent_rows;
     traffic->network_bytes += args->sent_bytes;
-    // A fast send half has counted what it wrote for far ranks.
+    // A low-latency send half has already counted what it wrote for other nodes.
     if (ctx->step->kind >= EPF_STEP_HT_DISPATCH) {
         traffic->dispatch_rows += args->sent_rows;
         traffic->bytes += args->sent_bytes;

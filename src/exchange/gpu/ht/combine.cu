@@ -1,5 +1,6 @@
-// High-throughput combine. Home reads the rows that go there unchanged where they lie, if their
-// rank has offered them. Every other rank sums its rows into [token][place] of a buffer at home.
+// High-throughput combine. Where rows go home (to their token's rank) unchanged and lie in a
+// zero-copy buffer, home reads them in place. Every other rank sums its rows into [token][slot] of
+// a buffer in home's window.
 #include "exchange/gpu/ht/rounds.cuh"
 #include "exchange/gpu/launch.h"
 #include "exchange/gpu/sums.cuh"
@@ -37,7 +38,7 @@ EPF_DEVICE void sum_part(int count, float start, int part, int row_bytes, char *
     store_total<ALIGNED>(&total, result, offset, row_bytes);
 }
 
-// Sends one part of an arrival's results home, where `slots` is the token's first in the window.
+// Sends one part of a received token's results home. `slots` is the token's first in the window.
 template <epf_dtype DTYPE, bool ALIGNED>
 EPF_DEVICE void send_part_home(const epf_step *step, const epf_sum *sum, int number,
                                epf_recv_token recv_token, epf_recv_choice recv_choice, int part,
@@ -98,7 +99,7 @@ EPF_DEVICE void send_round(const epf_step *step, const epf_sum *sum, const chann
     }
 }
 
-// The row that the lane's choice brings, if it brings one.
+// The address of the row that returns for the lane's choice, if one does.
 EPF_DEVICE const char *find_row(const epf_step *step, const epf_sum *sum, const channel *own,
                                 epf_choice choice, char *slots, bool counted, bool masks) {
     const epf_comm *comm = &step->comm;
@@ -158,7 +159,7 @@ EPF_DEVICE bool run_rounds(const epf_step *step, const epf_sum *sum, const chann
     }
     if (!reads_in_place)
         return true;
-    // An offered input is the caller's again only when every peer has finished reading it.
+    // A zero-copy input returns to the caller only when every peer has finished reading it.
     signal_round(step, own, own->rounds.count);
     return await_round(&step->comm, own, own->rounds.count);
 }

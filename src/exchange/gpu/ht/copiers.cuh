@@ -1,8 +1,8 @@
-// The two ways in which a warp of high-throughput dispatch carries a part of a row to its places:
-// through registers, or through shared memory by the copy engine.
+// The two ways in which a warp of high-throughput dispatch copies a part of a row: through
+// registers, or through shared memory with TMA.
 //
-// start_load starts the load, and finish_and_store stores it at the place `to` of each lane that
-// `has_dst`. settle goes between a warp's rows and a flag, on either side of it.
+// start_load begins the load, and finish_and_store writes it to `to` of each lane that `has_dst`.
+// fence_copies orders a warp's copies with a flag: before writing one, and after reading one.
 #ifndef EPF_EXCHANGE_GPU_HT_COPIERS_CUH
 #define EPF_EXCHANGE_GPU_HT_COPIERS_CUH
 
@@ -47,14 +47,13 @@ EPF_DEVICE void finish_and_store(register_copier<FORM, ALIGNED> *copier, const e
 template <epf_dtype FORM, bool ALIGNED>
 EPF_DEVICE void fence_copies(register_copier<FORM, ALIGNED> *) {}
 
-// ---- The copy engine. Scales are too small for it, and go through registers with the first part.
-// ----
+// ---- TMA. Scales are too small for it, and go through registers with the first part ----
 
 struct tma_copier {
     char *buffer;
     uint64_t *mbarrier;
     int part_bytes;
-    int parity; // of the phase that the next load ends
+    int parity; // of the mbarrier phase that the next load ends
     row_ref from;
 };
 

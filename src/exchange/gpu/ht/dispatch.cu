@@ -1,6 +1,6 @@
-// High-throughput dispatch. A row is read once, and crosses once to each rank that needs it: to its
-// final place if that rank has offered its output, and otherwise to [source][token] in a buffer of
-// its window. The receiver then copies it to the places that it still lacks.
+// High-throughput dispatch. A row is read once, and crosses once to each rank that needs it:
+// straight into that rank's output if it is zero-copy, and otherwise to [source][token] in a buffer
+// of its window. The receiver then copies it to the output rows that still lack it.
 #include "exchange/gpu/choices.cuh"
 #include "exchange/gpu/ht/copiers.cuh"
 #include "exchange/gpu/ht/rounds.cuh"

@@ -1,5 +1,6 @@
-// Numbering the choices of a large batch. Each block numbers a run of tokens from 0 and posts its
-// tallies in the route's scratch; it then adds those of the blocks before it to its numbers.
+// Numbering the choices of a large batch, as a single-pass scan. Each block numbers a range of
+// tokens from 0 and publishes its histogram in the route's scratch; it then adds the histograms of
+// the blocks before it to its numbers.
 #include "exchange/gpu/choices.cuh"
 #include "exchange/gpu/launch.h"
 
@@ -8,7 +9,7 @@
 constexpr int MOST_BLOCKS = 32;
 constexpr uint64_t ONE_BLOCK_DONE = UINT64_C(1) << MOST_BLOCKS;
 
-// The last block posts nothing.
+// The last block publishes none.
 EPF_DEVICE int32_t *block_histogram(const epf_step *step, int block) {
     return (int32_t *)step->route.home_values + block * histogram_bins(&step->comm);
 }
@@ -38,8 +39,8 @@ EPF_DEVICE void number_run(const epf_step *step, const epf_routing *routing, int
     }
 }
 
-// Every thread calls it, once the block has posted. Blocks start in the order of their numbers, and
-// the earlier ones wait for no peer, so this needs no deadline.
+// Every thread calls it, once the block has written its histogram. Blocks start in the order of
+// their numbers, and the earlier ones wait for no peer, so this needs no deadline.
 EPF_DEVICE void await_earlier_histograms(const epf_comm *comm) {
     unsigned long long *numbering = (unsigned long long *)&own_state(comm)->numbering;
     uint64_t own = UINT64_C(1) << blockIdx.x;
@@ -56,7 +57,7 @@ EPF_DEVICE void await_earlier_histograms(const epf_comm *comm) {
         atomicExch(numbering, 0);
 }
 
-// Turns the block's own tallies into those of all earlier tokens. The last block gives the totals.
+// Turns the block's histogram into that of all earlier tokens. The last block stores the totals.
 EPF_DEVICE void sum_earlier_histograms(const epf_step *step, int32_t *histogram) {
     const epf_comm *comm = &step->comm;
     FOR_THREADS (cell, histogram_bins(comm)) {

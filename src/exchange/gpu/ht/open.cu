@@ -1,8 +1,9 @@
-// The kernels of one block that take a turn: opening a bulk step, measuring, and refusing.
+// The single-block kernels: opening a high-throughput step (exchanging and comparing summaries,
+// like DeepEP's notify), measuring, and refusing.
 #include "exchange/gpu/launch.h"
 #include "exchange/gpu/step_ctx.cuh"
 
-// Leaves the verdict in `opened`, so that all blocks of the next kernel act on the same one.
+// Leaves the result in `opened`, so that all blocks of the next kernel act on the same one.
 EPF_KERNEL open_step(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_routing routing,
                      EPF_ARGUMENT epf_zero_copy zero_copy) {
     grid_dependency_wait();

@@ -1,10 +1,10 @@
 // High-throughput prepare. Once the choices are numbered, the step opens with their counts; and a
-// last kernel sends each token's label, and tells each source where its rows will stand.
+// last kernel sends each token's metadata, and tells each source where its rows will go.
 #include "exchange/gpu/choices.cuh"
 #include "exchange/gpu/ht/rounds.cuh"
 #include "exchange/gpu/launch.h"
 
-// ---- Labels. Each source has a slice of a buffer, in which labels stand in any order. ----
+// ---- Token metadata. Each source has a slice of a buffer, filled in any order ----
 
 EPF_DEVICE int64_t slice_bytes(const epf_comm *comm, const channel *own) {
     return own->buffer_bytes / (comm->ranks * EPF_ROW_ALIGNMENT) * EPF_ROW_ALIGNMENT;
@@ -16,7 +16,8 @@ EPF_DEVICE epf_meta_batch *batch_of(const epf_comm *comm, const channel *own, ch
                               source * slice_bytes(comm, own));
 }
 
-// The warp writes a label at each lane's `meta` that is not NULL; such a lane's choice leads.
+// The warp writes a token's metadata at each lane's `meta` that is not NULL; such a lane holds the
+// token's first choice on that rank.
 //
 // Each lane writes one word of each. That takes more instructions than a lane for each column, but
 // thousands of stores that each fill a part of a sector would take longer still.
@@ -94,7 +95,7 @@ EPF_DEVICE void send_round(const epf_step *step, const channel *own, int round, 
     signal_round(step, own, round);
 }
 
-// The warp takes every `sharers`-th group of a source's labels, from the `share`-th on.
+// The warp takes every `sharers`-th group of a source's metadata, from the `share`-th on.
 EPF_DEVICE void receive_metadata(const epf_step *step, const epf_receipt *receipt,
                                  recv_tables tables, const epf_meta_batch *batch, int source,
                                  int share, int sharers) {
@@ -145,7 +146,7 @@ EPF_DEVICE bool all_fit(const epf_comm *comm, const channel *own, bool fits) {
     return __syncthreads_and(all);
 }
 
-// ---- Replies. The last channel sends them with its first round. ----
+// ---- Replies: where each source's rows will go. The last channel sends them in round 0 ----
 
 EPF_DEVICE int32_t *replies_at(const epf_comm *comm, char *segment) {
     return (int32_t *)(segment + comm->offsets.replies);

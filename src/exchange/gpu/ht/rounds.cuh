@@ -1,7 +1,7 @@
-// The rounds of a bulk step. A block is a channel: it deals with the same block of every other rank
-// and no other, so the blocks of a grid never wait for each other.
+// The rounds of a high-throughput step. A block is a channel: it talks to the same block of every
+// other rank and no other, so the blocks of a grid never wait for each other.
 //
-// A kernel sends round i, then takes round i - 1, which gives each peer a round's time to catch up.
+// A kernel sends round i, then receives round i - 1, so each peer has a round's time to catch up.
 #ifndef EPF_EXCHANGE_GPU_HT_ROUNDS_CUH
 #define EPF_EXCHANGE_GPU_HT_ROUNDS_CUH
 
@@ -30,7 +30,7 @@ EPF_DEVICE const epf_summary *summary_from(const epf_comm *comm, const channel *
 }
 
 // Plans rounds of as many tokens as a buffer holds at `token_bytes` each, or one round if every
-// rank has made an offer. Gives whether any has.
+// rank uses zero-copy. Returns whether any does.
 EPF_DEVICE bool plan_row_rounds(const epf_step *step, int64_t token_bytes, channel *own) {
     bool all = true, any = false;
     FOR_THREADS (rank, step->comm.ranks) {
@@ -87,18 +87,18 @@ EPF_DEVICE bool await_round(const epf_comm *comm, const channel *own, int round)
     return __syncthreads_and(came);
 }
 
-// ---- The arrivals of a round, numbered from 0 across the sources ----
+// ---- The received tokens of a round, numbered from 0 across the sources ----
 
 struct round_recv_tokens {
     int32_t *starts; // [R + 1]
-    int32_t *firsts; // [R]: each source's first one, among all arrivals
+    int32_t *firsts; // [R]: each source's first one, among all received tokens
 };
 
 EPF_INLINE size_t round_recv_tokens_bytes(const epf_comm *comm) {
     return (size_t)(2 * comm->ranks + 1) * sizeof(int32_t);
 }
 
-// The warp finds the first of a source's arrivals whose token is not below `token`.
+// The warp finds the first of a source's received tokens whose token is not below `token`.
 EPF_DEVICE int first_recv_token_from(const epf_route *route, int source, int token) {
     int low = route->source_starts[source], high = route->source_starts[source + 1];
     while (low < high) {

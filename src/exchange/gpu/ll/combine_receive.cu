@@ -1,8 +1,10 @@
-// Low-latency combine, the receive half: the rows in each token's places are summed into its
-// output. Blocks that share a token each take some parts of its rows.
+// Low-latency combine, the receive half: the rows in each token's slots of the window are summed
+// into its output. Blocks that share a token each take some parts of its rows.
 //
-// The block meets when the list is empty, and then for each batch of tokens, one to a mover, once
-// it is listed and once more before the next.
+// The block has these barriers for each batch of tokens, one token to a copy warp:
+// 1. The list may be written: its length is cleared, or the previous batch is summed.
+// 2. The batch is listed. It also votes on whether the summaries agree and all flags were seen.
+// 3. Only if that vote fails: the late rows have been awaited.
 #include "exchange/gpu/ll/sums.cuh"
 
 static __shared__ struct {
@@ -10,8 +12,8 @@ static __shared__ struct {
     bool agreed;
 } shared;
 
-// A wait for a row must follow the summaries, which tell whether it will ever end. A look at its
-// flag need not, and is usually enough.
+// A wait for a row must follow the summaries, which tell whether it will ever end. A single poll of
+// its flag need not, and is usually enough.
 struct awaited_row {
     const uint64_t *flag; // NULL if the lane's choice brings none, or it has been seen
     uint64_t number;
@@ -32,7 +34,7 @@ EPF_DEVICE awaited_row list_token(const epf_step *step, const epf_sum *sum, int 
     char *slots =
         comm->segment + epf_combine_rows_offset(comm, parity) + token_slots_offset(sum, token);
     home_rows rows = find_home_rows(comm, sum, choice);
-    // A token with no row is written now, since it has no place in the list.
+    // A token with no row is written now, since it has no entry in the list.
     if (rows.count == 0)
         warp_zero_row<ALIGNED>(epf_row(sum->output, token), sum->row_bytes);
     int first = reserve_list_entries(rows.count, listed);
@@ -46,7 +48,7 @@ EPF_DEVICE awaited_row list_token(const epf_step *step, const epf_sum *sum, int 
     return row;
 }
 
-// In a masked rank's stead, the lane writes zeros to that rank's places.
+// For a masked rank, the lane writes zeros to that rank's slots instead of waiting.
 EPF_COLD bool await_late_sums(const epf_step *step, const epf_sum *sum, int token,
                               awaited_row row) {
     const epf_comm *comm = &step->comm;
@@ -99,7 +101,7 @@ EPF_DEVICE void run_copy_warp(const epf_step *step, const epf_sum *sum, token_sp
         warp_zero_row<ALIGNED>(epf_row(sum->output, token), sum->row_bytes);
 }
 
-// It leaves the block once it has given its verdict.
+// The warp exits once it has voted on the summaries.
 EPF_DEVICE void run_protocol_warp(const epf_step *step, const epf_sum *sum) {
     step_ctx ctx = load_step_ctx(step, call_counter_of(step));
     list.length[lane_id()] = 0;

@@ -1,8 +1,9 @@
-// Low-latency combine, the send half: each arrival's rows are summed into its token's place at
-// home. Arrivals are dealt to the blocks in turn.
+// Low-latency combine, the send half: each received token's rows are summed into its slot in the
+// window of its home (source) rank. Received tokens are assigned to the blocks round-robin.
 //
-// The block meets when the list is empty, and then for each batch of arrivals once it is listed and
-// once its sums are written.
+// A first barrier follows the clearing of the list. Each batch of tokens then has two:
+// 1. The batch is listed, and the peers may be written to.
+// 2. Its sums are written, so their flags may be released.
 #include "exchange/gpu/ll/sums.cuh"
 
 static __shared__ struct {
@@ -20,7 +21,7 @@ EPF_DEVICE unsigned block_recv_token(int nth) {
     return nth * gridDim.x + blockIdx.x;
 }
 
-// One column of an arrival, loaded before the route is known to be filled or to hold that many.
+// One top-k entry of a received token, loaded before it is known that the route holds that token.
 struct loaded_choice {
     epf_recv_token recv_token;
     epf_recv_choice recv_choice;
@@ -34,7 +35,7 @@ EPF_DEVICE loaded_choice load_recv_choice(const epf_step *step, unsigned number,
             *route->header, own_state(&step->comm)->first_step};
 }
 
-// The warp lists the rows of as many arrivals as it has seats for.
+// Adds rows to the list. Each warp handles 32 / K received tokens, one lane for each top-k entry.
 template <bool ALIGNED>
 EPF_DEVICE void list_recv_tokens(const epf_step *step, const epf_sum *sum, lane_map map, int number,
                                  bool exists, const loaded_choice *loaded, int listed) {
@@ -57,7 +58,7 @@ EPF_DEVICE void list_recv_tokens(const epf_step *step, const epf_sum *sum, lane_
     list.offsets[slot] =
         token_slots_offset(sum, loaded->recv_token.token) +
         (int64_t)(sum->invariant ? map.column : loaded->recv_token.ordinal) * sum->wire_bytes;
-    // A broken group's terms may be anything, and that is not known yet.
+    // A broken group's row indices may be anything, and that is not known yet.
     if (ALIGNED && slot >= LIST_BATCH && (once || loaded->recv_choice.row < step->route.rows))
         prefetch_to_l2(row, sum->row_bytes);
     if (closes)
@@ -113,7 +114,7 @@ EPF_DEVICE void run_copy_warp(const epf_step *step, const epf_sum *sum, int warp
     } while (block_recv_token(first) < shared.received);
 }
 
-// It leaves the block after the first list stands, as it has no part in the rest.
+// The warp exits once the first batch is listed, as it has no part in the rest.
 EPF_DEVICE void run_protocol_warp(const epf_step *step) {
     const epf_comm *comm = &step->comm;
     step_ctx ctx = load_step_ctx(step, counter_cell(step, step->counter_cell));

@@ -1,8 +1,13 @@
 // What the four low-latency kernels share.
 //
-// Each lasts a few microseconds, in which one warp runs only a few hundred instructions. So a
-// block's warps have different jobs that overlap: most only move rows, one keeps the protocol, and
-// one more works out where rows go. What the host can work out, it does.
+// Each lasts a few microseconds, in which one warp runs only a few hundred instructions. So the
+// warps of a block are specialised, and overlap:
+// - The copy warps move rows.
+// - The index warp works out where rows go.
+// - The protocol warp advances the step counter, and handles progress flags and summaries.
+//
+// They synchronise through block_barrier, so every role that is still running must reach the same
+// barriers in the same order. Each kernel's file lists them. What the host can work out, it does.
 #ifndef EPF_EXCHANGE_GPU_LL_COMMON_CUH
 #define EPF_EXCHANGE_GPU_LL_COMMON_CUH
 
@@ -11,8 +16,8 @@
 constexpr int COPY_WARPS = WARPS - 2;
 constexpr int INDEX_WARP = WARPS - 2, PROTOCOL_WARP = WARPS - 1;
 
-// How a kernel deals out the rank's own tokens: a run for each block, or where there are blocks to
-// spare, one token for 2^sharing of them. An SM alone takes most of a microsecond over a token.
+// How own tokens are split among blocks: a range for each block, or with blocks to spare, one token
+// for 2^sharing of them. An SM alone takes most of a microsecond over a token.
 struct token_split {
     int block_tokens, sharing;
     int blocks;
@@ -45,7 +50,8 @@ EPF_DEVICE epf_step_counter *call_counter_of(const epf_step *step) {
     return &own_state(&step->comm)->call_counters[step->call_slot];
 }
 
-// The protocol warp of each block of a send half calls it, with the clock as it found it.
+// Called by the protocol warp of each block of a send half. Block 0 stores the advanced step
+// counter, for the next step and for this call's receive half.
 EPF_DEVICE bool begin_send_half(const epf_step *step, step_ctx *ctx, char **peers) {
     bool ready = begin_step(step, ctx, blockIdx.x == 0, peers);
     if (blockIdx.x == 0 && lane_id() == 0)
@@ -54,7 +60,7 @@ EPF_DEVICE bool begin_send_half(const epf_step *step, step_ctx *ctx, char **peer
 }
 
 // One warp of each block of a receive half calls it. Other work may have pushed the summaries,
-// flags and counts out of the cache, and the half would then wait for memory at each in turn.
+// flags and counts out of the cache, and the half would then wait for memory three times in a row.
 EPF_DEVICE void prefetch_flags(const epf_comm *comm) {
     int64_t offset =
         comm->offsets.summaries + (int64_t)(lane_id() * gridDim.x + blockIdx.x) * EPF_ROW_ALIGNMENT;

@@ -1,8 +1,12 @@
-// Low-latency dispatch, the receive half. The summaries tell how many rows each source sends; a
-// mover then waits for one row, and copies a part of it to each place where it belongs.
+// Low-latency dispatch, the receive half. The summaries tell how many rows each source sends. A
+// copy warp then acquires one row's flag, and copies a part of that row from the window to the
+// output row of each local expert that the token chose.
 //
-// The block meets when the sources' starts stand, and again when the experts' do. Between the two,
-// each mover's first part is already on its way from memory.
+// The block has two barriers:
+// 1. The protocol warp has acquired the summaries, and filled in each source's first token.
+// 2. The index warp has filled in each expert's first row (placement_barrier).
+//
+// Between the two, each copy warp's first part is already on its way from memory.
 #include "exchange/gpu/fragments.cuh"
 #include "exchange/gpu/ll/common.cuh"
 #include "exchange/gpu/recv_tokens.cuh"
@@ -15,7 +19,7 @@ struct receive_plan {
     bool zeroes_gaps, records_in_grid;
 };
 
-// The placing warp writes `window`, and the protocol warp `received`.
+// The index warp writes `window`, and the protocol warp `received`, both before the first barrier.
 static __shared__ struct {
     struct {
         uint64_t number;
@@ -32,13 +36,13 @@ struct window_slot {
 
 struct fetched_part {
     epf_token_meta meta;
-    epf_topk_meta entry;         // the lane's column, in a step that routes
-    epf_recv_choice recv_choice; // the same in any other
+    epf_topk_meta entry;         // the lane's top-k entry, in a step that routes
+    epf_recv_choice recv_choice; // the same, from the handle, in any other
     fragment<LOADS> part;
 };
 
-// One mover of each block calls it, while the summaries are being read. Rows that came some time
-// ago may have left the cache. The flags only tell which to ask for, so they need no ordering.
+// One copy warp of each block calls it, while the summaries are being read. Rows that came some
+// time ago may have left the cache. The flags only tell which to ask for, so they need no ordering.
 EPF_DEVICE void prefetch_rows(const epf_step *step, const epf_payload *payload) {
     const epf_comm *comm = &step->comm;
     int slot = lane_id() * gridDim.x + blockIdx.x, slots = epf_dispatch_slots(comm);
@@ -86,7 +90,7 @@ EPF_DEVICE fetched_part fetch_part(const epf_step *step, const epf_payload *payl
     return fetched;
 }
 
-// Stores the piece at the output's `row` of each lane where that is not negative. Knowing that
+// Stores the fragment to the output's `row` of each lane where that is not negative. Knowing that
 // row's local `expert` saves a division.
 template <bool ALIGNED>
 EPF_DEVICE void store_fragment_to_rows(const epf_payload *payload, const fragment<LOADS> *loaded,
@@ -122,8 +126,8 @@ EPF_DEVICE void store_to_output(const epf_step *step, const epf_receipt *receipt
                            fetched->entry.expert, recv_choice);
 }
 
-// The second meeting. After a failure the tables are cleared, which must wait until no mover is
-// searching them.
+// The second barrier, which also votes on success. After a failure the tables are cleared, which
+// must wait until no copy warp is searching them.
 EPF_DEVICE bool placement_barrier(const epf_step *step, bool ok) {
     if (block_barrier_and(ok))
         return true;

@@ -1,14 +1,19 @@
-// Low-latency dispatch, the send half. A block numbers its tokens' choices, and writes each row and
-// its label to [this rank][position] at every rank that needs it. Blocks that share a token each
-// take some of those ranks.
+// Low-latency dispatch, the send half. A block numbers its tokens' choices, and stores each row and
+// its metadata through peer pointers, to slot [this rank][position] in the window of every rank
+// that needs it. Blocks that share a token each take some of those ranks.
 //
-// The block meets when the tallies are clear, and when they hold all earlier tokens. Then for each
-// batch, a warp's worth of choices, it meets once the places stand and once the rows are written.
+// The block has these barriers, the last two for each batch of 32 / K tokens:
+// 1. The histogram is clear.
+// 2. It holds all earlier tokens, and the protocol warp has found the peers' windows free.
+// 3. The index warp has written the batch's destinations to `shared.rows`.
+// 4. The copy warps have stored the batch's rows, so the index warp may release their flags.
+//
+// The last block then releases the summaries, which follow its counts.
 #include "exchange/gpu/choices.cuh"
 #include "exchange/gpu/fragments.cuh"
 #include "exchange/gpu/ll/common.cuh"
 
-// A row of 7,168 channels is one part for each mover.
+// A row of 7,168 elements is one part for each copy warp.
 template <epf_dtype FORM>
 constexpr int LOADS = FORM == EPF_FLOAT32 ? 4 : 2;
 
@@ -20,7 +25,7 @@ struct send_plan {
 
 static __shared__ struct {
     uint64_t number;
-    int64_t flags_at, metadata_at, rows_at; // of this rank's first place, in any segment
+    int64_t flags_at, metadata_at, rows_at; // of this rank's first slot, in any segment
     bool routed;
     char *rows[WARP]; // where each choice of the batch sends its token's row, or NULL
 } shared;
@@ -60,8 +65,8 @@ EPF_DEVICE void run_copy_warp(const epf_step *step, const epf_routing *routing,
     } else {
         clear_histogram_barrier(step);
     }
-    // In a small batch the row comes long before its places are known. In a large one, waiting for
-    // it here would hold up the placing warp.
+    // In a small batch the row loads long before its destinations are known, so it is quantised
+    // before barrier 2. In a large one, waiting for it here would hold up the index warp.
     bool early = plan->split.sharing > 0;
     if (!early && !block_barrier_and(true))
         return;
@@ -96,7 +101,8 @@ EPF_DEVICE void run_copy_warp(const epf_step *step, const epf_routing *routing,
     } while (first < end);
 }
 
-// The warp writes a label at each lane's `meta` that is not NULL; such a lane's choice leads.
+// The warp writes a token's metadata at each lane's `meta` that is not NULL; such a lane holds the
+// token's first choice on that rank.
 EPF_DEVICE void send_metadata(const epf_step *step, lane_map map, epf_choice choice, int token,
                               char *meta) {
     const epf_comm *comm = &step->comm;
@@ -106,7 +112,7 @@ EPF_DEVICE void send_metadata(const epf_step *step, lane_map map, epf_choice cho
         *(epf_token_meta *)meta = {token, choice.position, choice.ordinal};
         count_sent(step, rank, (int)epf_meta_bytes(step->route.topk));
     }
-    // Each lane goes through the labels of its own token, and fills in its column.
+    // Each lane fills in its top-k entry in every copy of its token's metadata.
     unsigned lanes = warp_ballot(meta) & token_lanes(map, step->route.topk);
 #pragma unroll 1
     for (; !warp_all(!lanes); lanes &= lanes - 1) {
@@ -119,7 +125,7 @@ EPF_DEVICE void send_metadata(const epf_step *step, lane_map map, epf_choice cho
     }
 }
 
-// Sends the batch's labels between its two meetings, and its flags after them.
+// Writes the batch's metadata between barriers 3 and 4, and releases its flags after them.
 EPF_DEVICE void send_batch_meta_and_flags(const epf_step *step, const epf_payload *payload,
                                           token_split split, lane_map map, int token, bool exists,
                                           epf_choice choice) {
@@ -235,7 +241,7 @@ epf_status epf_cuda_ll_dispatch_send(const epf_step *step, const epf_routing *gi
     const epf_comm *comm = &step->comm;
     epf_routing routing = *given;
     EPF_TRY(epf_cuda_list_map(step, &routing, stream));
-    // Every dtype's part has the same number of codes.
+    // Every dtype's part has the same number of elements.
     int parts = payload->quantization ? parts_of_row<EPF_BFLOAT16, LOADS<EPF_BFLOAT16>>(payload)
                                       : parts_of_row<EPF_BYTE, LOADS<EPF_BYTE>>(payload);
     send_plan plan = {split_tokens(step, (int)epf_min(comm->ranks, step->route.topk)),

@@ -1,5 +1,5 @@
 // What the two halves of low-latency combine share. A block lists the rows of all its sums; then
-// each mover goes down the whole list for its own part of a row, with eight rows in flight.
+// each copy warp goes down the whole list for its own part of a row, with eight rows in flight.
 #ifndef EPF_EXCHANGE_GPU_LL_SUMS_CUH
 #define EPF_EXCHANGE_GPU_LL_SUMS_CUH
 
@@ -29,7 +29,7 @@ static __shared__ struct {
     int length[WARP];
 } list;
 
-// The warp takes `count` places in the list that began when the length was `listed`. Which warp
+// The warp reserves `count` entries in the list that began when the length was `listed`. Which warp
 // gets which has no bearing on any result.
 EPF_DEVICE int reserve_list_entries(int count, int listed) {
     return warp_shuffle(atomicAdd(&list.length[lane_id()], count), 0) - listed;
