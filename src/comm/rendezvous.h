@@ -14,15 +14,14 @@ epf_status epf_rendezvous_create(const char *name, int rank, int ranks, int64_t 
 
 // Without `patient`, the root must have created its side already. The name is free again once this
 // returns on any rank.
-epf_status epf_rendezvous_join(epf_rendezvous *rendezvous, bool patient);
+epf_status epf_rendezvous_join(epf_rendezvous *self, bool patient);
 
-epf_status epf_rendezvous_gather(epf_rendezvous *rendezvous, const void *mine, void *all,
-                                 size_t bytes);
+epf_status epf_rendezvous_gather(epf_rendezvous *self, const void *mine, void *all, size_t bytes);
 
 // Gives each rank that passes `all` a copy of every rank's descriptor; rank 0 must pass it. The
 // caller fills `all` with -1 first, and closes what it holds afterwards, also after a failure.
-epf_status epf_rendezvous_gather_descriptors(epf_rendezvous *rendezvous, int mine, int *all);
+epf_status epf_rendezvous_gather_descriptors(epf_rendezvous *self, int mine, int *all);
 
-void epf_rendezvous_close(epf_rendezvous *rendezvous);
+void epf_rendezvous_close(epf_rendezvous *self);
 
 #endif

@@ -92,7 +92,7 @@ static int64_t lay_out(const epf_comm *comm, void *memory, epf_route *route) {
     route->expert_starts = take(&at, comm->local_experts + 1, sizeof(int32_t));
     route->send_counts = take(&at, comm->ranks, sizeof(int32_t));
     route->remote_rows = take(&at, comm->experts + comm->ranks, sizeof(int32_t));
-    route->remote_recv_tokens = memory ? route->remote_rows + comm->experts : NULL;
+    route->remote_tokens = memory ? route->remote_rows + comm->experts : NULL;
     route->recv_tokens = take(&at, route->max_received, sizeof(epf_recv_token));
     route->recv_choices = take(&at, recv_choices, sizeof(epf_recv_choice));
     route->values = take(&at, recv_choices, sizeof(float));

@@ -56,7 +56,7 @@ typedef struct epf_route {
     // High throughput only: the receiver's index of our first choice of each expert [experts], and
     // of our first token for each rank [R]. The second directly follows the first.
     int32_t *remote_rows;
-    int32_t *remote_recv_tokens;
+    int32_t *remote_tokens;
     float *values;      // [N][K]: scratch for one float a choice, such as a weight's gradient
     float *home_values; // [T][K]: scratch for CUDA's histograms, or an unwanted result
     // [T][K] each: scratch in which CUDA turns a dense map into lists.

@@ -94,12 +94,12 @@ void epf_number_choices(const epf_step_ctx *ctx, const epf_routing *routing) {
 void epf_post_counts(const epf_step_ctx *ctx, int peer, const epf_routing *routing) {
     const epf_comm *comm = ctx->comm;
     const int64_t bytes = sizeof(int32_t);
-    uint64_t number = ctx->counter.step;
+    uint64_t step_id = ctx->counter.step;
     int first = epf_first_expert(comm, peer);
-    epf_link_put(ctx->step, peer, epf_counts_of(comm, comm->segment, number, comm->rank),
+    epf_link_put(ctx->step, peer, epf_counts_of(comm, comm->segment, step_id, comm->rank),
                  expert_histogram(comm) + first,
                  (epf_first_expert(comm, peer + 1) - first) * bytes);
-    epf_link_put(ctx->step, peer, epf_statistics_of(comm, comm->segment, number, comm->rank),
+    epf_link_put(ctx->step, peer, epf_statistics_of(comm, comm->segment, step_id, comm->rank),
                  routing->statistics, routing->statistics_count * bytes);
     epf_post_summary(ctx, peer, rank_histogram(comm)[peer], NULL);
 }

@@ -22,7 +22,7 @@ static inline const epf_zero_copy *epf_zero_copy_of(const epf_step_ctx *ctx, int
 
 // In high throughput: the row of a choice that was sent to `rank`, in that rank's received array.
 static inline int32_t epf_remote_row(const epf_step *step, int rank, const epf_choice *choice) {
-    return epf_rows_are_recv_tokens(step) ? step->route.remote_recv_tokens[rank] + choice->position
+    return epf_rows_are_recv_tokens(step) ? step->route.remote_tokens[rank] + choice->position
                                           : step->route.remote_rows[choice->expert] + choice->index;
 }
 

@@ -46,8 +46,7 @@ static void describe_token(const epf_step *step, const epf_receipt *receipt, con
         if (receipt->token_ranks)
             receipt->token_ranks[token * comm->ranks + peer] = 1;
         if (receipt->token_rows)
-            receipt->token_rows[token * comm->ranks + peer] =
-                route->remote_recv_tokens[peer] + position;
+            receipt->token_rows[token * comm->ranks + peer] = route->remote_tokens[peer] + position;
 
         int32_t node = node_of[peer];
         bool counted = false;

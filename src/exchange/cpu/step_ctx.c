@@ -88,32 +88,32 @@ static uint64_t own_detail(const epf_step_ctx *ctx) {
 // Writes what a masked rank would post if it made our call with no tokens.
 static void write_masked_summary(const epf_step_ctx *ctx, int peer) {
     const epf_comm *comm = ctx->comm;
-    uint64_t number = ctx->counter.step;
-    *epf_summary_of(comm, comm->segment, number, peer) = (epf_summary){
-        .flag = epf_summary_flag(number, 0),
-        .signature = epf_with_step(number, own_signature(ctx)),
-        .detail = epf_with_step(number, ctx->step->routes ? 0 : own_detail(ctx)),
+    uint64_t step_id = ctx->counter.step;
+    *epf_summary_of(comm, comm->segment, step_id, peer) = (epf_summary){
+        .flag = epf_summary_flag(step_id, 0),
+        .signature = epf_with_step(step_id, own_signature(ctx)),
+        .detail = epf_with_step(step_id, ctx->step->routes ? 0 : own_detail(ctx)),
     };
-    memset(epf_counts_of(comm, comm->segment, number, peer), 0,
+    memset(epf_counts_of(comm, comm->segment, step_id, peer), 0,
            (size_t)comm->local_experts * sizeof(int32_t));
 }
 
 void epf_post_summary(const epf_step_ctx *ctx, int peer, int32_t tokens,
                       const epf_zero_copy *zero_copy) {
     const epf_comm *comm = ctx->comm;
-    uint64_t number = ctx->counter.step;
+    uint64_t step_id = ctx->counter.step;
     if (epf_is_masked(comm, peer)) {
         write_masked_summary(ctx, peer);
         return;
     }
-    epf_summary *place = epf_summary_of(comm, comm->segment, number, comm->rank);
-    const uint64_t words[] = {epf_with_step(number, own_signature(ctx)),
-                              epf_with_step(number, own_detail(ctx))};
+    epf_summary *place = epf_summary_of(comm, comm->segment, step_id, comm->rank);
+    const uint64_t words[] = {epf_with_step(step_id, own_signature(ctx)),
+                              epf_with_step(step_id, own_detail(ctx))};
     epf_link_put(ctx->step, peer, (char *)place + offsetof(epf_summary, signature), words,
                  sizeof words);
     if (zero_copy)
         epf_link_put(ctx->step, peer, &place->zero_copy, zero_copy, sizeof *zero_copy);
-    epf_link_signal(ctx->step, peer, &place->flag, epf_summary_flag(number, tokens));
+    epf_link_signal(ctx->step, peer, &place->flag, epf_summary_flag(step_id, tokens));
 }
 
 static bool has_posted(const epf_step_ctx *ctx, int source) {

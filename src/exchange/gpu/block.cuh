@@ -100,7 +100,7 @@ EPF_DEVICE int32_t add_counts(int32_t first, int32_t second) {
 }
 
 // One warp's exclusive prefix sum of `count` values, in place. It appends and returns the total.
-EPF_DEVICE int32_t lengths_to_starts(int32_t *values, int count) {
+EPF_DEVICE int32_t warp_prefix_sum(int32_t *values, int count) {
     int32_t total = 0;
     warp_sync();
     FOR_EVERY (first, 0, count + 1, WARP) {
@@ -122,7 +122,7 @@ EPF_DEVICE int32_t lengths_to_starts(int32_t *values, int count) {
 
 // The index of the range that holds `value`, of `count` ranges whose `starts` ascend. The whole
 // warp passes the same value, which is below the last range's end.
-EPF_DEVICE int find_run(const int32_t *starts, int count, int value) {
+EPF_DEVICE int find_range(const int32_t *starts, int count, int value) {
     int run = -1, first = 0;
 #pragma unroll 1
     do {

@@ -49,15 +49,15 @@ EPF_DEVICE int32_t start_experts(const epf_step *step, recv_tables tables) {
     FOR_LANES (expert, experts)
         tables.expert_starts[expert] = (int32_t)min(
             (tables.expert_counts[expert] + alignment - 1) / alignment * alignment, INT32_MAX);
-    int32_t packed = lengths_to_starts(tables.expert_starts, experts);
+    int32_t packed = warp_prefix_sum(tables.expert_starts, experts);
     return route->layout == EPF_LAYOUT_PACKED ? packed : tables.source_starts[step->comm.ranks];
 }
 
 // Fills the experts' tables, after `source_starts`. False, and reported, if the rows do not fit.
-EPF_DEVICE bool place_experts(const epf_step *step, uint64_t number, recv_tables tables) {
+EPF_DEVICE bool place_experts(const epf_step *step, uint64_t step_id, recv_tables tables) {
     constexpr int AT_ONCE = 8;
     const epf_comm *comm = &step->comm;
-    const int32_t *counts = opaque_pointer(epf_counts_of(comm, comm->segment, number, 0));
+    const int32_t *counts = opaque_pointer(epf_counts_of(comm, comm->segment, step_id, 0));
     unsigned stride = comm->max_local_experts, cells = count_cells(comm);
     FOR_LANES (expert, comm->local_experts) {
         int32_t total = 0;
@@ -81,7 +81,7 @@ EPF_DEVICE bool place_experts(const epf_step *step, uint64_t number, recv_tables
     int32_t needed = start_experts(step, tables);
     if (needed <= step->route.capacity && needed < INT32_MAX)
         return true;
-    report_fault(comm, number, EPF_FAULT_CAPACITY, comm->rank, needed, step->route.capacity);
+    report_fault(comm, step_id, EPF_FAULT_CAPACITY, comm->rank, needed, step->route.capacity);
     return false;
 }
 
@@ -178,9 +178,9 @@ EPF_INLINE bool needs_grid_record(const epf_route *route, const epf_receipt *rec
 }
 
 // The grid's first `warps` warps of each block mark the rows that stand for no token, and copy the
-// statistics of step `number`, or zeros if that is 0.
+// statistics of step `step_id`, or zeros if that is 0.
 EPF_COLD void record_in_grid(const epf_step *step, const epf_receipt *receipt, int statistics_count,
-                             uint64_t number, int warps) {
+                             uint64_t step_id, int warps) {
     const epf_comm *comm = &step->comm;
     const epf_route *route = &step->route;
     recv_tables tables = shared_tables(comm);
@@ -205,8 +205,8 @@ EPF_COLD void record_in_grid(const epf_step *step, const epf_receipt *receipt, i
                receipt->statistics ? (int64_t)comm->ranks * statistics_count : 0,
                grid_warps * WARP) {
         const int32_t *from =
-            epf_statistics_of(comm, comm->segment, number, (int)(at / statistics_count));
-        receipt->statistics[at] = number ? from[at % statistics_count] : 0;
+            epf_statistics_of(comm, comm->segment, step_id, (int)(at / statistics_count));
+        receipt->statistics[at] = step_id ? from[at % statistics_count] : 0;
     }
 }
 
@@ -244,11 +244,11 @@ EPF_DEVICE void record_experts(const epf_step *step, const epf_receipt *receipt,
 
 // One warp stores the sources' tables, and the header of a step that was `ok` or has failed.
 EPF_DEVICE void record_sources(const epf_step *step, const epf_receipt *receipt, recv_tables tables,
-                               bool ok, uint64_t number, int most_tokens) {
+                               bool ok, uint64_t step_id, int most_tokens) {
     const epf_comm *comm = &step->comm;
     const epf_route *route = &step->route;
     if (lane_id() == 0)
-        *route->header = {ok ? route->shape : 0, number, tables.source_starts[comm->ranks],
+        *route->header = {ok ? route->shape : 0, step_id, tables.source_starts[comm->ranks],
                           most_tokens};
     FOR_LANES (source, comm->ranks + 1) {
         int32_t start = tables.source_starts[source];

@@ -36,8 +36,7 @@ EPF_DEVICE void describe_token(const epf_step *step, const epf_receipt *receipt,
     if (receipt->token_nodes)
         receipt->token_nodes[nodes_row + node_of(comm, rank)] = 1;
     if (receipt->token_rows)
-        receipt->token_rows[ranks_row + rank] =
-            step->route.remote_recv_tokens[rank] + choice.position;
+        receipt->token_rows[ranks_row + rank] = step->route.remote_tokens[rank] + choice.position;
 }
 
 // One block counts the first `tokens`, in shared `counts` [nodes].
@@ -70,7 +69,7 @@ EPF_KERNEL describe_sends(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_receipt r
     if (warp_id() == 0) {
         FOR_LANES (rank, comm->ranks)
             offsets[rank] = routed ? route->send_counts[rank] : 0;
-        lengths_to_starts(offsets, comm->ranks);
+        warp_prefix_sum(offsets, comm->ranks);
     }
     __syncthreads();
 

@@ -121,19 +121,19 @@ EPF_KERNEL node_barrier(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_stage_args 
     const epf_comm *comm = &step.comm;
     epf_stage_ctx ctx = epf_make_stage_ctx(&step, &args);
     const int32_t *node = args.map.ranks_by_node + args.map.node_starts[args.map.node];
-    uint64_t number = ctx.counter.step;
+    uint64_t step_id = ctx.counter.step;
     if (!ctx.live)
         return;
     release_fence();
     FOR_THREADS (at, args.map.node_size)
         store_relaxed(epf_round_flag(comm, epf_peer(comm, node[at]), 0, comm->rank),
-                      epf_round_word(number, args.round));
+                      epf_round_word(step_id, args.round));
     __syncthreads();
     spin_state wait = {};
     FOR_THREADS (at, args.map.node_size) {
         const uint64_t *flag = epf_round_flag(comm, comm->segment, 0, node[at]);
-        while (!epf_round_reached(load_acquire(flag), number, args.round))
-            if (!keep_waiting(&wait, comm, number, node[at]))
+        while (!epf_round_reached(load_acquire(flag), step_id, args.round))
+            if (!keep_waiting(&wait, comm, step_id, node[at]))
                 return;
     }
 }
@@ -146,7 +146,7 @@ EPF_DEVICE bool fill_tables(const epf_stage_ctx *ctx, recv_tables tables) {
     if (warp_id() == 0) {
         FOR_LANES (source, ctx->comm->ranks)
             tables.source_starts[source] = epf_summary_tokens(epf_ctx_summary(ctx, source)->flag);
-        lengths_to_starts(tables.source_starts, ctx->comm->ranks);
+        warp_prefix_sum(tables.source_starts, ctx->comm->ranks);
         fits = place_experts(ctx->step, ctx->counter.step, tables);
     }
     return __syncthreads_and(fits);
@@ -201,18 +201,18 @@ EPF_KERNEL record_routing(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_stage_arg
                           EPF_ARGUMENT epf_receipt receipt) {
     recv_tables tables = shared_tables(&step.comm);
     epf_stage_ctx ctx = epf_make_stage_ctx(&step, &args);
-    uint64_t number = ctx.counter.step;
+    uint64_t step_id = ctx.counter.step;
     if (ctx.live)
         fill_tables(&ctx, tables);
     else if (warp_id() == 0)
         clear_tables(&step);
     __syncthreads();
     if (needs_grid_record(&step.route, &receipt))
-        record_in_grid(&step, &receipt, args.statistics_count, ctx.live ? number : 0, WARPS);
+        record_in_grid(&step, &receipt, args.statistics_count, ctx.live ? step_id : 0, WARPS);
     if (is_last_block() && warp_id() == 0)
         record_experts(&step, &receipt, tables);
     if (is_last_block() && warp_id() == 1)
-        record_sources(&step, &receipt, tables, ctx.live, number, epf_most_tokens_of(&ctx));
+        record_sources(&step, &receipt, tables, ctx.live, step_id, epf_most_tokens_of(&ctx));
 }
 
 template <bool ALIGNED>

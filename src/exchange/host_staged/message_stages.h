@@ -114,18 +114,18 @@ EPF_STAGE void epf_write_headers(const epf_stage_ctx *ctx, int rank, int item) {
 EPF_STAGE void epf_read_header(const epf_stage_ctx *ctx, int source) {
     const epf_comm *comm = ctx->comm;
     const epf_message_header *header = epf_header_from(ctx, source);
-    uint64_t number = ctx->counter.step;
+    uint64_t step_id = ctx->counter.step;
     // A padded body went to a rank that will not receive it, so the two are out of step for good.
     bool stranded = header->refused && ctx->args->padded_bytes;
-    if (header->step != number || stranded) {
+    if (header->step != step_id || stranded) {
         epf_report_lost(ctx, source);
     } else if (header->refused) {
-        epf_progress_of(comm, comm->segment, source)->refused = number;
+        epf_progress_of(comm, comm->segment, source)->refused = step_id;
     } else {
-        epf_summary *summary = epf_summary_of(comm, comm->segment, number, source);
-        summary->signature = epf_with_step(number, header->signature);
-        summary->detail = epf_with_step(number, header->detail);
-        summary->flag = epf_summary_flag(number, header->tokens);
+        epf_summary *summary = epf_summary_of(comm, comm->segment, step_id, source);
+        summary->signature = epf_with_step(step_id, header->signature);
+        summary->detail = epf_with_step(step_id, header->detail);
+        summary->flag = epf_summary_flag(step_id, header->tokens);
     }
 }
 
@@ -172,8 +172,7 @@ EPF_STAGE void epf_pack_row(const epf_stage_ctx *ctx, int64_t token, epf_row_cop
         char *record = epf_record(args, box, choices[k].position);
         if (ctx->step->routes)
             epf_write_meta(ctx, token, &choices[k], rank, record);
-        epf_copy_add_dst(copy, epf_on_wire(&args->payload, record + args->record_header_bytes),
-                         false);
+        epf_copy_add_dst(copy, epf_on_wire(&args->payload, record + args->header_bytes), false);
     }
 }
 
@@ -194,7 +193,7 @@ EPF_STAGE void epf_unpack_row(const epf_stage_ctx *ctx, int source, int64_t posi
     if (args->leaves_rows)
         return;
     char *rows = comm->segment + epf_dispatch_rows_offset(comm, parity);
-    copy->from = epf_on_wire(&args->payload, record + args->record_header_bytes);
+    copy->from = epf_on_wire(&args->payload, record + args->header_bytes);
     epf_copy_add_dst(copy, epf_on_wire(&args->payload, rows + slot * args->payload.wire_bytes),
                      false);
 }
@@ -220,7 +219,7 @@ EPF_STAGE void epf_pack_sum(const epf_stage_ctx *ctx, int home, int64_t returned
         epf_stage_add(&args->mailboxes.out_headers[home].body_bytes, (uint64_t)args->record_bytes);
     epf_sum_header sum_header = {recv_token->token, slot, recv_token->ordinal};
     *(epf_sum_header *)record = sum_header;
-    total->to = record + args->record_header_bytes;
+    total->to = record + args->header_bytes;
 }
 
 EPF_STAGE void epf_unpack_sum(const epf_stage_ctx *ctx, int source, int64_t number,
@@ -234,7 +233,7 @@ EPF_STAGE void epf_unpack_sum(const epf_stage_ctx *ctx, int source, int64_t numb
     int32_t first_slot = parity * epf_combine_slots(comm);
     flags[first_slot + (int64_t)sum_header.token * comm->rows_per_token + sum_header.ordinal] =
         ctx->counter.step;
-    epf_row_sum_copy(total, record + args->record_header_bytes);
+    epf_row_sum_copy(total, record + args->header_bytes);
     total->to =
         comm->segment + epf_combine_rows_offset(comm, parity) +
         ((int64_t)sum_header.token * args->sum.slots + sum_header.slot) * args->sum.wire_bytes;

@@ -190,8 +190,8 @@ static epf_status dispatch_send(const epf_step *step, const epf_routing *routing
     EPF_TRY(network->local->ll_dispatch_send(step, routing, payload, stream));
     epf_stage_args *args = begin_pending(step, routing);
     args->payload = *payload;
-    args->record_header_bytes = step->routes ? lines(epf_meta_bytes(step->route.topk)) : 0;
-    args->record_bytes = args->record_header_bytes + payload->wire_bytes;
+    args->header_bytes = step->routes ? lines(epf_meta_bytes(step->route.topk)) : 0;
+    args->record_bytes = args->header_bytes + payload->wire_bytes;
     EPF_TRY(write_headers(network, stream));
     EPF_TRY(epf_run_stage(step, args, EPF_STAGE_PACK_ROWS, step->route.tokens, stream));
     return start_messages(network, stream);
@@ -203,8 +203,8 @@ static epf_status combine_send(const epf_step *step, const epf_sum *sum, epf_str
     EPF_TRY(network->local->ll_combine_send(step, sum, stream));
     epf_stage_args *args = begin_pending(step, NULL);
     args->sum = *sum;
-    args->record_header_bytes = lines(sizeof(epf_sum_header));
-    args->record_bytes = args->record_header_bytes + sum->wire_bytes;
+    args->header_bytes = lines(sizeof(epf_sum_header));
+    args->record_bytes = args->header_bytes + sum->wire_bytes;
     EPF_TRY(write_headers(network, stream));
     EPF_TRY(epf_run_stage(step, args, EPF_STAGE_PACK_SUMS,
                           step->comm.ranks * most_records(step, args), stream));
@@ -221,8 +221,7 @@ static epf_status complete_own(epf_step *step, epf_internode_rows *rows, epf_str
         return EPF_OK;
     args->leaves_rows =
         network->backend->reads_inboxes && !args->sum.invariant && !args->mailboxes.second_set;
-    *rows = (epf_internode_rows){args->mailboxes.inboxes + args->prefix_bytes +
-                                     args->record_header_bytes,
+    *rows = (epf_internode_rows){args->mailboxes.inboxes + args->prefix_bytes + args->header_bytes,
                                  args->mailboxes.box_bytes, args->record_bytes};
     step->internode_rows = args->leaves_rows ? rows : NULL;
     return epf_complete_pending(network, stream);

@@ -175,8 +175,8 @@ static epf_status init_memory(epf_network *network, layout at) {
                                       memory + at.inboxes,
                                       args->mailboxes.box_bytes,
                                       at.second_set};
-    args->round_layout.memory = memory + at.rounds;
-    args->round_layout.sizes = (int32_t *)(memory + at.sizes);
+    args->layout.memory = memory + at.rounds;
+    args->layout.sizes = (int32_t *)(memory + at.sizes);
     args->outward = args->homeward = -1;
     EPF_TRY(platform->copy(memory, NULL, sizeof(epf_state)));
     return platform->copy(memory + at.tables, network->tables, sizeof network->tables);

@@ -45,8 +45,8 @@ EPF_STAGE void epf_write_metadata(const epf_stage_ctx *ctx, int64_t token) {
     }
     const epf_choice *choices = epf_ctx_choices(ctx, token);
     for (int k = 0; ctx->live && k < ctx->route->topk; k++) {
-        int64_t number = choices[k].position - (int64_t)args->round * args->round_layout.tokens;
-        if (!choices[k].first_on_rank || number < 0 || number >= args->round_layout.tokens)
+        int64_t number = choices[k].position - (int64_t)args->round * args->layout.tokens;
+        if (!choices[k].first_on_rank || number < 0 || number >= args->layout.tokens)
             continue;
         int rank = epf_destination(ctx, &choices[k]);
         epf_write_meta(ctx, token, &choices[k], rank,
@@ -68,7 +68,7 @@ EPF_STAGE void epf_read_replies(const epf_stage_ctx *ctx, int source, int item) 
         ctx->route->remote_rows[expert] = ((const int32_t *)(header + 1))[item];
     if (item > 0)
         return;
-    ctx->route->remote_recv_tokens[source] = header->first_recv_token;
+    ctx->route->remote_tokens[source] = header->first_recv_token;
     if (!header->overflowed)
         return;
     ctx->state->opened = false;
@@ -79,17 +79,17 @@ EPF_STAGE void epf_read_replies(const epf_stage_ctx *ctx, int source, int item) 
 // ---- Forwarding headers ----
 
 EPF_STAGE int64_t epf_first_token(const epf_stage_args *args) {
-    return (int64_t)args->round * args->round_layout.tokens;
+    return (int64_t)args->round * args->layout.tokens;
 }
 
 EPF_STAGE epf_items epf_own_tokens(const epf_stage_ctx *ctx, int rounds) {
     int64_t first = epf_first_token(ctx->args);
-    return epf_items_of(first, epf_min(first + (int64_t)rounds * ctx->args->round_layout.tokens,
-                                       ctx->route->tokens));
+    return epf_items_of(
+        first, epf_min(first + (int64_t)rounds * ctx->args->layout.tokens, ctx->route->tokens));
 }
 
 EPF_STAGE int32_t *epf_size_of(const epf_stage_args *args, int box, int64_t round) {
-    return args->round_layout.sizes + (int64_t)box * EPF_BATCH_ROUNDS + round % EPF_BATCH_ROUNDS;
+    return args->layout.sizes + (int64_t)box * EPF_BATCH_ROUNDS + round % EPF_BATCH_ROUNDS;
 }
 
 // For each choice, the index of its forwarding header in the round, or -1 if it has none. The
@@ -113,17 +113,16 @@ EPF_STAGE void epf_count_forwards(const epf_stage_ctx *ctx, int64_t token) {
         bool has_forward = nodes[k] >= 0;
         for (int earlier = 0; !args->sum.invariant && earlier < k; earlier++)
             has_forward &= nodes[earlier] != nodes[k];
-        numbers[k] =
-            has_forward
-                ? epf_stage_count(epf_size_of(args, nodes[k], token / args->round_layout.tokens))
-                : -1;
+        numbers[k] = has_forward
+                         ? epf_stage_count(epf_size_of(args, nodes[k], token / args->layout.tokens))
+                         : -1;
     }
 }
 
 EPF_STAGE epf_forward_target epf_target_of(const epf_stage_ctx *ctx, const epf_choice *choice,
                                            int slot) {
     int rank = epf_destination(ctx, choice);
-    int32_t recv_token = ctx->route->remote_recv_tokens[rank] + choice->position;
+    int32_t recv_token = ctx->route->remote_tokens[rank] + choice->position;
     epf_forward_target target = {(int16_t)rank, (int16_t)slot, recv_token,
                                  epf_ctx_by_recv_token(ctx)
                                      ? recv_token
@@ -155,17 +154,17 @@ EPF_STAGE void epf_write_forward(const epf_stage_ctx *ctx, int64_t token, int k,
 
 EPF_STAGE char *epf_box_to_relay(const epf_stage_ctx *ctx, int round, int node) {
     const epf_node_map *map = ctx->map;
-    return epf_outward_box(&ctx->args->round_layout, round,
+    return epf_outward_box(&ctx->args->layout, round,
                            node == map->node ? ctx->comm->nodes + epf_own_relay_slot(map) : node);
 }
 
 EPF_STAGE char *epf_box_from_home(const epf_stage_ctx *ctx, int round, int relay_slot) {
-    return epf_outward_box(&ctx->args->round_layout, round, ctx->comm->nodes + relay_slot);
+    return epf_outward_box(&ctx->args->layout, round, ctx->comm->nodes + relay_slot);
 }
 
 EPF_STAGE char *epf_box_to_home(const epf_stage_ctx *ctx, int round, int relay_slot) {
     const epf_node_map *map = ctx->map;
-    return epf_homeward_box(&ctx->args->round_layout, round,
+    return epf_homeward_box(&ctx->args->layout, round,
                             relay_slot == epf_own_relay_slot(map) ? map->node
                                                                   : ctx->comm->nodes + relay_slot);
 }
@@ -217,9 +216,9 @@ EPF_STAGE int32_t epf_first_recv_token(const epf_route *route, int source, int64
 // The round's received tokens from `source`, with `each` items for one.
 EPF_STAGE epf_items epf_round_recv_tokens(const epf_stage_ctx *ctx, int source, int64_t each) {
     int64_t first = epf_first_token(ctx->args);
-    return epf_items_of(
-        epf_first_recv_token(ctx->route, source, first) * each,
-        epf_first_recv_token(ctx->route, source, first + ctx->args->round_layout.tokens) * each);
+    return epf_items_of(epf_first_recv_token(ctx->route, source, first) * each,
+                        epf_first_recv_token(ctx->route, source, first + ctx->args->layout.tokens) *
+                            each);
 }
 
 EPF_STAGE int epf_relay_here(const epf_stage_ctx *ctx, int source) {
@@ -231,7 +230,7 @@ EPF_STAGE int epf_relay_here(const epf_stage_ctx *ctx, int source) {
 EPF_STAGE epf_stage_row epf_in_node_buffer(const epf_stage_ctx *ctx, int rank, int source,
                                            int64_t token) {
     const epf_stage_args *args = ctx->args;
-    int64_t nth = (int64_t)source * args->round_layout.tokens + token - epf_first_token(args);
+    int64_t nth = (int64_t)source * args->layout.tokens + token - epf_first_token(args);
     return epf_on_wire(&args->payload,
                        epf_node_buffer(ctx->comm, args, rank) + nth * args->payload.wire_bytes);
 }
@@ -286,8 +285,7 @@ EPF_STAGE void epf_send_out(const epf_stage_ctx *ctx, int64_t token, epf_row_cop
         } else if (numbers[k] >= 0) {
             char *record = epf_record(args, epf_box_to_relay(ctx, args->round, node), numbers[k]);
             epf_write_forward(ctx, token, k, record);
-            epf_copy_add_dst(copy, epf_on_wire(&args->payload, record + args->record_header_bytes),
-                             false);
+            epf_copy_add_dst(copy, epf_on_wire(&args->payload, record + args->header_bytes), false);
         }
     }
 }
@@ -297,7 +295,7 @@ EPF_STAGE void epf_fan_out(const epf_stage_ctx *ctx, int relay_slot, int64_t num
     const epf_stage_args *args = ctx->args;
     char *record = epf_record(args, epf_box_from_home(ctx, args->round, relay_slot), number);
     const epf_forward_header *forward = (const epf_forward_header *)record;
-    copy->from = epf_on_wire(&args->payload, record + args->record_header_bytes);
+    copy->from = epf_on_wire(&args->payload, record + args->header_bytes);
     for (int at = 0; at < forward->targets; at++)
         epf_copy_to_target(ctx, epf_source_in(ctx->map, relay_slot), forward->token,
                            ((const epf_forward_target *)(forward + 1))[at], copy);
@@ -336,7 +334,7 @@ EPF_STAGE void epf_withdraw_counts(const epf_stage_ctx *ctx, int64_t item) {
 EPF_STAGE char *epf_at_relay(const epf_stage_ctx *ctx, int relay, int relay_slot, int64_t token,
                              int slot) {
     const epf_stage_args *args = ctx->args;
-    int64_t nth = (int64_t)relay_slot * args->round_layout.tokens + token - epf_first_token(args);
+    int64_t nth = (int64_t)relay_slot * args->layout.tokens + token - epf_first_token(args);
     return epf_node_buffer(ctx->comm, args, relay) +
            (nth * args->sum.slots + slot) * args->sum.wire_bytes;
 }
@@ -397,7 +395,7 @@ EPF_STAGE void epf_sum_node(const epf_stage_ctx *ctx, int relay_slot, int64_t nu
 
 EPF_STAGE const char *epf_row_from_node(const epf_stage_ctx *ctx, int node, int32_t number) {
     const epf_stage_args *args = ctx->args;
-    return epf_homeward_row(args, epf_homeward_box(&args->round_layout, args->round, node), number);
+    return epf_homeward_row(args, epf_homeward_box(&args->layout, args->round, node), number);
 }
 
 // The nodes' rows, in the order of the nodes.

@@ -18,7 +18,7 @@ typedef struct ht_step {
 
 // The room that a round takes for each of its tokens.
 typedef struct needs {
-    int32_t boxes, prefix_bytes, record_header_bytes;
+    int32_t boxes, prefix_bytes, header_bytes;
     int64_t outward, homeward; // in a box
     int64_t buffered;          // in a node buffer
     int64_t buffered_prefixes;
@@ -50,7 +50,7 @@ static needs dispatch_needs(const epf_network *network, const epf_comm *comm, in
     int32_t forward_bytes = forward_header_bytes(topk, EPF_LINE);
     return (needs){.boxes = comm->nodes + network->most_relay_slots,
                    .prefix_bytes = sizeof(epf_round_header),
-                   .record_header_bytes = forward_bytes,
+                   .header_bytes = forward_bytes,
                    .outward = forward_bytes + wire_bytes,
                    .buffered = network->most_shared_relay_slots ? comm->ranks * wire_bytes : 0};
 }
@@ -62,7 +62,7 @@ static needs combine_needs(const epf_network *network, const epf_comm *comm, int
     int64_t slots = invariant ? topk : epf_min(comm->ranks, topk);
     return (needs){.boxes = comm->nodes + network->most_relay_slots,
                    .prefix_bytes = sizeof(epf_round_header),
-                   .record_header_bytes = forward_bytes,
+                   .header_bytes = forward_bytes,
                    .outward = forwards * forward_bytes,
                    .homeward = forwards * wire_bytes,
                    .buffered = network->most_shared_relay_slots * slots * wire_bytes};
@@ -104,18 +104,18 @@ static void plan_rounds(ht_step *work, needs need) {
     epf_rounds rounds = epf_plan_rounds(work->most_tokens, 1, epf_min(room, preferred + 1));
 
     epf_stage_args *args = &work->args;
-    epf_round_layout *round_layout = &args->round_layout;
+    epf_round_layout *layout = &args->layout;
     work->rounds = rounds.count;
     args->prefix_bytes = need.prefix_bytes;
-    args->record_header_bytes = need.record_header_bytes;
-    round_layout->tokens = rounds.tokens;
-    round_layout->boxes = need.boxes;
-    round_layout->outward_bytes =
+    args->header_bytes = need.header_bytes;
+    layout->tokens = rounds.tokens;
+    layout->boxes = need.boxes;
+    layout->outward_bytes =
         epf_round_up(need.prefix_bytes + rounds.tokens * need.outward, EPF_LINE);
-    round_layout->homeward_bytes =
+    layout->homeward_bytes =
         epf_round_up(need.prefix_bytes + rounds.tokens * need.homeward, EPF_LINE);
     // Buffers no larger than they need to be stay in the caches.
-    round_layout->buffer_bytes =
+    layout->buffer_bytes =
         epf_round_up(need.buffered_prefixes + rounds.tokens * need.buffered, EPF_ROW_ALIGNMENT);
 }
 
@@ -179,7 +179,7 @@ epf_status epf_network_measure(const epf_step *step, const epf_routing *routing,
 static int64_t metadata_bytes(const ht_step *work, const epf_message_header *header) {
     const epf_stage_args *args = &work->args;
     int64_t metadata =
-        work->padded ? args->round_layout.tokens : epf_metadata_in_round(args, header->tokens);
+        work->padded ? args->layout.tokens : epf_metadata_in_round(args, header->tokens);
     return args->prefix_bytes + metadata * args->record_bytes;
 }
 
@@ -195,10 +195,9 @@ static epf_status exchange_metadata(ht_step *work, const epf_receipt *receipt) {
         for (int peer = 0; peer < comm->ranks; peer++) {
             if (!epf_is_internode(&network->map, peer))
                 continue;
-            epf_batch_add_send(network, args, peer,
-                               epf_outward_box(&args->round_layout, round, peer),
+            epf_batch_add_send(network, args, peer, epf_outward_box(&args->layout, round, peer),
                                metadata_bytes(work, &network->mirror->out_headers[peer]));
-            epf_batch_add_receive(network, peer, epf_homeward_box(&args->round_layout, round, peer),
+            epf_batch_add_receive(network, peer, epf_homeward_box(&args->layout, round, peer),
                                   metadata_bytes(work, &network->mirror->in_headers[peer]));
         }
         EPF_TRY(epf_batch_start(network, work->stream));
@@ -256,11 +255,11 @@ static epf_status count_forwards(ht_step *work, int first, int rounds) {
     if (work->padded)
         return EPF_OK;
     for (int64_t box = 0; box < own_boxes(work); box++)
-        add_box(work, (int)box, true, (char *)(args->round_layout.sizes + box * EPF_BATCH_ROUNDS),
+        add_box(work, (int)box, true, (char *)(args->layout.sizes + box * EPF_BATCH_ROUNDS),
                 rounds * bytes);
     EPF_TRY(epf_batch_start(network, work->stream));
     EPF_TRY(epf_batch_finish(network, work->stream));
-    EPF_TRY(network->backend->fetch(network->mirror->sizes, args->round_layout.sizes,
+    EPF_TRY(network->backend->fetch(network->mirror->sizes, args->layout.sizes,
                                     (size_t)(own_boxes(work) * bytes * EPF_BATCH_ROUNDS),
                                     work->stream));
     return epf_group_wait_for_stream(network->group, work->stream);
@@ -268,8 +267,7 @@ static epf_status count_forwards(ht_step *work, int first, int rounds) {
 
 static int64_t forwards_in(const ht_step *work, int box, int round) {
     const epf_stage_args *args = &work->args;
-    int64_t most =
-        (int64_t)args->round_layout.tokens * (args->sum.invariant ? work->step.route.topk : 1);
+    int64_t most = (int64_t)args->layout.tokens * (args->sum.invariant ? work->step.route.topk : 1);
     int32_t counted =
         work->network->mirror->sizes[box * EPF_BATCH_ROUNDS + round % EPF_BATCH_ROUNDS];
     return work->padded ? most : epf_min(counted, most);
@@ -283,23 +281,23 @@ static epf_status start_round(ht_step *work, int outward, int homeward) {
     EPF_TRY(run(work, EPF_STAGE_WRITE_ROUND_HEADERS, 0, own_boxes(work)));
     for (int box = 0; outward >= 0 && box < own_boxes(work); box++) {
         int64_t forwards = forwards_in(work, box, outward);
-        add_box(work, box, true, epf_outward_box(&args->round_layout, outward, box),
+        add_box(work, box, true, epf_outward_box(&args->layout, outward, box),
                 args->prefix_bytes + forwards * args->record_bytes);
         if (args->payload.data_bytes && box < work->step.comm.nodes && peer_of_box(work, box) >= 0)
             args->sent_rows += (uint64_t)forwards;
     }
     for (int box = 0; homeward >= 0 && box < own_boxes(work); box++)
-        add_box(work, box, false, epf_homeward_box(&args->round_layout, homeward, box),
+        add_box(work, box, false, epf_homeward_box(&args->layout, homeward, box),
                 args->prefix_bytes + forwards_in(work, box, homeward) * args->sum.wire_bytes);
     return epf_batch_start(work->network, work->stream);
 }
 
 static int64_t round_rows(const ht_step *work) {
-    return (int64_t)work->step.comm.ranks * work->args.round_layout.tokens;
+    return (int64_t)work->step.comm.ranks * work->args.layout.tokens;
 }
 
 static epf_status dispatch_batch(ht_step *work, int first, int end) {
-    int tokens = work->args.round_layout.tokens;
+    int tokens = work->args.layout.tokens;
     EPF_TRY(run(work, EPF_STAGE_SEND_OUT, first, tokens));
     EPF_TRY(start_round(work, first, -1));
     for (int round = first; round < end; round++) {
@@ -318,7 +316,7 @@ static epf_status dispatch_batch(ht_step *work, int first, int end) {
 
 // A send batch carries one round's sums home, and the next round's forwarding headers out.
 static epf_status combine_batch(ht_step *work, int first, int end) {
-    int tokens = work->args.round_layout.tokens;
+    int tokens = work->args.layout.tokens;
     EPF_TRY(run(work, EPF_STAGE_WRITE_FORWARDS, first, tokens));
     EPF_TRY(start_round(work, first, -1));
     for (int round = first; round < end; round++) {
@@ -355,7 +353,7 @@ epf_status epf_network_dispatch(const epf_step *step, const epf_payload *payload
     if (succeeded) {
         plan_rounds(&work, dispatch_needs(work.network, &step->comm, step->route.topk,
                                           payload->wire_bytes));
-        work.args.record_bytes = work.args.record_header_bytes + payload->wire_bytes;
+        work.args.record_bytes = work.args.header_bytes + payload->wire_bytes;
         EPF_TRY(run_batches(&work, dispatch_batch));
         EPF_TRY(work.network->backend->zero_gaps(&work.step, &work.args, stream));
     }
@@ -370,7 +368,7 @@ epf_status epf_network_combine(const epf_step *step, const epf_sum *sum, epf_str
     if (succeeded) {
         plan_rounds(&work, combine_needs(work.network, &step->comm, step->route.topk,
                                          sum->wire_bytes, sum->invariant));
-        work.args.record_bytes = work.args.record_header_bytes;
+        work.args.record_bytes = work.args.header_bytes;
         EPF_TRY(run_batches(&work, combine_batch));
         // A zero-copy input returns to the caller only when every relay has finished reading it.
         if (sum->verbatim)

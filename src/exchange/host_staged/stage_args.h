@@ -123,10 +123,10 @@ typedef struct epf_stage_args {
     epf_open_result *open_result;
     char *scratch; // a row, for the CPU
     epf_mailboxes mailboxes;
-    epf_round_layout round_layout;
+    epf_round_layout layout;
 
     // A message is a prefix and records; a record is a tag and, in most, a row.
-    int32_t prefix_bytes, record_header_bytes, record_bytes;
+    int32_t prefix_bytes, header_bytes, record_bytes;
     const int32_t *statistics;
     int32_t statistics_count;
 
@@ -139,46 +139,43 @@ typedef struct epf_stage_args {
     epf_sum sum;
 } epf_stage_args;
 
-EPF_INLINE char *epf_box_set(const epf_round_layout *round_layout, int round) {
-    return round_layout->memory +
-           (round & 1) *
-               (round_layout->boxes * (round_layout->outward_bytes + round_layout->homeward_bytes));
+EPF_INLINE char *epf_box_set(const epf_round_layout *layout, int round) {
+    return layout->memory +
+           (round & 1) * (layout->boxes * (layout->outward_bytes + layout->homeward_bytes));
 }
 
-EPF_INLINE char *epf_outward_box(const epf_round_layout *round_layout, int round, int box) {
-    return epf_box_set(round_layout, round) + box * round_layout->outward_bytes;
+EPF_INLINE char *epf_outward_box(const epf_round_layout *layout, int round, int box) {
+    return epf_box_set(layout, round) + box * layout->outward_bytes;
 }
 
-EPF_INLINE char *epf_homeward_box(const epf_round_layout *round_layout, int round, int box) {
-    return epf_box_set(round_layout, round) + round_layout->boxes * round_layout->outward_bytes +
-           box * round_layout->homeward_bytes;
+EPF_INLINE char *epf_homeward_box(const epf_round_layout *layout, int round, int box) {
+    return epf_box_set(layout, round) + layout->boxes * layout->outward_bytes +
+           box * layout->homeward_bytes;
 }
 
 EPF_INLINE char *epf_node_buffer(const epf_comm *comm, const epf_stage_args *args, int rank) {
     return epf_peer(comm, rank) + comm->offsets.window +
-           args->round % EPF_NODE_BUFFERS * args->round_layout.buffer_bytes;
+           args->round % EPF_NODE_BUFFERS * args->layout.buffer_bytes;
 }
 
 // A round of metadata goes straight to each rank: within the node, into its window.
 
 EPF_INLINE char *epf_metadata_to(const epf_comm *comm, const epf_stage_args *args, int rank) {
     return epf_is_internode(&args->map, rank)
-               ? epf_outward_box(&args->round_layout, args->round, rank)
-               : epf_node_buffer(comm, args, rank) + comm->rank * args->round_layout.outward_bytes;
+               ? epf_outward_box(&args->layout, args->round, rank)
+               : epf_node_buffer(comm, args, rank) + comm->rank * args->layout.outward_bytes;
 }
 
 EPF_INLINE char *epf_metadata_from(const epf_comm *comm, const epf_stage_args *args, int source) {
     return epf_is_internode(&args->map, source)
-               ? epf_homeward_box(&args->round_layout, args->round, source)
-               : epf_node_buffer(comm, args, comm->rank) +
-                     source * args->round_layout.outward_bytes;
+               ? epf_homeward_box(&args->layout, args->round, source)
+               : epf_node_buffer(comm, args, comm->rank) + source * args->layout.outward_bytes;
 }
 
 // For how many of `metadata` tokens the current round carries it.
 EPF_INLINE int32_t epf_metadata_in_round(const epf_stage_args *args, int64_t metadata) {
-    return (int32_t)epf_max(epf_min(metadata - (int64_t)args->round * args->round_layout.tokens,
-                                    args->round_layout.tokens),
-                            0);
+    return (int32_t)epf_max(
+        epf_min(metadata - (int64_t)args->round * args->layout.tokens, args->layout.tokens), 0);
 }
 
 // What the network needs of a back end beyond its epf_exchange_backend. Work that is "live" is

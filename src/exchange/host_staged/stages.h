@@ -30,7 +30,7 @@ EPF_STAGE void epf_check_round_headers(const epf_stage_ctx *ctx) {
             ctx->counter.step)
             epf_report_lost(ctx, epf_source_in(ctx->map, relay_slot));
     for (int node = 0; args->homeward >= 0 && node < ctx->comm->nodes; node++)
-        if (((const epf_round_header *)epf_homeward_box(&args->round_layout, args->homeward, node))
+        if (((const epf_round_header *)epf_homeward_box(&args->layout, args->homeward, node))
                 ->step != ctx->counter.step)
             epf_report_lost(ctx, epf_relay_of(ctx->map, ctx->comm->rank, node));
 }
@@ -169,7 +169,7 @@ EPF_STAGE void epf_stage_write_words(const epf_stage_ctx *ctx, int group, int64_
         epf_read_replies(ctx, group, (int)item);
         break;
     case EPF_STAGE_CLEAR_SIZES:
-        ctx->args->round_layout.sizes[item] = 0;
+        ctx->args->layout.sizes[item] = 0;
         break;
     case EPF_STAGE_COUNT:
         epf_count_forwards(ctx, item);

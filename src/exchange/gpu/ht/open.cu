@@ -10,24 +10,24 @@ EPF_KERNEL open_step(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_routing routin
     const epf_comm *comm = &step.comm;
     const int32_t *histogram = (const int32_t *)(comm->segment + comm->offsets.histogram);
     char **peers = (char **)dynamic_shared();
-    __shared__ uint64_t number;
+    __shared__ uint64_t step_id;
     step_ctx ctx = {};
     bool ready = true;
     if (warp_id() == 0) {
         ctx = load_step_ctx(&step, counter_cell(&step, step.counter_cell));
         ready = begin_step(&step, &ctx, true, peers);
         if (lane_id() == 0)
-            number = ctx.counter.step;
+            step_id = ctx.counter.step;
     }
     ready = __syncthreads_and(ready);
     if (ready && step.routes)
-        post_counts(&step, number, peers, histogram, &routing, THREADS);
+        post_counts(&step, step_id, peers, histogram, &routing, THREADS);
     __syncthreads();
     if (warp_id() > 0)
         return;
     if (ready) {
         write_summaries(&step, &ctx, peers, step.routes ? NULL : &zero_copy);
-        release_summaries(comm, number, peers, step.routes ? histogram + comm->experts : NULL);
+        release_summaries(comm, step_id, peers, step.routes ? histogram + comm->experts : NULL);
     }
     bool opened = ready && await_summaries(&step, &ctx, NULL);
     if (lane_id() == 0) {
@@ -38,7 +38,7 @@ EPF_KERNEL open_step(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_routing routin
 
 EPF_KERNEL report_sizes(EPF_ARGUMENT epf_step step) {
     const epf_comm *comm = &step.comm;
-    uint64_t number = counter_cell(&step, step.counter_cell)->step;
+    uint64_t step_id = counter_cell(&step, step.counter_cell)->step;
     int sources = own_state(comm)->opened ? comm->ranks : 0;
     // The thread after the last expert's sums the tokens.
     for (int expert = threadIdx.x; expert <= comm->local_experts; expert += THREADS) {
@@ -47,8 +47,8 @@ EPF_KERNEL report_sizes(EPF_ARGUMENT epf_step step) {
         for (int source = 0; source < sources; source++)
             total +=
                 tokens
-                    ? epf_summary_tokens(epf_summary_of(comm, comm->segment, number, source)->flag)
-                    : epf_counts_of(comm, comm->segment, number, source)[expert];
+                    ? epf_summary_tokens(epf_summary_of(comm, comm->segment, step_id, source)->flag)
+                    : epf_counts_of(comm, comm->segment, step_id, source)[expert];
         *(tokens ? &comm->monitor->measured_tokens : &comm->monitor->measured_counts[expert]) =
             (int32_t)epf_min(total, INT32_MAX);
     }

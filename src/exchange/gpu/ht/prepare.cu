@@ -141,7 +141,7 @@ EPF_DEVICE bool all_fit(const epf_comm *comm, const channel *own, bool fits) {
     for (int rank = threadIdx.x; all && rank < comm->ranks; rank += THREADS) {
         all = !batch_of(comm, own, comm->segment, 0, rank)->overflowed || epf_is_masked(comm, rank);
         if (!all)
-            report_fault(comm, own->number, EPF_FAULT_PEER_CAPACITY, rank, 0, 0);
+            report_fault(comm, own->step_id, EPF_FAULT_PEER_CAPACITY, rank, 0, 0);
     }
     return __syncthreads_and(all);
 }
@@ -175,7 +175,7 @@ EPF_DEVICE int read_summaries(const epf_comm *comm, const channel *own, recv_tab
             tables.source_starts[source] = epf_summary_tokens(summary->flag);
     }
     if (warp_id() == 0)
-        lengths_to_starts(tables.source_starts, comm->ranks);
+        warp_prefix_sum(tables.source_starts, comm->ranks);
     return (int)warp_max(most_tokens);
 }
 
@@ -206,7 +206,7 @@ EPF_KERNEL exchange_metadata(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_receip
     int most_tokens = 0;
     if (ok) {
         most_tokens = read_summaries(comm, &own, tables);
-        bool fits = __syncthreads_and(warp_id() > 0 || place_experts(&step, own.number, tables));
+        bool fits = __syncthreads_and(warp_id() > 0 || place_experts(&step, own.step_id, tables));
         if (is_last_block())
             send_replies(&step, tables);
         int64_t room =
@@ -219,7 +219,7 @@ EPF_KERNEL exchange_metadata(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_receip
         clear_tables(&step);
     __syncthreads();
     if (needs_grid_record(route, &receipt))
-        record_in_grid(&step, &receipt, statistics_count, ok ? own.number : 0, WARPS);
+        record_in_grid(&step, &receipt, statistics_count, ok ? own.step_id : 0, WARPS);
     if (!is_last_block())
         return;
     FOR_THREADS (cell, comm->experts + comm->ranks)
@@ -227,7 +227,7 @@ EPF_KERNEL exchange_metadata(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_receip
     if (warp_id() == 0)
         record_experts(&step, &receipt, tables);
     if (warp_id() == 1)
-        record_sources(&step, &receipt, tables, ok, own.number, most_tokens);
+        record_sources(&step, &receipt, tables, ok, own.step_id, most_tokens);
 }
 
 static const void *const kernels[] = {(const void *)exchange_metadata};

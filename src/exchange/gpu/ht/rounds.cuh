@@ -8,7 +8,7 @@
 #include "exchange/gpu/recv_tokens.cuh"
 
 struct channel {
-    uint64_t number; // of the step
+    uint64_t step_id; // of the step
     epf_rounds rounds;
     int64_t buffer_bytes;
 };
@@ -26,7 +26,7 @@ EPF_DEVICE channel join_channel(const epf_step *step) {
 }
 
 EPF_DEVICE const epf_summary *summary_from(const epf_comm *comm, const channel *own, int rank) {
-    return epf_summary_of(comm, comm->segment, own->number, rank);
+    return epf_summary_of(comm, comm->segment, own->step_id, rank);
 }
 
 // Plans rounds of as many tokens as a buffer holds at `token_bytes` each, or one round if every
@@ -69,7 +69,7 @@ EPF_DEVICE void signal_round(const epf_step *step, const channel *own, int round
     release_fence();
     FOR_LANES (rank, comm->ranks) {
         store_relaxed(epf_round_flag(comm, epf_peer(comm, rank), blockIdx.x, comm->rank),
-                      epf_round_word(own->number, round));
+                      epf_round_word(own->step_id, round));
         count_sent(step, rank, sizeof(uint64_t));
     }
 }
@@ -80,8 +80,8 @@ EPF_DEVICE bool await_round(const epf_comm *comm, const channel *own, int round)
     FOR_THREADS (rank, comm->ranks) {
         const uint64_t *flag = epf_round_flag(comm, comm->segment, blockIdx.x, rank);
         bool waiting = true, masked = epf_is_masked(comm, rank);
-        while (waiting && !masked && !epf_round_reached(load_acquire(flag), own->number, round))
-            waiting = keep_waiting(&wait, comm, own->number, rank);
+        while (waiting && !masked && !epf_round_reached(load_acquire(flag), own->step_id, round))
+            waiting = keep_waiting(&wait, comm, own->step_id, rank);
         came &= waiting;
     }
     return __syncthreads_and(came);
@@ -130,20 +130,20 @@ EPF_DEVICE round_recv_tokens find_round_recv_tokens(const epf_step *step, const 
     if (warp_id() == 0) {
         FOR_LANES (source, comm->ranks)
             starts[source] -= firsts[source];
-        lengths_to_starts(starts, comm->ranks);
+        warp_prefix_sum(starts, comm->ranks);
     }
     __syncthreads();
     return {starts, firsts};
 }
 
 EPF_DEVICE int nth_recv_token(const epf_comm *comm, round_recv_tokens found, int nth) {
-    int source = find_run(found.starts, comm->ranks, nth);
+    int source = find_range(found.starts, comm->ranks, nth);
     return found.firsts[source] + nth - found.starts[source];
 }
 
 // The row of the received array that an own choice has at its expert's `rank`.
 EPF_DEVICE int remote_row(const epf_step *step, epf_choice choice, int rank) {
-    return rows_are_recv_tokens(step) ? step->route.remote_recv_tokens[rank] + choice.position
+    return rows_are_recv_tokens(step) ? step->route.remote_tokens[rank] + choice.position
                                       : step->route.remote_rows[choice.expert] + choice.index;
 }
 

@@ -16,7 +16,7 @@ static __shared__ struct {
 // its flag need not, and is usually enough.
 struct awaited_row {
     const uint64_t *flag; // NULL if the lane's choice brings none, or it has been seen
-    uint64_t number;
+    uint64_t step_id;
     int expert;
 };
 
@@ -41,7 +41,7 @@ EPF_DEVICE awaited_row list_token(const epf_step *step, const epf_sum *sum, int 
     list_home_rows(sum, token, choice, rows, returned_row(sum, choice, slots), list.rows + first);
     if (rows.count && lane_id() == 0)
         list.offsets[first + rows.count - 1] = token * sum->output.stride;
-    if (row.flag && seen == row.number) {
+    if (row.flag && seen == row.step_id) {
         acquire_seen(row.flag);
         row.flag = NULL;
     }
@@ -54,7 +54,7 @@ EPF_COLD bool await_late_sums(const epf_step *step, const epf_sum *sum, int toke
     const epf_comm *comm = &step->comm;
     int source = epf_rank_of(comm, row.expert);
     if (!epf_is_masked(comm, source))
-        return await_late_row(comm, row.flag, row.number, source);
+        return await_late_row(comm, row.flag, row.step_id, source);
     char *slots = comm->segment + token_slots_offset(sum, token) +
                   epf_combine_rows_offset(comm, epf_counter_parity(*call_counter_of(step)));
     FOR_EVERY (k, 0, step->route.topk, 1) {

@@ -7,7 +7,7 @@
 #include "exchange/gpu/ll/sums.cuh"
 
 static __shared__ struct {
-    uint64_t number;
+    uint64_t step_id;
     int parity;
     int received;
 } shared;
@@ -29,15 +29,15 @@ struct loaded_choice {
     uint64_t first_step;
 };
 
-EPF_DEVICE loaded_choice load_recv_choice(const epf_step *step, unsigned number, int column) {
+EPF_DEVICE loaded_choice load_recv_choice(const epf_step *step, unsigned index, int column) {
     const epf_route *route = &step->route;
-    return {route->recv_tokens[number], route->recv_choices[(int64_t)number * route->topk + column],
+    return {route->recv_tokens[index], route->recv_choices[(int64_t)index * route->topk + column],
             *route->header, own_state(&step->comm)->first_step};
 }
 
 // Adds rows to the list. Each warp handles 32 / K received tokens, one lane for each top-k entry.
 template <bool ALIGNED>
-EPF_DEVICE void list_recv_tokens(const epf_step *step, const epf_sum *sum, lane_map map, int number,
+EPF_DEVICE void list_recv_tokens(const epf_step *step, const epf_sum *sum, lane_map map, int index,
                                  bool exists, const loaded_choice *loaded, int listed) {
     bool once = rows_are_recv_tokens(step);
     bool lists = exists && (once ? map.column == 0 : loaded->recv_choice.row >= 0);
@@ -53,7 +53,7 @@ EPF_DEVICE void list_recv_tokens(const epf_step *step, const epf_sum *sum, lane_
     if (!lists)
         return;
     bool closes = sum->invariant || (lanes & token_lanes(map, step->route.topk)) >> lane_id() == 1;
-    const char *row = epf_row(sum->input, once ? number : loaded->recv_choice.row);
+    const char *row = epf_row(sum->input, once ? index : loaded->recv_choice.row);
     list.rows[slot] = {row, weight, closes ? loaded->recv_token.source : -1};
     list.offsets[slot] =
         token_slots_offset(sum, loaded->recv_token.token) +
@@ -74,21 +74,21 @@ EPF_DEVICE void run_copy_warp(const epf_step *step, const epf_sum *sum, int warp
     do {
         loaded_choice loaded = {};
         lane_map map = {};
-        unsigned number = UINT32_MAX;
+        unsigned index = UINT32_MAX;
         bool lists = block_recv_token(first + warp * warp_recv_tokens) < route->max_received;
         if (lists) {
             map = map_lanes(route->topk);
             if (map.token < warp_recv_tokens)
-                number = block_recv_token(first + warp * warp_recv_tokens + map.token);
-            if (number < route->max_received)
-                loaded = load_recv_choice(step, number, map.column);
+                index = block_recv_token(first + warp * warp_recv_tokens + map.token);
+            if (index < route->max_received)
+                loaded = load_recv_choice(step, index, map.column);
         }
         if (first == 0)
             block_barrier();
-        bool exists = number < loaded.header.received &&
+        bool exists = index < loaded.header.received &&
                       epf_route_is_filled(route, loaded.header, loaded.first_step);
         if (lists)
-            list_recv_tokens<ALIGNED>(step, sum, map, (int)number, exists, &loaded, listed);
+            list_recv_tokens<ALIGNED>(step, sum, map, (int)index, exists, &loaded, listed);
         if (!block_barrier_and(true))
             return;
 
@@ -98,7 +98,7 @@ EPF_DEVICE void run_copy_warp(const epf_step *step, const epf_sum *sum, int warp
         sum_list<DTYPE, ALIGNED>(count, shared_peers(),
                                  epf_combine_rows_offset(comm, shared.parity),
                                  sum->invariant ? -0.0f : 0.0f, sum->row_bytes, warp, COPY_WARPS);
-        uint64_t *flag = NULL, step_number = shared.number;
+        uint64_t *flag = NULL, step_id = shared.step_id;
         if (exists && map.column == 0) {
             flag = row_flag(comm, shared_peers()[loaded.recv_token.source], shared.parity,
                             loaded.recv_token.token, loaded.recv_token.ordinal);
@@ -107,7 +107,7 @@ EPF_DEVICE void run_copy_warp(const epf_step *step, const epf_sum *sum, int warp
         block_barrier();
         if (flag) {
             release_fence();
-            store_relaxed(flag, step_number);
+            store_relaxed(flag, step_id);
         }
         warp_sync();
         first += COPY_WARPS * warp_recv_tokens;

@@ -22,7 +22,7 @@ struct receive_plan {
 // The index warp writes `window`, and the protocol warp `received`, both before the first barrier.
 static __shared__ struct {
     struct {
-        uint64_t number;
+        uint64_t step_id;
         const uint64_t *flags;
         char *metadata, *rows;
     } window;
@@ -59,16 +59,16 @@ EPF_DEVICE void prefetch_rows(const epf_step *step, const epf_payload *payload) 
 }
 
 EPF_DEVICE window_slot find_window_slot(const epf_comm *comm, recv_tables tables, int recv_token) {
-    int source = find_run(tables.source_starts, comm->ranks, recv_token);
+    int source = find_range(tables.source_starts, comm->ranks, recv_token);
     return {source, source * comm->max_tokens + (recv_token - tables.source_starts[source])};
 }
 
 // False if the row never came.
 EPF_DEVICE bool await_row(const epf_comm *comm, window_slot from) {
-    uint64_t number = shared.window.number;
+    uint64_t step_id = shared.window.step_id;
     const uint64_t *flag = shared.window.flags + from.slot;
-    return warp_all(load_acquire(flag) == number ||
-                    await_late_row(comm, flag, number, from.source));
+    return warp_all(load_acquire(flag) == step_id ||
+                    await_late_row(comm, flag, step_id, from.source));
 }
 
 template <bool ALIGNED>
@@ -93,8 +93,8 @@ EPF_DEVICE fetched_part fetch_part(const epf_step *step, const epf_payload *payl
 // Stores the fragment to the output's `row` of each lane where that is not negative. Knowing that
 // row's local `expert` saves a division.
 template <bool ALIGNED>
-EPF_DEVICE void store_fragment_to_rows(const epf_payload *payload, const fragment<LOADS> *loaded,
-                                       int part, int row, bool knows_expert, int expert) {
+EPF_DEVICE void store_to_rows(const epf_payload *payload, const fragment<LOADS> *loaded, int part,
+                              int row, bool knows_expert, int expert) {
     const epf_scales *scales = &payload->output_scales;
     row_ref to = {epf_row(payload->output, row),
                   knows_expert ? epf_expert_scale_row(scales, scales->expert_rows ? expert : 0, row)
@@ -118,9 +118,9 @@ EPF_DEVICE void store_to_output(const epf_step *step, const epf_receipt *receipt
         step->routes ? recv_choice_of(step, tables, source, iter.row, fetched->entry)
                      : fetched->recv_choice;
     int once = lane_id() == 0 ? iter.row : -1;
-    store_fragment_to_rows<ALIGNED>(payload, &fetched->part, iter.part,
-                                    rows_are_recv_tokens(step) ? once : recv_choice.row,
-                                    step->routes, fetched->entry.expert);
+    store_to_rows<ALIGNED>(payload, &fetched->part, iter.part,
+                           rows_are_recv_tokens(step) ? once : recv_choice.row, step->routes,
+                           fetched->entry.expert);
     if (step->routes && iter.part == iter.parts - 1 && lane_id() < step->route.topk)
         record_recv_choice(&step->route, receipt, iter.row, lane_id(), source, fetched->meta,
                            fetched->entry.expert, recv_choice);
@@ -170,7 +170,7 @@ EPF_DEVICE void run_copy_warp(const epf_step *step, const epf_receipt *receipt,
             comm, payload, step->routes ? tables.expert_starts : step->route.expert_starts,
             step->routes ? tables.expert_counts : step->route.expert_counts, COPY_WARPS);
     if (plan->records_in_grid)
-        record_in_grid(step, receipt, plan->statistics_count, ok ? shared.window.number : 0,
+        record_in_grid(step, receipt, plan->statistics_count, ok ? shared.window.step_id : 0,
                        COPY_WARPS);
 }
 
@@ -205,8 +205,8 @@ EPF_DEVICE void run_protocol_warp(const epf_step *step, const epf_receipt *recei
         tables.source_starts[source] = step->route.source_starts[source];
     int received = -1;
     if (await_summaries(step, &ctx, step->routes ? tables.source_starts : NULL))
-        received = step->routes ? lengths_to_starts(tables.source_starts, comm->ranks)
-                                : ctx.header.received;
+        received =
+            step->routes ? warp_prefix_sum(tables.source_starts, comm->ranks) : ctx.header.received;
     if (lane_id() == 0)
         shared.received = received;
     block_barrier();

@@ -24,7 +24,7 @@ struct send_plan {
 };
 
 static __shared__ struct {
-    uint64_t number;
+    uint64_t step_id;
     int64_t flags_at, metadata_at, rows_at; // of this rank's first slot, in any segment
     bool routed;
     char *rows[WARP]; // where each choice of the batch sends its token's row, or NULL
@@ -95,7 +95,7 @@ EPF_DEVICE void run_copy_warp(const epf_step *step, const epf_routing *routing,
         }
         first = batch_end;
         if (first == end && is_last_block() && step->routes)
-            post_counts(step, shared.number, shared_peers(), shared_histogram(comm), routing,
+            post_counts(step, shared.step_id, shared_peers(), shared_histogram(comm), routing,
                         COPY_WARPS * WARP);
         block_barrier();
     } while (first < end);
@@ -126,9 +126,8 @@ EPF_DEVICE void send_metadata(const epf_step *step, lane_map map, epf_choice cho
 }
 
 // Writes the batch's metadata between barriers 3 and 4, and releases its flags after them.
-EPF_DEVICE void send_batch_meta_and_flags(const epf_step *step, const epf_payload *payload,
-                                          token_split split, lane_map map, int token, bool exists,
-                                          epf_choice choice) {
+EPF_DEVICE void publish_batch(const epf_step *step, const epf_payload *payload, token_split split,
+                              lane_map map, int token, bool exists, epf_choice choice) {
     const epf_comm *comm = &step->comm;
     bool sends =
         choice.first_on_rank && shared.routed && share_of(split, choice.ordinal) == share_of(split);
@@ -144,13 +143,13 @@ EPF_DEVICE void send_batch_meta_and_flags(const epf_step *step, const epf_payloa
             write_choice(step->route.choices + token * step->route.topk + map.column, choice);
     }
     uint64_t *flag = (uint64_t *)(peer + shared.flags_at) + choice.position;
-    uint64_t number = shared.number;
+    uint64_t step_id = shared.step_id;
     if (sends)
         count_sent(step, rank, payload_bytes(payload) + sizeof *flag, payload->data_bytes > 0);
     block_barrier();
     if (sends) {
         release_fence();
-        store_relaxed(flag, number);
+        store_relaxed(flag, step_id);
     }
     warp_sync();
 }
@@ -177,8 +176,7 @@ EPF_DEVICE void run_index_warp(const epf_step *step, const epf_routing *routing,
             return;
         if (step->routes)
             in_warp.choice = number_choice(&step->comm, in_warp, shared_histogram(&step->comm));
-        send_batch_meta_and_flags(step, payload, plan->split, map, token, token < end,
-                                  in_warp.choice);
+        publish_batch(step, payload, plan->split, map, token, token < end, in_warp.choice);
         first += plan->batch_tokens;
         first_batch = false;
     } while (first < end);
@@ -191,7 +189,7 @@ EPF_DEVICE void run_protocol_warp(const epf_step *step, const epf_payload *paylo
     clear_histogram_barrier(step);
     bool ready = begin_send_half(step, &ctx, shared_peers());
     if (lane_id() == 0) {
-        shared.number = ctx.counter.step;
+        shared.step_id = ctx.counter.step;
         int parity = epf_counter_parity(ctx.counter), first_slot = comm->rank * comm->max_tokens;
         shared.flags_at =
             comm->offsets.dispatch_flags +
