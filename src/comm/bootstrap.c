@@ -8,21 +8,6 @@
 #include <string.h>
 
 #define LONGEST_NAME 64
-#define MOST_LISTED_RANKS 20
-
-epf_rank_list epf_list_ranks(const bool *listed, int ranks) {
-    epf_rank_list list;
-    int count = 0;
-    for (int rank = 0; rank < ranks; rank++)
-        count += listed[rank];
-    char *end = stpcpy(list.text, count == 0 ? "a rank" : count == 1 ? "rank" : "ranks");
-    for (int rank = 0, shown = 0; rank < ranks && shown < MOST_LISTED_RANKS; rank++)
-        if (listed[rank])
-            end += sprintf(end, shown++ ? ", %d" : " %d", rank);
-    if (count > MOST_LISTED_RANKS)
-        sprintf(end, " and %d more", count - MOST_LISTED_RANKS);
-    return list;
-}
 
 epf_status epf_require_rank(int32_t rank, int32_t ranks) {
     EPF_REQUIRE(ranks >= 1 && ranks <= EPF_MAX_RANKS, "ranks is %d; it must be from 1 to %d", ranks,

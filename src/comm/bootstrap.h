@@ -33,11 +33,4 @@ epf_status epf_agree(epf_bootstrap_session *session, epf_status status);
 epf_status epf_gather(epf_bootstrap_session *session, epf_status status, const void *mine,
                       size_t bytes);
 
-// "rank 3", or "ranks 1, 4, 7"; a long list ends in "and 12 more".
-typedef struct epf_rank_list {
-    char text[160];
-} epf_rank_list;
-
-epf_rank_list epf_list_ranks(const bool *listed, int ranks);
-
 #endif

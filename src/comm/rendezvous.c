@@ -3,7 +3,6 @@
 // byte, and gets the response at once.
 #include "comm/rendezvous.h"
 
-#include "comm/bootstrap.h"
 #include "comm/socket.h"
 
 #include <fcntl.h>

@@ -6,10 +6,6 @@
 #include "device/runtime.h"
 #endif
 
-const char *epf_version(void) {
-    return EPF_VERSION_TEXT;
-}
-
 epf_status epf_require_backend(epf_backend backend) {
     EPF_REQUIRE(backend == EPF_BACKEND_CPU || backend == EPF_BACKEND_CUDA,
                 "backend is %d; it must be EPF_BACKEND_CPU or EPF_BACKEND_CUDA", (int)backend);

@@ -6,6 +6,7 @@
 
 // A `size` beyond this is an uninitialised field, not a struct from the future.
 #define LARGEST_STRUCT 4096
+#define MOST_LISTED_RANKS 20
 
 static _Thread_local char message[EPF_MESSAGE_BYTES];
 
@@ -16,6 +17,10 @@ void epf_set_message(const char *format, ...) {
     vsnprintf(text, sizeof text, format, arguments); // NOLINT(clang-analyzer-valist.Uninitialized)
     va_end(arguments);
     memcpy(message, text, sizeof text);
+}
+
+const char *epf_version(void) {
+    return EPF_VERSION_TEXT;
 }
 
 const char *epf_last_error(void) {
@@ -67,4 +72,18 @@ epf_status epf_write_struct(void *theirs, const void *ours, size_t our_size, con
     memcpy(theirs, ours, size < our_size ? size : our_size);
     memcpy(theirs, &size, sizeof size);
     return EPF_OK;
+}
+
+epf_rank_list epf_list_ranks(const bool *listed, int ranks) {
+    epf_rank_list list;
+    int count = 0;
+    for (int rank = 0; rank < ranks; rank++)
+        count += listed[rank];
+    char *end = stpcpy(list.text, count == 0 ? "a rank" : count == 1 ? "rank" : "ranks");
+    for (int rank = 0, shown = 0; rank < ranks && shown < MOST_LISTED_RANKS; rank++)
+        if (listed[rank])
+            end += sprintf(end, shown++ ? ", %d" : " %d", rank);
+    if (count > MOST_LISTED_RANKS)
+        sprintf(end, " and %d more", count - MOST_LISTED_RANKS);
+    return list;
 }

@@ -28,6 +28,13 @@ __attribute__((format(printf, 1, 2), cold)) void epf_set_message(const char *for
             return EPF_FAIL(EPF_ERROR_ARGUMENT, __VA_ARGS__);                                      \
     } while (0)
 
+// "rank 3", or "ranks 1, 4, 7"; a long list ends in "and 12 more".
+typedef struct epf_rank_list {
+    char text[160];
+} epf_rank_list;
+
+epf_rank_list epf_list_ranks(const bool *listed, int ranks);
+
 // Copies a caller's size-led struct into `ours`. Fields that an older caller lacks become zero; a
 // newer caller's extra fields must be zero, because ignoring them would change what it asked for.
 epf_status epf_read_struct(void *ours, size_t our_size, const void *theirs, const char *name);

@@ -44,6 +44,8 @@ epf_step epf_call_next_step(epf_call *call, epf_step_kind kind, epf_dtype dtype,
 // Once a low-latency send half is launched: remembers it, for epf_call_receive.
 epf_open_call *epf_call_open(epf_call *call, const epf_step *step);
 epf_status epf_call_receive(epf_call *call, epf_open_call *open);
+// Does nothing if the receipt asks for none of the sender's side.
+epf_status epf_describe_sends(const epf_call *call, const epf_receipt *receipt);
 
 static inline uint64_t epf_hash(uint64_t hash, uint64_t value) {
     hash = (hash + value + 0x9e3779b97f4a7c15u) * 0xbf58476d1ce4e5b9u;
@@ -62,13 +64,10 @@ epf_status epf_read_handle(epf_call *call, const epf_handle *handle);
 // epf_read_matrix, for rows that steps move.
 epf_status epf_read_rows(const char *name, const void *data, int64_t rows, int64_t columns,
                          int element_bytes, int64_t stride, epf_rows *result);
-epf_status epf_read_hidden(int64_t hidden, epf_dtype dtype);
 epf_status epf_require_room(const epf_call *call, int64_t hidden, epf_dtype dtype,
                             int64_t wire_bytes);
 epf_status epf_read_routing(const epf_call *call, const epf_routing *theirs, epf_routing *routing);
 epf_status epf_read_receipt(const epf_call *call, const epf_receipt *theirs, epf_receipt *receipt);
-
-#define EPF_VECTOR_BYTES 16
 
 static inline bool epf_rows_aligned(epf_rows rows) {
     return ((uintptr_t)rows.data | (uintptr_t)rows.stride) % EPF_VECTOR_BYTES == 0;
@@ -93,8 +92,7 @@ typedef struct epf_dispatch_request {
 // Reads all of `args` but its routing and receipt.
 epf_status epf_read_payload(const epf_call *call, const epf_dispatch_args *args,
                             epf_payload *payload);
-// A hash of what ranks must agree on in a step of this request, for epf_call_next_step.
-uint64_t epf_request_hash(const epf_dispatch_request *request, bool routes);
+epf_status epf_run_ht_prepare(epf_call *call, const epf_dispatch_request *request);
 epf_status epf_run_dispatch(epf_call *call, const epf_dispatch_request *request);
 
 // ---- overlaps.c ----
@@ -109,12 +107,6 @@ epf_status epf_require_dispatch_backward_apart(const epf_call *call, const epf_s
                                                const float *grad_weights);
 epf_status epf_require_combine_backward_apart(const epf_call *call, const epf_gradients *gradients,
                                               const float *grad_weights);
-
-// ---- prepare.c ----
-
-epf_status epf_run_ht_prepare(epf_call *call, const epf_dispatch_request *request);
-// Does nothing if the receipt asks for none of the sender's side.
-epf_status epf_describe_sends(const epf_call *call, const epf_receipt *receipt);
 
 // ---- combine.c ----
 

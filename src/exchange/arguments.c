@@ -11,13 +11,6 @@ epf_status epf_read_rows(const char *name, const void *data, int64_t rows, int64
     return EPF_OK;
 }
 
-epf_status epf_read_hidden(int64_t hidden, epf_dtype dtype) {
-    int64_t most = EPF_MAX_ROW_BYTES / epf_max(epf_dtype_bytes(dtype), 1);
-    EPF_REQUIRE(hidden >= 1 && hidden <= most,
-                "hidden is %" PRId64 "; it must be from 1 to %" PRId64, hidden, most);
-    return EPF_OK;
-}
-
 epf_status epf_require_room(const epf_call *call, int64_t hidden, epf_dtype dtype,
                             int64_t wire_bytes) {
     const epf_group_config *config = &call->group->config;

@@ -133,6 +133,14 @@ epf_open_call *epf_call_open(epf_call *call, const epf_step *step) {
     return open;
 }
 
+epf_status epf_describe_sends(const epf_call *call, const epf_receipt *receipt) {
+    bool wanted = receipt->send_counts || receipt->send_offsets || receipt->send_tokens ||
+                  receipt->send_choices || receipt->token_ranks || receipt->token_rows ||
+                  receipt->node_counts || receipt->token_nodes || receipt->lost_choices;
+    return wanted ? call->group->backend->describe_sends(&call->step, receipt, call->stream)
+                  : EPF_OK;
+}
+
 epf_status epf_call_receive(epf_call *call, epf_open_call *open) {
     epf_calls *calls = &call->group->calls;
     const epf_exchange_backend *backend = call->group->backend;

@@ -12,6 +12,7 @@
 
 // Rows in a window begin on cache lines.
 #define EPF_ROW_ALIGNMENT 128
+#define EPF_VECTOR_BYTES 16
 
 // Counted where rows and metadata are sent, while a benchmark asks for it.
 typedef struct epf_traffic {

@@ -166,7 +166,8 @@ static epf_status read_dispatch(epf_call *call, const epf_handle *handle,
     return epf_require_dispatch_apart(call, request);
 }
 
-uint64_t epf_request_hash(const epf_dispatch_request *request, bool routes) {
+// What ranks must agree on in a step of this request, for epf_call_next_step.
+static uint64_t request_hash(const epf_dispatch_request *request, bool routes) {
     const epf_payload *payload = &request->payload;
     const int32_t params[] = {payload->hidden,
                               payload->quantization,
@@ -184,7 +185,7 @@ static epf_step next_step(epf_call *call, const epf_dispatch_request *request) {
     bool routes = request->routes && call->low_latency;
     epf_step step =
         epf_call_next_step(call, call->low_latency ? EPF_STEP_LL_DISPATCH : EPF_STEP_HT_DISPATCH,
-                           request->payload.dtype, epf_request_hash(request, routes));
+                           request->payload.dtype, request_hash(request, routes));
     step.routes = routes;
     step.by_recv_token = request->by_recv_token;
     return step;
@@ -199,6 +200,16 @@ static epf_status send(epf_call *call, const epf_dispatch_request *request, epf_
     (*open)->statistics_count = request->routing.statistics_count;
     (*open)->payload = request->payload;
     return EPF_OK;
+}
+
+epf_status epf_run_ht_prepare(epf_call *call, const epf_dispatch_request *request) {
+    // The rows that will follow are agreed on here, before the receipt promises them.
+    epf_step step = epf_call_next_step(call, EPF_STEP_HT_PREPARE, request->payload.dtype,
+                                       request_hash(request, true));
+    step.routes = true;
+    EPF_TRY(call->group->backend->ht_prepare(&step, &request->routing, &request->receipt,
+                                             call->stream));
+    return epf_describe_sends(call, &request->receipt);
 }
 
 epf_status epf_run_dispatch(epf_call *call, const epf_dispatch_request *request) {

@@ -7,24 +7,6 @@
 #include "device/runtime.h"
 #endif
 
-epf_status epf_describe_sends(const epf_call *call, const epf_receipt *receipt) {
-    bool wanted = receipt->send_counts || receipt->send_offsets || receipt->send_tokens ||
-                  receipt->send_choices || receipt->token_ranks || receipt->token_rows ||
-                  receipt->node_counts || receipt->token_nodes || receipt->lost_choices;
-    return wanted ? call->group->backend->describe_sends(&call->step, receipt, call->stream)
-                  : EPF_OK;
-}
-
-epf_status epf_run_ht_prepare(epf_call *call, const epf_dispatch_request *request) {
-    // The rows that will follow are agreed on here, before the receipt promises them.
-    epf_step step = epf_call_next_step(call, EPF_STEP_HT_PREPARE, request->payload.dtype,
-                                       epf_request_hash(request, true));
-    step.routes = true;
-    EPF_TRY(call->group->backend->ht_prepare(&step, &request->routing, &request->receipt,
-                                             call->stream));
-    return epf_describe_sends(call, &request->receipt);
-}
-
 static epf_status read_prepare(epf_call *call, const epf_handle *handle, const epf_routing *routing,
                                const epf_receipt *receipt, epf_dispatch_request *request) {
     EPF_TRY(epf_read_handle(call, handle));

@@ -109,10 +109,6 @@ EPF_INLINE uint64_t epf_with_step(uint64_t step, uint64_t value) {
     return step << EPF_STEP_SHIFT | (value & EPF_VALUE_MASK);
 }
 
-EPF_INLINE bool epf_has_step(uint64_t word, uint64_t step) {
-    return (word ^ step << EPF_STEP_SHIFT) <= EPF_VALUE_MASK;
-}
-
 // Bit 31 tells a written word from fresh memory when the step's low half wraps to zero.
 EPF_INLINE uint64_t epf_summary_flag(uint64_t step, int32_t tokens_for_owner) {
     return step << 32 | 0x80000000u | (uint32_t)tokens_for_owner;

@@ -1,8 +1,8 @@
 // From a caller's config to the communicator and segment layout that it describes.
 #include "comm/loader.h"
 #include "core/backend.h"
+#include "core/dtype.h"
 #include "core/fp8.h"
-#include "exchange/api.h"
 #include "group/parts.h"
 
 #include <inttypes.h>
@@ -23,6 +23,13 @@ static epf_status require_range(const char *name, int64_t value, int64_t least, 
 static epf_status require_bytes(const char *name, size_t bytes) {
     EPF_REQUIRE(bytes <= MOST_BYTES, "%s is %zu; it must be at most %" PRId64, name, bytes,
                 MOST_BYTES);
+    return EPF_OK;
+}
+
+epf_status epf_read_hidden(int64_t hidden, epf_dtype dtype) {
+    int64_t most = EPF_MAX_ROW_BYTES / epf_max(epf_dtype_bytes(dtype), 1);
+    EPF_REQUIRE(hidden >= 1 && hidden <= most,
+                "hidden is %" PRId64 "; it must be from 1 to %" PRId64, hidden, most);
     return EPF_OK;
 }
 

@@ -68,7 +68,7 @@ static epf_status wait_for_stream(epf_group *group, epf_stream stream) {
         if (now - asked >= ASKING_INTERVAL_NS) {
             asked = now;
             if (config->interrupted(config->interrupted_context)) {
-                epf_group_abort(group);
+                __atomic_store_n(&group->monitor->aborted, 1, __ATOMIC_RELAXED);
                 break;
             }
         }

@@ -54,6 +54,8 @@ struct epf_group {
     bool pads_messages; // as under graph capture
 };
 
+epf_status epf_read_hidden(int64_t hidden, epf_dtype dtype);
+
 // Like epf_group_check, but leaves the faults about ids for that to find: a CPU call that dropped
 // an id has still succeeded.
 epf_status epf_group_take_failure(epf_group *group);

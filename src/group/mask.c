@@ -209,17 +209,6 @@ epf_status epf_group_get_masked_ranks(const epf_group *group, bool *masked) {
     return EPF_OK;
 }
 
-epf_status epf_require_unmasked(const epf_group *group) {
-    EPF_TRY(epf_require_member(group));
-    EPF_REQUIRE(!group->recovery->inconsistent,
-                "the group's latest mask or rejoin failed; call one of those again");
-    EPF_REQUIRE(!memchr(group->recovery->masked, true, (size_t)group->comm.ranks),
-                "the group has masked %s; epf_group_mask resets the survivors, and "
-                "epf_group_rejoin all ranks",
-                epf_list_ranks(group->recovery->masked, group->comm.ranks).text);
-    return EPF_OK;
-}
-
 // ---- Rejoining ----
 
 static epf_status adopt(epf_group *group, epf_group *successor, const epf_topology *topology) {

@@ -7,6 +7,7 @@
 #include "group/recovery.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #define EVICTED (UINT64_C(1) << 63)
 #define NAP_NS EPF_NS_PER_MS
@@ -84,4 +85,15 @@ epf_status epf_agree_on_members(epf_group *group, const bool *dead, int64_t time
             return EPF_FAIL(EPF_ERROR_ABORTED, "the wait for the other survivors was interrupted");
         epf_sleep_ns(NAP_NS);
     }
+}
+
+epf_status epf_require_unmasked(const epf_group *group) {
+    EPF_TRY(epf_require_member(group));
+    EPF_REQUIRE(!group->recovery->inconsistent,
+                "the group's latest mask or rejoin failed; call one of those again");
+    EPF_REQUIRE(!memchr(group->recovery->masked, true, (size_t)group->comm.ranks),
+                "the group has masked %s; epf_group_mask resets the survivors, and "
+                "epf_group_rejoin all ranks",
+                epf_list_ranks(group->recovery->masked, group->comm.ranks).text);
+    return EPF_OK;
 }

@@ -31,6 +31,8 @@ void epf_recovery_destroy(epf_recovery *recovery);
 
 // Fails if the other ranks have given up on this one.
 epf_status epf_require_member(const epf_group *group);
+// Fails if the group has lost ranks, and so cannot be reset over a bootstrap of all.
+epf_status epf_require_unmasked(const epf_group *group);
 // Tells the others that this rank has entered the next epoch.
 epf_status epf_enter_epoch(epf_group *group);
 // Sets `absent` alike on all ranks that answered. It does not wait for those that are `dead`.
@@ -41,10 +43,5 @@ epf_status epf_agree_on_members(epf_group *group, const bool *dead, int64_t time
 
 // After a time-out. The first call takes a fraction of a second.
 const epf_blame *epf_find_blame(const epf_group *group);
-
-// ---- mask.c ----
-
-// Fails if the group has lost ranks, and so cannot be reset over a bootstrap of all.
-epf_status epf_require_unmasked(const epf_group *group);
 
 #endif

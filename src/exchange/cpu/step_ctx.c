@@ -3,20 +3,6 @@
 
 #include <string.h>
 
-void epf_report(const epf_step_ctx *ctx, epf_fault_kind kind, int64_t rank, int64_t first,
-                int64_t second) {
-    // Released, so that a peer's host that sees it also sees whom we found silent.
-    if (epf_fault_is_sticky(kind) && !epf_is_broken(ctx->comm))
-        __atomic_store_n(&epf_state_of(ctx->comm->segment)->broken, 1 + kind, __ATOMIC_RELEASE);
-    epf_fault *fault = &ctx->comm->monitor->faults[kind];
-    if (__atomic_load_n(&fault->step, __ATOMIC_ACQUIRE))
-        return;
-    fault->rank = rank;
-    fault->first = first;
-    fault->second = second;
-    __atomic_store_n(&fault->step, ctx->counter.step, __ATOMIC_RELEASE);
-}
-
 bool epf_has_routing(const epf_step *step) {
     return epf_route_is_filled(&step->route, *step->route.header,
                                epf_state_of(step->comm.segment)->first_step);

@@ -50,10 +50,10 @@ static inline const epf_summary *epf_summary_from(const epf_step_ctx *ctx, int s
 // Whether the handle holds a routing.
 bool epf_has_routing(const epf_step *step);
 
+// ---- wait.c ----
+
 void epf_report(const epf_step_ctx *ctx, epf_fault_kind kind, int64_t rank, int64_t first,
                 int64_t second);
-
-// ---- wait.c ----
 
 // Once true for a source, it stays so for the rest of the wait.
 typedef bool (*epf_condition)(const epf_step_ctx *ctx, int source, int64_t argument);

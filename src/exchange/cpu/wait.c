@@ -1,8 +1,8 @@
-// The one way to wait: a short spin, then sleep, under the monitor's deadline.
+// Faults, and the one way to wait: a short spin, then sleep, under the monitor's deadline.
+#include "comm/system.h"
 #include "exchange/cpu/step_ctx.h"
 
 #include <sched.h>
-#include <time.h>
 #include <unistd.h>
 
 // About what being put to sleep and woken costs.
@@ -11,6 +11,20 @@
 #define NAP_NS 10000000
 #define INTERRUPTION_NS 50000000
 
+void epf_report(const epf_step_ctx *ctx, epf_fault_kind kind, int64_t rank, int64_t first,
+                int64_t second) {
+    // Released, so that a peer's host that sees it also sees whom we found silent.
+    if (epf_fault_is_sticky(kind) && !epf_is_broken(ctx->comm))
+        __atomic_store_n(&epf_state_of(ctx->comm->segment)->broken, 1 + kind, __ATOMIC_RELEASE);
+    epf_fault *fault = &ctx->comm->monitor->faults[kind];
+    if (__atomic_load_n(&fault->step, __ATOMIC_ACQUIRE))
+        return;
+    fault->rank = rank;
+    fault->first = first;
+    fault->second = second;
+    __atomic_store_n(&fault->step, ctx->counter.step, __ATOMIC_RELEASE);
+}
+
 typedef struct waiter {
     const epf_step_ctx *ctx;
     epf_condition condition;
@@ -18,12 +32,6 @@ typedef struct waiter {
     int64_t began;
     int64_t asked; // when the config's `interrupted` last was
 } waiter;
-
-static int64_t now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
-}
 
 typedef struct core_counts {
     long online;
@@ -89,7 +97,7 @@ static bool await_source(waiter *wait, int source) {
     uint64_t earlier = __atomic_load_n(total, __ATOMIC_RELAXED);
     for (;;) {
         // The time is read before the poll, so that being descheduled between them is no time-out.
-        int64_t now = now_ns();
+        int64_t now = epf_now_ns();
         uint64_t waited = (uint64_t)(now - wait->began);
         __atomic_store_n(total, earlier + waited, __ATOMIC_RELAXED);
         if (is_ready(wait, source))
@@ -122,7 +130,7 @@ bool epf_await(const epf_step_ctx *ctx, epf_condition condition, int64_t argumen
         if (is_ready(&wait, source))
             continue;
         if (!wait.began)
-            wait.began = wait.asked = now_ns();
+            wait.began = wait.asked = epf_now_ns();
         if (!await_source(&wait, source))
             return false;
     }

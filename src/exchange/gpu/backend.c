@@ -1,35 +1,8 @@
-// The CUDA back end's table, and how its kernels are loaded and launched.
+// The CUDA back end's table, and how its kernels are loaded.
 #include "exchange/gpu/launch.h"
 
 // Graphs can hold a programmatic dependent launch (PDL) from this version of CUDA on.
 #define PDL_VERSION 12030
-
-static epf_status launch(const void *kernel, const epf_step *step, int64_t blocks,
-                         size_t shared_bytes, const void *const *arguments, epf_stream stream,
-                         bool early) {
-    cudaLaunchAttribute dependent = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-                                     .val.programmaticStreamSerializationAllowed = 1};
-    cudaLaunchConfig_t config = {
-        .gridDim = {(unsigned)epf_max(epf_min(blocks, step->blocks), 1), 1, 1},
-        .blockDim = {EPF_BLOCK_THREADS, 1, 1},
-        .dynamicSmemBytes = shared_bytes,
-        .stream = stream,
-        .attrs = &dependent,
-        .numAttrs = early,
-    };
-    return epf_cuda_status(cudaLaunchKernelExC(&config, kernel, (void **)arguments),
-                           "launching a kernel of the exchange");
-}
-
-epf_status epf_launch(const void *kernel, const epf_step *step, int64_t blocks, size_t shared_bytes,
-                      const void *const *arguments, epf_stream stream) {
-    return launch(kernel, step, blocks, shared_bytes, arguments, stream, false);
-}
-
-epf_status epf_launch_pdl(const void *kernel, const epf_step *step, int64_t blocks,
-                          size_t shared_bytes, const void *const *arguments, epf_stream stream) {
-    return launch(kernel, step, blocks, shared_bytes, arguments, stream, step->uses_pdl);
-}
 
 // Code compiled for a GPU before Hopper has no griddepcontrol.wait, whatever it now runs on.
 epf_status epf_cuda_supports_pdl(bool *can) {
@@ -39,13 +12,6 @@ epf_status epf_cuda_supports_pdl(bool *can) {
     EPF_CUDA_TRY(cudaDriverGetVersion(&driver));
     *can = compiled.ptxVersion >= 90 && epf_min(driver, CUDART_VERSION) >= PDL_VERSION;
     return EPF_OK;
-}
-
-epf_status epf_device_attribute(enum cudaDeviceAttr attribute, int *value) {
-    int device = 0;
-    EPF_CUDA_TRY(cudaGetDevice(&device));
-    return epf_cuda_status(cudaDeviceGetAttribute(value, attribute, device),
-                           "reading a device's attribute");
 }
 
 epf_status epf_cuda_exchange_preload(void) {

@@ -1,7 +1,5 @@
 // The network's local work on the CPU: stages are plain loops, around the back end's own routing
 // and row code.
-#define EPF_STAGE static inline __attribute__((unused))
-
 #include "comm/system.h"
 #include "exchange/cpu/rows.h"
 #include "exchange/host_staged/stages.h"
@@ -14,32 +12,6 @@
 static epf_step_ctx step_ctx_of(const epf_stage_ctx *ctx) {
     return (epf_step_ctx){
         .step = ctx->step, .comm = ctx->comm, .route = ctx->route, .counter = ctx->counter};
-}
-
-EPF_STAGE void epf_stage_report(const epf_stage_ctx *ctx, epf_fault_kind kind, int rank) {
-    epf_step_ctx step_ctx = step_ctx_of(ctx);
-    epf_report(&step_ctx, kind, rank, 0, 0);
-}
-
-EPF_STAGE int32_t epf_stage_count(int32_t *counter) {
-    return (*counter)++;
-}
-
-EPF_STAGE uint64_t epf_stage_add(uint64_t *counter, uint64_t amount) {
-    *counter += amount;
-    return *counter - amount;
-}
-
-EPF_STAGE uint64_t epf_stage_load(const uint64_t *word) {
-    return __atomic_load_n(word, __ATOMIC_ACQUIRE);
-}
-
-EPF_STAGE void epf_stage_store(uint64_t *word, uint64_t value) {
-    __atomic_store_n(word, value, __ATOMIC_RELAXED);
-}
-
-EPF_STAGE void epf_stage_set(uint32_t *flag) {
-    __atomic_store_n(flag, 1, __ATOMIC_RELAXED);
 }
 
 static epf_row_ref row_ref_of(epf_stage_row ref, bool streamed) {

@@ -1,7 +1,5 @@
 // The network's local work on a GPU. A thread takes an item of a stage that writes words. In one
 // that moves or sums rows, a warp's first lane says what the item is, and the whole warp does it.
-#define EPF_STAGE static __device__ __attribute__((unused))
-
 #include "exchange/gpu/fragments.cuh"
 #include "exchange/gpu/sums.cuh"
 #include "exchange/host_staged/stages.h"
@@ -12,30 +10,6 @@ constexpr int LOADS = 8;
 constexpr int SUM_VECTORS = 4;
 // Large enough to hide a round's launches, and small enough for rounds to overlap.
 constexpr int64_t MESSAGE_BYTES = 8 << 20;
-
-EPF_STAGE void epf_stage_report(const epf_stage_ctx *ctx, epf_fault_kind kind, int rank) {
-    report_fault(ctx->comm, ctx->counter.step, kind, rank, 0, 0);
-}
-
-EPF_STAGE int32_t epf_stage_count(int32_t *counter) {
-    return atomicAdd(counter, 1);
-}
-
-EPF_STAGE uint64_t epf_stage_add(uint64_t *counter, uint64_t amount) {
-    return atomicAdd((unsigned long long *)counter, (unsigned long long)amount);
-}
-
-EPF_STAGE uint64_t epf_stage_load(const uint64_t *word) {
-    return load_acquire(word);
-}
-
-EPF_STAGE void epf_stage_store(uint64_t *word, uint64_t value) {
-    store_relaxed(word, value);
-}
-
-EPF_STAGE void epf_stage_set(uint32_t *flag) {
-    *(volatile uint32_t *)flag = 1;
-}
 
 // Workers are assigned to the groups, so that each finds the items of only a few.
 template <typename Work>

@@ -144,10 +144,6 @@ EPF_STAGE void epf_read_headers(const epf_stage_ctx *ctx, int source, int item) 
 
 // ---- Records ----
 
-EPF_STAGE char *epf_record(const epf_stage_args *args, char *message, int64_t number) {
-    return message + args->prefix_bytes + number * args->record_bytes;
-}
-
 EPF_STAGE epf_items epf_record_items(const epf_stage_ctx *ctx, int source) {
     const epf_stage_args *args = ctx->args;
     if (!epf_is_internode(ctx->map, source) || !epf_has_body(ctx, source))

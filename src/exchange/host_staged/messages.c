@@ -244,38 +244,10 @@ static epf_status combine_receive(const epf_step *given, const epf_sum *sum, epf
     return step.network->local->ll_combine_receive(&step, sum, stream);
 }
 
-static epf_status describe_sends(const epf_step *step, const epf_receipt *receipt,
-                                 epf_stream stream) {
-    return step->network->local->describe_sends(step, receipt, stream);
+void epf_network_set_ll_steps(epf_exchange_backend *backend) {
+    backend->refuse = refuse;
+    backend->ll_dispatch_send = dispatch_send;
+    backend->ll_dispatch_receive = dispatch_receive;
+    backend->ll_combine_send = combine_send;
+    backend->ll_combine_receive = combine_receive;
 }
-
-static epf_status collect_row_weights(const epf_step *step, const float *row_weights,
-                                      epf_stream stream) {
-    return step->network->local->collect_row_weights(step, row_weights, stream);
-}
-
-static epf_status row_gradients(const epf_step *step, const epf_gradients *gradients,
-                                epf_stream stream) {
-    return step->network->local->row_gradients(step, gradients, stream);
-}
-
-static epf_status identity_gradients(const epf_step *step, const epf_gradients *gradients,
-                                     epf_stream stream) {
-    return step->network->local->identity_gradients(step, gradients, stream);
-}
-
-const epf_exchange_backend epf_network_exchange = {
-    .refuse = refuse,
-    .ll_dispatch_send = dispatch_send,
-    .ll_dispatch_receive = dispatch_receive,
-    .ll_combine_send = combine_send,
-    .ll_combine_receive = combine_receive,
-    .measure = epf_network_measure,
-    .ht_prepare = epf_network_prepare,
-    .ht_dispatch = epf_network_dispatch,
-    .ht_combine = epf_network_combine,
-    .describe_sends = describe_sends,
-    .collect_row_weights = collect_row_weights,
-    .row_gradients = row_gradients,
-    .identity_gradients = identity_gradients,
-};

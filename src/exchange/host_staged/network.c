@@ -230,7 +230,10 @@ epf_status epf_network_create(epf_bootstrap_session *session, epf_group *group,
     network->session = NULL;
     if (status == EPF_OK)
         status = init_memory(network, lay_out(network, &group->comm));
-    group->backend = &epf_network_exchange;
+    network->exchange = *network->local;
+    epf_network_set_ll_steps(&network->exchange);
+    epf_network_set_ht_steps(&network->exchange);
+    group->backend = &network->exchange;
     return network->all_failed ? status : epf_agree(session, status);
 }
 

@@ -37,6 +37,7 @@ struct epf_network {
     const epf_transport_ops *ops;
     void *state;
     const epf_exchange_backend *local;
+    epf_exchange_backend exchange; // `local`, with every collective step replaced
     const epf_network_backend *backend;
 
     int32_t tables[4 * EPF_MAX_RANKS + 1];
@@ -55,8 +56,6 @@ struct epf_network {
     epf_send_batch batch;
     bool under_way;
 };
-
-extern const epf_exchange_backend epf_network_exchange;
 
 // ---- network.c ----
 
@@ -87,6 +86,7 @@ epf_status epf_batch_check(const epf_step *step, epf_stage_args *args, epf_strea
 
 // ---- messages.c ----
 
+void epf_network_set_ll_steps(epf_exchange_backend *backend);
 // Completes the pending step's transfers and unpacks its messages. Does nothing if there is none.
 epf_status epf_complete_pending(epf_network *network, epf_stream stream);
 // For a high-throughput step that has yet to open. `routing` is NULL unless it routes.
@@ -97,13 +97,8 @@ int64_t epf_max_body_bytes(const epf_comm *comm, bool invariant);
 
 // ---- rounds.c ----
 
+void epf_network_set_ht_steps(epf_exchange_backend *backend);
 // The least window with which every step fits.
 int64_t epf_least_network_window(const epf_network *network, const epf_comm *comm);
-epf_status epf_network_measure(const epf_step *step, const epf_routing *routing, epf_stream stream);
-epf_status epf_network_prepare(const epf_step *step, const epf_routing *routing,
-                               const epf_receipt *receipt, epf_stream stream);
-epf_status epf_network_dispatch(const epf_step *step, const epf_payload *payload,
-                                epf_stream stream);
-epf_status epf_network_combine(const epf_step *step, const epf_sum *sum, epf_stream stream);
 
 #endif

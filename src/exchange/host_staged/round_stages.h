@@ -3,7 +3,7 @@
 #ifndef EPF_EXCHANGE_HOST_STAGED_ROUND_STAGES_H
 #define EPF_EXCHANGE_HOST_STAGED_ROUND_STAGES_H
 
-#include "exchange/host_staged/message_stages.h"
+#include "exchange/host_staged/stage_ctx.h"
 
 EPF_STAGE const epf_summary *epf_ctx_summary(const epf_stage_ctx *ctx, int rank) {
     return epf_summary_of(ctx->comm, ctx->comm->segment, ctx->counter.step, rank);

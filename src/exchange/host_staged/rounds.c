@@ -167,8 +167,7 @@ static epf_status open_step(ht_step *work, const epf_step *given, const epf_rout
 
 // ---- Measure and prepare ----
 
-epf_status epf_network_measure(const epf_step *step, const epf_routing *routing,
-                               epf_stream stream) {
+static epf_status measure(const epf_step *step, const epf_routing *routing, epf_stream stream) {
     epf_network *network = step->network;
     EPF_TRY(epf_complete_pending(network, stream));
     EPF_TRY(network->backend->choose(step, routing, stream));
@@ -209,8 +208,8 @@ static epf_status exchange_metadata(ht_step *work, const epf_receipt *receipt) {
     return EPF_OK;
 }
 
-epf_status epf_network_prepare(const epf_step *step, const epf_routing *routing,
-                               const epf_receipt *receipt, epf_stream stream) {
+static epf_status prepare(const epf_step *step, const epf_routing *routing,
+                          const epf_receipt *receipt, epf_stream stream) {
     ht_step work;
     bool succeeded = false;
     EPF_TRY(open_step(&work, step, routing, NULL, stream, &succeeded));
@@ -344,8 +343,7 @@ static epf_status run_batches(ht_step *work, epf_status (*run_batch)(ht_step *, 
     return EPF_OK;
 }
 
-epf_status epf_network_dispatch(const epf_step *step, const epf_payload *payload,
-                                epf_stream stream) {
+static epf_status dispatch(const epf_step *step, const epf_payload *payload, epf_stream stream) {
     ht_step work;
     bool succeeded = false;
     EPF_TRY(open_step(&work, step, NULL, &payload->zero_copy, stream, &succeeded));
@@ -360,7 +358,7 @@ epf_status epf_network_dispatch(const epf_step *step, const epf_payload *payload
     return run(&work, EPF_STAGE_WITHDRAW, 0, 1);
 }
 
-epf_status epf_network_combine(const epf_step *step, const epf_sum *sum, epf_stream stream) {
+static epf_status combine(const epf_step *step, const epf_sum *sum, epf_stream stream) {
     ht_step work;
     bool succeeded = false;
     EPF_TRY(open_step(&work, step, NULL, &sum->zero_copy, stream, &succeeded));
@@ -375,4 +373,11 @@ epf_status epf_network_combine(const epf_step *step, const epf_sum *sum, epf_str
             EPF_TRY(node_barrier(&work, work.rounds));
     }
     return run(&work, EPF_STAGE_ZERO, 0, step->route.tokens);
+}
+
+void epf_network_set_ht_steps(epf_exchange_backend *backend) {
+    backend->measure = measure;
+    backend->ht_prepare = prepare;
+    backend->ht_dispatch = dispatch;
+    backend->ht_combine = combine;
 }

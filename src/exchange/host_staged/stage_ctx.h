@@ -1,11 +1,20 @@
 // What a stage sees, and what it gives. One thread works on an item, and items run in any order or
 // at once; a stage ends before the next begins, so nothing here needs a fence.
-//
-// The file that runs stages defines EPF_STAGE, their qualifiers, and the functions declared here.
 #ifndef EPF_EXCHANGE_HOST_STAGED_STAGE_CTX_H
 #define EPF_EXCHANGE_HOST_STAGED_STAGE_CTX_H
 
 #include "exchange/host_staged/stage_args.h"
+
+// Stages compile as device code for a GPU, and as plain C for the CPU.
+#ifdef __CUDACC__
+#include "exchange/gpu/waits.cuh"
+#define EPF_STAGE static __device__ __attribute__((unused))
+#define EPF_GPU_OR_CPU(gpu, cpu) gpu
+#else
+#include "exchange/cpu/step_ctx.h"
+#define EPF_STAGE static inline __attribute__((unused))
+#define EPF_GPU_OR_CPU(gpu, cpu) cpu
+#endif
 
 typedef struct epf_stage_ctx {
     const epf_step *step;
@@ -50,14 +59,34 @@ typedef struct epf_row_sum {
     epf_sum_term rows[EPF_MAX_TOPK + 2];
 } epf_row_sum;
 
-EPF_STAGE void epf_stage_report(const epf_stage_ctx *ctx, epf_fault_kind kind, int rank);
-// Atomic. They give the value before.
-EPF_STAGE int32_t epf_stage_count(int32_t *counter);
-EPF_STAGE uint64_t epf_stage_add(uint64_t *counter, uint64_t amount);
+EPF_STAGE void epf_stage_report(const epf_stage_ctx *ctx, epf_fault_kind kind, int rank) {
+    EPF_GPU_OR_CPU(report_fault(ctx->comm, ctx->counter.step, kind, rank, 0, 0),
+                   epf_report(&((epf_step_ctx){ctx->step, ctx->comm, ctx->route, ctx->counter}),
+                              kind, rank, 0, 0));
+}
+
+// These two return the value before. They are atomic on a GPU; the CPU runs a stage on one thread.
+EPF_STAGE int32_t epf_stage_count(int32_t *counter) {
+    return EPF_GPU_OR_CPU(atomicAdd(counter, 1), (*counter)++);
+}
+
+EPF_STAGE uint64_t epf_stage_add(uint64_t *counter, uint64_t amount) {
+    return EPF_GPU_OR_CPU(atomicAdd((unsigned long long *)counter, (unsigned long long)amount),
+                          (*counter += amount) - amount);
+}
+
 // For words that others use meanwhile: the load acquires, and the others are relaxed.
-EPF_STAGE uint64_t epf_stage_load(const uint64_t *word);
-EPF_STAGE void epf_stage_store(uint64_t *word, uint64_t value);
-EPF_STAGE void epf_stage_set(uint32_t *flag);
+EPF_STAGE uint64_t epf_stage_load(const uint64_t *word) {
+    return EPF_GPU_OR_CPU(load_acquire(word), __atomic_load_n(word, __ATOMIC_ACQUIRE));
+}
+
+EPF_STAGE void epf_stage_store(uint64_t *word, uint64_t value) {
+    EPF_GPU_OR_CPU(store_relaxed(word, value), __atomic_store_n(word, value, __ATOMIC_RELAXED));
+}
+
+EPF_STAGE void epf_stage_set(uint32_t *flag) {
+    EPF_GPU_OR_CPU(*(volatile uint32_t *)flag = 1, __atomic_store_n(flag, 1, __ATOMIC_RELAXED));
+}
 
 EPF_STAGE epf_stage_ctx epf_make_stage_ctx(const epf_step *step, const epf_stage_args *args) {
     epf_state *state = epf_state_of(step->comm.segment);
@@ -120,6 +149,10 @@ EPF_STAGE int epf_destination(const epf_stage_ctx *ctx, const epf_choice *choice
     return choice->expert >= 0 && choice->expert < ctx->comm->experts
                ? epf_rank_of(ctx->comm, choice->expert)
                : -1;
+}
+
+EPF_STAGE char *epf_record(const epf_stage_args *args, char *message, int64_t number) {
+    return message + args->prefix_bytes + number * args->record_bytes;
 }
 
 EPF_STAGE void epf_write_meta(const epf_stage_ctx *ctx, int64_t token,

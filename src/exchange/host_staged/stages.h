@@ -2,6 +2,7 @@
 #ifndef EPF_EXCHANGE_HOST_STAGED_STAGES_H
 #define EPF_EXCHANGE_HOST_STAGED_STAGES_H
 
+#include "exchange/host_staged/message_stages.h"
 #include "exchange/host_staged/round_stages.h"
 
 // ---- After each send batch ----
