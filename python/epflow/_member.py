@@ -2,7 +2,7 @@
 
 import array
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -34,6 +34,19 @@ _CREATE = "create or rejoin the group"
 _DEFAULT_WINDOW_BYTES = 64 << 20
 # A reset waits this much longer than a step, and then this much for the peers that it has told.
 _RESET_GRACE_SECONDS, _RESET_LAST_SECONDS = 0.2, 0.55
+
+
+class Server(Protocol):
+    """A thread that makes steps on a group while the caller makes none."""
+
+    def pause(self) -> None:
+        """Before a step of the caller's. Collective."""
+
+    def interrupt(self) -> None:
+        """Before a reset, mask, rejoin or close. Local."""
+
+    def resume(self) -> None:
+        """After a reset or mask."""
 
 
 class Member:
@@ -88,8 +101,7 @@ class Member:
         self._variants: dict[tuple[int, int], Self] = {}
         self._deadline, self._closed = Deadline(timeout), False
         self._is_variant = False
-        # Called before a reset, mask, rejoin or close, to take other threads out of the steps.
-        self._before_reset: list[Callable[[], None]] = []
+        self._server: Server | None = None
         self.mesh = process_group if isinstance(process_group, DeviceMesh) else None
         if device is None and self.mesh is not None:
             device = self.mesh.device_type
@@ -148,7 +160,7 @@ class Member:
 
         Graphs that hold the group's calls must not be replayed afterwards.
         """
-        self._interrupt_threads()
+        self._interrupt_server()
         _native.close(self._native)
         self._closed = True
         self._open.clear()
@@ -222,7 +234,7 @@ class Member:
 
         If it fails, call it again.
         """
-        self._interrupt_threads()
+        self._interrupt_server()
         members, deadline = self._members(), self._deadline
         for member in members:
             if masked := member.masked_ranks():
@@ -267,10 +279,12 @@ class Member:
             # A variant's layers may be gone on only some ranks, and all must take part.
             if member._is_variant or followers_of(member):
                 reset_followers(cast("Group", member))
+        if self._server is not None:
+            self._server.resume()
 
-    def _interrupt_threads(self) -> None:
-        for interrupt in list(self._before_reset):
-            interrupt()
+    def _interrupt_server(self) -> None:
+        if self._server is not None:
+            self._server.interrupt()
 
     def _begin_anew(self) -> None:
         self._open.clear()
@@ -296,7 +310,7 @@ class Member:
                     f"dead_ranks names rank {max(dead)}; there are {self.ranks} ranks"
                 )
             flags = bytes(rank in dead for rank in range(self.ranks))
-        self._interrupt_threads()
+        self._interrupt_server()
         # Variants come first, since that is where a rebalanced layer's time-out has named ranks.
         for member in self._members():
             _native.mask(member._native, flags)
@@ -315,7 +329,7 @@ class Member:
         Collective over `process_group`, a new one of all ranks. Rebalanced layers must be built
         again afterwards, as the replacements build theirs.
         """
-        self._interrupt_threads()
+        self._interrupt_server()
         bootstrap = to_bootstrap(process_group, self.device)
         self._deadline.aborted = False
         # Replacements meet the survivors from `Group()`, so the purpose is the same.

@@ -6,11 +6,11 @@ its peers'.
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -47,12 +47,14 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(_count_step)
 
 
-def meet_after_backward(model: nn.Module, group: "Group", sizes: Sequence[int] = ()) -> None:
+def meet_after_backward(
+    model: nn.Module, group: "Group", watched: Iterable[Tensor], sizes: Sequence[int] = ()
+) -> None:
     """A barrier that also compares the optimizer steps that ranks have made since the last one.
 
     Collective. Call it before the gradients' all-reduce, which could not be taken back if a peer
-    had failed in its backward pass. On CUDA it waits on the host. `sizes` are those of the
-    gradients, which the ranks also compare.
+    had failed in its backward pass. On CUDA it waits on the host. Only steps on the `watched`
+    parameters count. `sizes` are those of the gradients, which the ranks also compare.
     """
     _watch_optimizers()
     count = _counts.get(model)
@@ -65,4 +67,4 @@ def meet_after_backward(model: nn.Module, group: "Group", sizes: Sequence[int] =
             f"number of optimizer steps as this rank, {steps}, since gradients were last averaged; "
             "call the group's reset(), and in the last case load a checkpoint"
         ) from error
-    _counts[model] = _Count(group._resets, set(map(id, model.parameters())))
+    _counts[model] = _Count(group._resets, set(map(id, watched)))

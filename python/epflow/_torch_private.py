@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .errors import UnavailableError
+from .errors import ArgumentError, UnavailableError
 
 
 def _find(path: str) -> Any:
@@ -128,6 +128,33 @@ def allow_mixed_tensors() -> None:
         raise _unavailable("torch._C._set_dtensor_allow_implicit_replication", "for mixed lists")
     allow(True)
     _split_lists_by_mesh()
+    _mend_assignment_to_data()
+
+
+@functools.cache
+def _mend_assignment_to_data() -> None:
+    """torch's `parameter.data = value` leaves a DTensor's values as they were, without an error.
+
+    PEFT's safe merge assigns so, as do loops that widen parameters. Only experts are mended.
+    """
+    from torch.distributed.tensor import DTensor
+
+    plain: Any = Tensor.data
+
+    def assign(tensor: Any, value: Any) -> None:
+        names = tensor.device_mesh.mesh_dim_names or ()
+        if "ep" in names and isinstance(value, DTensor):
+            own, new = tensor._local_tensor, value._local_tensor
+            if not (own.dtype == new.dtype and own.is_set_to(new)):
+                if len(names) > 1:
+                    raise ArgumentError(
+                        "FSDP would not see an assignment to the experts' data; use copy_, and in "
+                        "PEFT safe_merge=False"
+                    )
+                tensor._local_tensor, tensor._spec = new.detach(), value._spec
+        plain.__set__(tensor, value)
+
+    DTensor.data = property(plain.__get__, assign)  # type: ignore[assignment]
 
 
 def _by_mesh(tensors: Iterable[Tensor]) -> list[list[Tensor]]:

@@ -9,7 +9,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from ._torch_private import ignore_in_started_ddp
-from .errors import MESH_ADVICE
+from .errors import MESH_ADVICE, ArgumentError
 from .group import Group
 from .marks import split_parameters
 from .mesh.optimizers import note_averaged
@@ -50,6 +50,13 @@ def _on_wrap(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
     experts = {id(parameter) for _, parameter, _ in kept_out}
     named = list(model.named_parameters(remove_duplicate=False))
     ignore_in_started_ddp(wrapper, [name for name, each in named if id(each) in experts])
+    meshes = [group.mesh for _, each, group in kept_out if group.mesh and each.requires_grad]
+    if any(mesh.size() < wrapper.process_group.size() for mesh in meshes):
+        raise ArgumentError(
+            f"DistributedDataParallel has {wrapper.process_group.size()} ranks, but the experts' "
+            f"gradients are averaged over the mesh's {meshes[0].size()}; give parallelize(model, "
+            "mesh) the whole mesh, and leave DistributedDataParallel out"
+        )
     if any(group.mesh is not None for _, _, group in kept_out):
         note_averaged(model.parameters(), wrapper.process_group.size())
     elif any(each.requires_grad and not is_divided(each) for _, each, _ in kept_out):

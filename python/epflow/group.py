@@ -90,6 +90,8 @@ class Group(Member):
         self, ids: Tensor | None, low_latency: bool, layout: str, capacity: int | None,
         alignment: int, sms: int, tag: int,
     ) -> Shape:  # fmt: skip
+        if self._server is not None:  # every step begins here
+            self._server.pause()
         ids = require_dimensions("ids", ids, 2, "[tokens, k]")
         tokens, topk = ids.shape
         if ids.dtype is torch.bool:

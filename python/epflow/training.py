@@ -120,7 +120,8 @@ def average_gradients(model: nn.Module) -> None:
     for parameter in replicated:
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)  # another rank may have used it
-    meet_after_backward(model, group)
+    # One rank may step the other parameters for all, and broadcast them.
+    meet_after_backward(model, group, expert_parameters(model).values())
     for parameter in model.parameters():
         if parameter.grad is not None and not is_divided(parameter):
             parameter.grad /= group.ranks

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
@@ -305,7 +305,7 @@ def other_wrappers(peers, device):
     mesh = mesh_of(peers, device)
     model, plain = pair("mixtral", mesh)
     with warnings.catch_warnings():
-        warnings.simplefilter("error", RuntimeWarning)
+        warnings.filterwarnings("error", ".*(DistributedDataParallel|does not average)")
         wrapper = nn.parallel.DistributedDataParallel(model, process_group=peers)
         train(wrapper, sgd(wrapper), [peers.rank()], range(2))
     train(plain, sgd(plain), range(2), range(2))
@@ -338,6 +338,56 @@ def test_a_model_can_be_copied_and_cast(on_ranks, device):
     on_ranks(2, copies_and_casts, device)
 
 
+def detached_head(peers, device):
+    model, plain = pair("mixtral", mesh_of(peers, device))
+    for each, ranks in ((model, [peers.rank()]), (plain, range(2))):
+        with torch.no_grad():
+            features = [each.model(batch_of(rank, 0, device))[0] for rank in ranks]
+        (sum(each.lm_head(x).square().mean() for x in features) / len(ranks)).backward()
+    torch.testing.assert_close(model.lm_head.weight.grad, plain.lm_head.weight.grad, **CLOSE)
+
+
+def test_a_backward_pass_that_crosses_no_expert_is_averaged(on_ranks, device):
+    on_ranks(2, detached_head, device)
+
+
+def changed_data(peers, device):
+    mesh = mesh_of(peers, device)
+    model, plain = pair("mixtral", mesh)
+    for seed, each in ((peers.rank(), model), (0, plain)):
+        for parameter in each.bfloat16().parameters():
+            parameter.data = parameter.data.float() / 2
+        torch.manual_seed(seed)
+        each.resize_token_embeddings(100, mean_resizing=False)
+    train_both(model, plain, mesh, steps=2)
+
+
+def test_assignments_to_data_take_effect(on_ranks, device):
+    on_ranks(2, changed_data, device)
+
+
+def parts_of_a_grid(peers, folder):
+    grid = mesh_of(peers, "cpu", grid=True)
+    model, _ = pair("mixtral", grid["ep"])
+    with pytest.warns(RuntimeWarning, match="2 ranks, of 4"):
+        loss_of(model, [0], 0).backward()
+    with pytest.raises(ValueError, match="DistributedDataParallel has 4 ranks"):
+        nn.parallel.DistributedDataParallel(model)
+    if peers.rank() >= 2:
+        with pytest.raises(ValueError, match="rank 0, which this model's mesh lacks"):
+            model.save_pretrained(folder)
+
+    turned = init_device_mesh("cpu", (2, 2), mesh_dim_names=("ep", "dp"))
+    model, _ = pair("mixtral", turned)
+    shard_over_dp(model, turned)
+    with pytest.raises(ValueError, match="put 'ep' last"):
+        loss_of(model, [0], 0)
+
+
+def test_a_mesh_that_is_cut_or_turned_is_named(on_ranks, tmp_path):
+    on_ranks(4, parts_of_a_grid, tmp_path)
+
+
 def refusals(peers):
     unnamed = DeviceMesh.from_group(peers, "cpu", mesh_dim_names=("dp",))
     with pytest.raises(ValueError, match="one must be named 'ep'"):
@@ -353,6 +403,17 @@ def refusals(peers):
     with pytest.raises(ValueError, match="rebalances by itself"):
         epflow.rebalancer_of(model)
     epflow.commit_rebalancing(model)
+    with pytest.raises(ValueError, match="cannot be copied alone"):
+        copy.deepcopy(pair("mixtral", mesh)[0].model.layers[0])
+
+    early = build("mixtral")
+    optimizer = sgd(early)
+    with pytest.raises(ValueError, match="as they were before parallelize"):
+        train(on_mesh(early, mesh), optimizer, [0], [0])
+    optimizer = sgd(early)
+    early.lm_head.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    with pytest.raises(ValueError, match="within the backward pass"):
+        loss_of(early, [0], 0).backward()
     assert isinstance(model.model.layers[0].mlp.experts.down_proj, DTensor)
 
 

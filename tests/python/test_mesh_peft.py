@@ -105,3 +105,17 @@ def one_rank_without_adapter(peers):
 
 def test_ranks_must_agree_on_the_experts_adapter(on_ranks):
     on_ranks(2, one_rank_without_adapter)
+
+
+def modules_to_save(peers):
+    mesh, saved = mesh_of(peers, "cpu"), {**ATTENTION, "modules_to_save": ["experts"]}
+    with pytest.raises(ValueError, match="apply PEFT before"):
+        with_lora(on_mesh(build("mixtral"), mesh), **saved)
+    with pytest.raises(ValueError, match=r"parallelize\(model, mesh\)"):
+        epflow.parallelize(with_lora(build("mixtral"), **saved), peers)
+    model, plain = (with_lora(build("mixtral"), **saved).train() for _ in range(2))
+    train_both(on_mesh(model, mesh), plain, mesh, steps=2)
+
+
+def test_experts_among_the_modules_to_save(on_ranks):
+    on_ranks(2, modules_to_save)

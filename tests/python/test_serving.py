@@ -206,3 +206,23 @@ def new_weights(peers, device):
 
 def test_copies_follow_weights_that_change_between_requests(on_ranks, device):
     on_ranks(2, new_weights, device)
+
+
+def own_steps(peers, device):
+    model, plain = pair("mixtral", peers, device, False)
+    group = epflow.group_of(model)
+    with epflow.uneven_ranks(model):
+        for _ in range(2):
+            time.sleep(0.1 * peers.rank())
+            assert_generates_alike(model, plain, device, tokens=1 + peers.rank())
+            for _ in range(2):
+                time.sleep(0.05)
+                assert sum(group.measure(torch.tensor([[0, 7]], device=device)).counts) == 2
+        group.reset()
+        if peers.rank() == 0:
+            assert_generates_alike(model, plain, device)
+        dist.barrier(peers)
+
+
+def test_the_callers_own_steps_pause_the_serving(on_ranks, device):
+    on_ranks(2, own_steps, device)

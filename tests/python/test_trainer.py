@@ -213,8 +213,8 @@ def plain_experts(peers, folder, lora):
         if not lora:
             with pytest.raises(ValueError, match=r"parallelize\(model, mesh\)"):
                 make_trainer(model, RANKS, cpu, folder).train()
-            with pytest.raises(ValueError, match=r"parallelize\(model, mesh\)"):
-                Accelerator(cpu=True).prepare(model)
+            with pytest.warns(RuntimeWarning, match=r"parallelize\(model, mesh\)"):
+                Accelerator(cpu=True).prepare(epflow.parallelize(build(FAMILY), peers))
             return None
         model = with_lora(model, **ATTENTION)
         make_trainer(model, RANKS if peers else 1, cpu, folder).train()

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._deadline import DEFAULT_SECONDS
@@ -20,11 +21,12 @@ from ..group import Group
 from ..marks import expert_parameters, mark_experts
 from ..mesh.data_parallel import DataParallel, data_parallel_of
 from ..mesh.experts import ShardedExperts, sharded_experts
+from ..mesh.optimizers import note_replaced
 from . import saving, uneven
 from .exchange import Exchange, experts_forward
 from .layers import Layer, find_layers, is_experts, llama4_forward
 from .patching import override
-from .peft import WRAPPED, admit_adapter, is_peft, watch_peft
+from .peft import SAVED, WRAPPED, is_peft, refuse_plain_experts, watch_peft
 from .trainers import patch_trainers
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -50,6 +52,7 @@ def _keep_own_experts(layers: list[Layer], group: Group, sharded: ShardedExperts
                 own = own.to(group.device, copy=True, memory_format=torch.contiguous_format)
                 as_parameter = nn.Parameter if sharded is None else sharded.as_parameter
                 kept[whole] = as_parameter(own, whole.requires_grad)
+            note_replaced(whole)
             setattr(experts, name, kept[whole])
         mark_experts(experts, group)
         if sharded is not None:
@@ -118,8 +121,11 @@ def split_experts(
         target = mesh_device(mesh, device)
     else:
         target = resolve_device(layers[0].experts.down_proj.device if device is None else device)
-    for wrapper in (layer.outermost for layer in layers if hasattr(layer.outermost, WRAPPED)):
-        admit_adapter(wrapper, mesh is not None, to_bootstrap(peers, target).ranks)
+    if mesh is None and to_bootstrap(peers, target).ranks > 1:
+        for wrapper in filter(is_peft, model.modules()):
+            for name in (WRAPPED, SAVED):
+                if any(map(is_experts, getattr(wrapper, name, nn.Module()).modules())):
+                    refuse_plain_experts(wrapper)
     topk = max(layer.topk() for layer in layers) if topk is None else topk
     options["max_statistics"] = max(options.get("max_statistics", 1), 1)
     options.setdefault("dtype", max((layer.dtype for layer in layers), key=lambda d: d.itemsize))
@@ -203,6 +209,8 @@ def parallelize(
         **options: More arguments of `Group`, such as `invariant` and `timeout`.
     """
     data_parallel = None
+    if isinstance(process_group, DeviceMesh) and isinstance(model, DistributedDataParallel):
+        raise ArgumentError("model is in DistributedDataParallel; on a mesh it needs none")
     if layers := sharded_experts(model):
         if options or topk is not None or is_wanted(rebalance):
             raise ArgumentError("model is expert-parallel already, and keeps its layers' options")

@@ -95,7 +95,11 @@ def save_pretrained(
                 f"ranks and pass the result as state_dict, or {MESH_ADVICE}"
             )
         return save(state_dict)
-    # transformers writes only on the world's first rank.
+    if 0 not in group.mesh.mesh:
+        raise ArgumentError(
+            "transformers writes only on the world's rank 0, which this model's mesh lacks; save "
+            "epflow.full_state_dict(model) yourself"
+        )
     writes = is_main_process and dist.get_rank() == 0
     if state_dict is not None and not any(isinstance(v, DTensor) for v in state_dict.values()):
         return save(state_dict) if writes else None

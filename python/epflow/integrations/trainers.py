@@ -17,7 +17,6 @@ import torch
 from torch import nn
 
 from .._torch_private import optimized_parameters
-from ..ddp import is_divided
 from ..errors import MESH_ADVICE, ArgumentError
 from ..marks import expert_parameters, split_parameters
 from ..mesh import collectives
@@ -31,18 +30,31 @@ _Method = Callable[..., Any]
 
 
 def _refuse_plain_experts(accelerator: Any, model: nn.Module) -> None:
-    for name, parameter, group in split_parameters(model):
+    for name, _, group in split_parameters(model):
         if group.mesh is not None:
             raise ArgumentError(
                 "model has MoE layers on a mesh; call epflow.parallelize(model, mesh) on it before "
                 "accelerate or Trainer takes it"
             )
         shards = accelerator.distributed_type.value in ("FSDP", "DEEPSPEED")
-        if group.ranks > 1 and (shards or (parameter.requires_grad and not is_divided(parameter))):
-            raise ArgumentError(
-                f"accelerate and Trainer would take {name} for a replicated tensor when they "
-                f"average, clip and save; {MESH_ADVICE}"
-            )
+        if group.ranks > 1 and shards:
+            raise ArgumentError(f"accelerate would shard {name} as a dense weight; {MESH_ADVICE}")
+
+
+def _clip_grad_norm(
+    original: _Method, accelerator: Any, parameters: Any, *rest: Any, **named: Any
+) -> Any:
+    """Trainer comes here at every step, also when it does not clip."""
+    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    clipped = {id(each) for each in parameters if each.grad is not None}
+    for model in accelerator._models:
+        for name, parameter, group in split_parameters(model):
+            if group.mesh is None and group.ranks > 1 and id(parameter) in clipped:
+                raise ArgumentError(
+                    f"accelerate and Trainer take {name} for a replicated tensor when they "
+                    f"average, clip and save; {MESH_ADVICE}"
+                )
+    return original(accelerator, parameters, *rest, **named)
 
 
 def _require_data_parallel(accelerator: Any, ranks: int) -> None:
@@ -223,6 +235,7 @@ def patch_trainers(on_mesh: bool) -> None:
 
     patch_class(Accelerator, "prepare", _prepare)
     patch_class(Accelerator, "prepare_model", _prepare_model)
+    patch_class(Accelerator, "clip_grad_norm_", _clip_grad_norm)
     if on_mesh:
         patch_class(Accelerator, "__init__", _create)
         patch_class(Accelerator, "get_state_dict", _get_state_dict)

@@ -19,7 +19,7 @@ from ..errors import Error
 from .exchange import Exchange, autocast_dtype, exchange_of
 
 # What a rank tells. A masked rank's statistics read as 0, so it counts as finished.
-_FINISHED, _WAITING, _BUSY = 0, 1, 2  # the last plus its tokens
+_FINISHED, _PAUSING, _WAITING, _BUSY = 0, 1, 2, 3  # the last plus its tokens
 _STATE_BITS = 28
 _DTYPES = (None, torch.bfloat16, torch.float16)  # in the next two bits
 _WEIGHTS_CHANGED = 1 << 30
@@ -43,7 +43,8 @@ class UnevenPasses:
         self._tokens = 0
         self._dtype: torch.dtype | None = None
         self._capacity: int | None = None
-        self._serving = False
+        self._serving = self._paused = False
+        self._stepping: int | None = None  # the thread that is in `_steps`; others only read it
         self._failed_at: int | None = None
         self._unraised: Exception | None = None
         self._resets = self._group._resets
@@ -63,26 +64,41 @@ class UnevenPasses:
         self._thread = threading.Thread(
             target=self._serve_while_away, args=(stream,), name="epflow-experts", daemon=True
         )
-        group._before_reset.append(self._interrupt)
+        group._server = self
         self._thread.start()
 
     def stop(self, interrupts: bool) -> None:
         self._stopped.set()
         if self._thread is not None:
-            self._group._before_reset.remove(self._interrupt)
+            self._group._server = None
             if interrupts:
-                self._interrupt()
+                self.interrupt()
             self._thread.join()
             self._thread = None
 
-    def _interrupt(self) -> None:
-        """Takes the thread out of the group's calls, until the group has been reset."""
+    def interrupt(self) -> None:
+        """Takes the thread out of the group's calls, for a reset."""
         self._wanted = True
         if not self._lock.acquire(blocking=False):
             self._group.abort()
             self._lock.acquire()
         self._failed_at, self._unraised, self._wanted = self._group._resets, None, False
+        # A reset's own steps follow, and a mask's dead rank would never answer a pause.
+        self._paused = True
         self._lock.release()
+
+    def resume(self) -> None:
+        self._paused, self._left_at = False, time.monotonic()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def pause(self) -> None:
+        """Before a step of the caller's own, all ranks' threads stop, until their next pass."""
+        if self._stepping != threading.get_ident() and not self._paused:
+            with self._turn():
+                self._serve_until(None)
+                while self._begin_pass(_PAUSING) > _PAUSING:
+                    self._serve_until(None)
+                self._paused = True
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
@@ -101,11 +117,14 @@ class UnevenPasses:
 
     @contextlib.contextmanager
     def _steps(self) -> Iterator[None]:
+        before, self._stepping = self._stepping, threading.get_ident()
         try:
             yield
         except BaseException:
             self._next_layer, self._failed_at = None, self._group._resets
             raise
+        finally:
+            self._stepping = before
 
     def _follow_resets(self) -> None:
         if self._resets != self._group._resets:
@@ -129,7 +148,7 @@ class UnevenPasses:
         words = handle.statistics.flatten().tolist()
         states: list[int] = [word % (1 << _STATE_BITS) for word in words]
         busy = [word for word, each in zip(words, states, strict=True) if each >= _BUSY]
-        self._failed_at = None
+        self._failed_at, self._paused = None, False
         if not busy:
             return max(states)
         counts = [each - _BUSY for each in states if each >= _BUSY]
@@ -217,7 +236,7 @@ class UnevenPasses:
             if self._is_away():
                 with self._lock:
                     self._follow_resets()
-                    if self._is_away() and self._failed_at is None:
+                    if self._is_away() and self._failed_at is None and not self._paused:
                         pause = 0 if self._serve_one_pass() else _NAP_SECONDS
 
     def _serve_one_pass(self) -> bool:

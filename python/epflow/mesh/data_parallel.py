@@ -4,8 +4,10 @@ Parameters are looked up at each pass, so adapters and FSDP may come before or a
 """
 
 import contextlib
+import copy
 import functools
 import itertools
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
@@ -14,6 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 from torch.fx.experimental.sym_node import DynamicInt
 from torch.nn.modules.module import register_module_module_registration_hook
 
@@ -27,9 +31,11 @@ from .tensors import local_part
 
 # On a model, and on the modules that wrap it.
 _MARK = "_epflow_data_parallel"
-# On a tensor whose copies have been made equal. A weak set cannot stand in for it, since
-# `Module.to` refuses DTensors that have weak references.
+# On a tensor: the shape at which its copies were made equal, which resizing embeddings changes. A
+# weak set cannot stand in for it, since `Module.to` refuses DTensors that have weak references.
 _EQUAL_MARK = "_epflow_equal"
+# On a parameter: the key of the instance that its hook tells of a backward pass.
+_HOOK_MARK = "_epflow_hooked"
 
 _Groups = tuple[dist.ProcessGroup, ...]
 
@@ -45,7 +51,7 @@ class DataParallel:
 
     def __init__(self, model: nn.Module, group: Group) -> None:
         self.model, self.group = model, group
-        self._syncs = True
+        self._syncs, self._entries = True, [model]
         self._start()
         _install_hooks()
         _torch_private.allow_mixed_tensors()
@@ -57,13 +63,19 @@ class DataParallel:
         self._wrappers: dict[int, nn.Module] = {}
         # Autograd's engine holds the callback, and drops it if the backward pass fails.
         self._queued: Callable[[], object] | None = None
+        self._has_averaged = False
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"model": self.model, "group": self.group, "_syncs": True}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._start()
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DataParallel":
+        if not any(id(entry) in memo for entry in self._entries):
+            raise ArgumentError(
+                "a part of a model on a mesh cannot be copied alone; copy the whole model, or copy "
+                "the part before parallelize"
+            )
+        twin = memo[id(self)] = copy.copy(self)
+        twin.model, twin._entries = copy.deepcopy((self.model, self._entries), memo)
+        twin._syncs = True
+        twin._start()
+        return twin
 
     def take_over(self, modules: Iterable[nn.Module]) -> None:
         """Also covers what is added to the model later, and the modules that will wrap it.
@@ -73,6 +85,8 @@ class DataParallel:
         """
         for module in modules:
             self._watch(module)
+            self._entries.append(module)
+        self._hook(_torch_private.optimized_parameters([self.model]))
         if not hasattr(self.model, "no_sync"):
             self.model.no_sync = self.no_sync  # type: ignore[assignment]
 
@@ -98,7 +112,44 @@ class DataParallel:
         _torch_private.allow_mixed_tensors()
         if not _torch_private.is_in_backward():
             self._wrappers[id(module)] = module
-            self.broadcast_new(_torch_private.optimized_parameters([module]))
+            parameters = _torch_private.optimized_parameters([module])
+            self.broadcast_new(parameters)
+            self._hook(parameters)
+
+    def _hook(self, parameters: Iterable[Tensor]) -> None:
+        """A backward pass may cross no MoE layer, as that of a head on detached features does."""
+        assert self.group.mesh is not None
+        for parameter in parameters:
+            if getattr(parameter, _HOOK_MARK, None) != self._key and parameter.is_floating_point():
+                setattr(parameter, _HOOK_MARK, int(self._key))
+                optimizers.note_averaged([parameter], self.group.mesh.size())
+                # A frozen parameter may be thawed later.
+                learns = parameter.requires_grad
+                parameter.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
+                parameter.requires_grad_(learns)
+
+    def _require_order(self, meshes: Iterable[DeviceMesh]) -> None:
+        assert self.group.mesh is not None
+        ours = self.group.mesh.mesh_dim_names or ()
+        for mesh in meshes:
+            places = [ours.index(name) for name in mesh.mesh_dim_names or () if name in ours]
+            if places != sorted(places):
+                raise ArgumentError(f"mesh has the dimensions {ours}; for FSDP, put 'ep' last")
+
+    def _warn_of_other_ranks(self, parameters: Iterable[Tensor]) -> None:
+        """Only a warning, since the others may be pipeline stages."""
+        assert self.group.mesh is not None
+        ours = set(self.group.mesh.mesh.flatten().tolist())
+        for mesh in {getattr(each, "device_mesh", self.group.mesh) for each in parameters}:
+            if len(ours) < dist.get_world_size() and ours.issuperset(mesh.mesh.flatten().tolist()):
+                warnings.warn(
+                    f"gradients are averaged over the mesh's {len(ours)} ranks, of "
+                    f"{dist.get_world_size()} in all. If other ranks hold the same model, they "
+                    "train apart; give parallelize(model, mesh) the whole mesh, not mesh['ep']",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+                return
 
     def _by_groups(self, tensors: Iterable[Tensor]) -> dict[_Groups, list[Tensor]]:
         assert self.group.mesh is not None
@@ -113,12 +164,13 @@ class DataParallel:
 
     def note_equal(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            setattr(tensor, _EQUAL_MARK, True)
+            setattr(tensor, _EQUAL_MARK, tensor.shape)
 
     @torch.no_grad()
     def broadcast_new(self, tensors: Iterable[Tensor]) -> None:
         """Gives the copies of tensors that it has not seen the first rank's values. Collective."""
-        new = [each for each in tensors if not (hasattr(each, _EQUAL_MARK) or each.is_meta)]
+        new = [t for t in tensors if getattr(t, _EQUAL_MARK, None) != t.shape and not t.is_meta]
+        self._require_order({each.device_mesh for each in new if isinstance(each, DTensor)})
         if by_groups := self._by_groups(new):
             collectives.barrier(self.group, "broadcast", [each.shape for each in new])
         for groups, alike in by_groups.items():
@@ -168,8 +220,11 @@ class DataParallel:
         assert group.mesh is not None
         learning = [p for p in _torch_private.optimized_parameters(modules) if p.requires_grad]
         optimizers.note_averaged(learning, group.mesh.size())
+        if not self._has_averaged:
+            self._has_averaged = True
+            self._warn_of_other_ranks(learning)
         # Even with nothing to average, no rank should step after another's pass has failed.
-        meet_after_backward(self.model, group, [each.numel() for each in learning])
+        meet_after_backward(self.model, group, learning, [each.numel() for each in learning])
         for groups, alike in self._by_groups(learning).items():
             if any(each.grad is not None and each.grad.is_sparse for each in alike):
                 raise ArgumentError("a gradient is sparse; under a mesh all must be dense")
@@ -224,4 +279,4 @@ def _watch_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> Non
 @functools.cache
 def _install_hooks() -> None:
     register_module_module_registration_hook(_watch_wrapper)
-    optimizers.watch()
+    optimizers.watch_optimizers()
