@@ -23,7 +23,7 @@ struct epf_recovery {
     epf_blame blame;
 };
 
-// ---- roll_call.c ----
+// ---- membership.c ----
 
 // Collective, once the group has its memory. It is to be destroyed even after a failure.
 epf_status epf_recovery_create(epf_bootstrap_session *session, epf_group *group);

@@ -136,7 +136,7 @@ static epf_status run_batches(const network_channel *self, const epf_transfer *t
     return EPF_OK;
 }
 
-// After any failure this rank's messages would match the wrong ones, so the alarm stays raised.
+// After any failure this rank's messages would match the wrong ones, so the error stays set.
 static epf_status run(epf_weight_channel *channel, const epf_transfer *transfer) {
     network_channel *self = (network_channel *)channel;
     epf_status status = run_batches(self, transfer);

@@ -16,7 +16,7 @@ typedef struct plan_version {
     uint64_t placement_hash;
 } plan_version;
 
-// Fills the meeting's `gathered`, and fails on all ranks if `status` does on any.
+// Fills the session's `gathered`, and fails on all ranks if `status` does on any.
 static epf_status compare(epf_rebalancer *self, epf_bootstrap_session *session, epf_status status) {
     const plan_version *all = session->gathered;
     // No thread runs unless `status` is a failure, and peers then read nothing else.
