@@ -11,11 +11,11 @@
 static bool lacks_peer_access;
 
 // The linker sends the library's calls here, since one GPU always has access to itself.
-epf_status __real_epf_segment_reach(epf_segment *segment);
-epf_status __wrap_epf_segment_reach(epf_segment *segment) {
+epf_status __real_epf_segment_enable_access(epf_segment *segment);
+epf_status __wrap_epf_segment_enable_access(epf_segment *segment) {
     if (lacks_peer_access && segment->imported)
         return EPF_FAIL(EPF_ERROR_UNAVAILABLE, "the test denies peer access");
-    return __real_epf_segment_reach(segment);
+    return __real_epf_segment_enable_access(segment);
 }
 
 static void step_over_nccl(rank_context *context, epf_group_config config) {
