@@ -262,10 +262,14 @@ class Member:
         def meet(limit: Callable[[Deadline], float]) -> None:
             allgather_for(self._bootstrap, RESET, self._deadline, limit)(b"")
 
-        for member in members:
-            _native.abort(member._native)  # so that steps fail if the reset does
         try:
-            meet(lambda deadline: deadline.for_start() + _RESET_GRACE_SECONDS)
+            try:
+                meet(lambda deadline: deadline.for_start() + _RESET_GRACE_SECONDS)
+            finally:
+                # Steps must fail if the reset does. Any earlier, this could cancel a refusal that
+                # is still queued on the GPU, and that the peers need in order to come.
+                for member in members:
+                    _native.abort(member._native)
         except errors.TimeoutError:
             for member in members:
                 member._core.refuse_prepare(LOW_LATENCY if member.max_tokens else HIGH_THROUGHPUT)

@@ -28,9 +28,17 @@ def grouped_linear(
     if bias is None:
         return result
     # Spare rows take a spare bias row, which keeps their undefined gradients out of the real ones.
-    places = torch.arange(rows.shape[0], dtype=torch.int32, device=rows.device)
-    experts = torch.bucketize(places, ends, right=True)
+    experts = experts_of_rows(rows, offsets)
     return result + torch.nn.functional.pad(bias, (0, 0, 0, 1)).index_select(0, experts).to(dtype)
+
+
+def experts_of_rows(rows: Tensor, offsets: Tensor) -> Tensor:
+    """int64 [N]: each packed row's local expert, and L for the rows past the last offset."""
+    places = torch.arange(rows.shape[0], dtype=torch.int32, device=rows.device)
+    if torch.compiler.is_compiling():
+        # On CUDA, Inductor's bucketize reads sliced boundaries from the wrong place (torch 2.11).
+        return (places[:, None] >= offsets[1:]).sum(1)
+    return torch.bucketize(places, offsets[1:], right=True)
 
 
 # An operator of our own, because torch's takes only aligned and non-empty operands, and compiles

@@ -57,7 +57,7 @@ def run_experts(group, rows, handle, layout="packed"):
         local = torch.arange(group.local_experts, device=rows.device)[:, None]
     else:
         places = torch.arange(rows.shape[0], dtype=torch.int32, device=rows.device)
-        local = torch.bucketize(places, handle.offsets[1:], right=True)
+        local = (places[:, None] >= handle.offsets[1:]).sum(1)
     return rows * (local + group.first_expert + 1)[..., None].to(rows.dtype)
 
 

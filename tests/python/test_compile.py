@@ -232,3 +232,12 @@ def test_a_whole_layer_in_a_cuda_graph(cuda):
         x.normal_()
         graph.replay()
         assert torch.equal(result, layer(x))
+
+
+def test_inductor_gives_each_row_its_experts_bias(device):
+    torch.compiler.reset()
+    rows, weight = torch.randn(20, 8, device=device), torch.randn(3, 8, 8, device=device)
+    offsets = torch.tensor([0, 4, 4, 20], dtype=torch.int32, device=device)
+    arguments = (rows, weight, offsets, torch.randn(3, 8, device=device))
+    found = torch.compile(epflow.grouped_linear, fullgraph=True)(*arguments)
+    torch.testing.assert_close(found, epflow.grouped_linear(*arguments))

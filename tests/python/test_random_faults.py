@@ -166,6 +166,11 @@ class Run:
         sys.setprofile(watch)
         try:
             yield
+        except TypeError as error:
+            # The extension reports a fault within an array's export as a bad array.
+            if self.log.fault is None or "dense tensor" not in str(error):
+                raise
+            raise Fault from error
         finally:
             sys.setprofile(None)
         if number == trial.batch and self.log.fault is None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ..errors import ArgumentError
-from ..grouped import grouped_linear
+from ..grouped import experts_of_rows, grouped_linear
 from .peft import WRAPPED
 
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
@@ -111,9 +111,8 @@ class Layer:
         if not self.needs_ids:
             return results
         assert ids is not None
-        places = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
         # Rows past the last offset take the id that is padded on.
-        row_ids = nn.functional.pad(ids, (0, 1))[torch.bucketize(places, offsets[1:], right=True)]
+        row_ids = nn.functional.pad(ids, (0, 1))[experts_of_rows(rows, offsets)]
         normed: Tensor = experts._apply_post_expert_norm(results, row_ids)
         return normed
 
