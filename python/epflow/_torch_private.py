@@ -40,6 +40,10 @@ Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 empty_on_cpu: Allocator | None = _find("torch._C._dynamo.guards._empty_strided_cpu")
 empty_on_current_gpu: Allocator | None = _find("torch._C._dynamo.guards._empty_strided_cuda")
 current_gpu: Callable[[], int] = _find("torch._C._cuda_getDevice") or torch.cuda.current_device
+# A GPU's current stream takes several microseconds to get, and its address a fraction of one.
+current_stream_address: Callable[[int], int] = _find("torch._C._cuda_getCurrentRawStream") or (
+    lambda index: torch.cuda.current_stream(index).cuda_stream
+)
 
 
 # ---- Autograd and DistributedDataParallel ----
@@ -81,6 +85,16 @@ def ignore_in_ddp(module: nn.Module, names: Iterable[str]) -> None:
     if ignore is None:
         raise _unavailable(name, _TO_KEEP_APART)
     ignore(module, list(names))
+
+
+# ---- torch.compile's wrapper ----
+
+# The attribute under which it holds its module.
+COMPILED = "_orig_mod"
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    return dict(module.named_children()).get(COMPILED, module)
 
 
 # ---- FSDP2 and DTensor ----

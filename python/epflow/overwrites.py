@@ -82,7 +82,7 @@ class OverwriteCheck:
         if is_compiling():
             return False
         # FSDP replaces the parameter.
-        seen = id(self._module._parameters.get(self._name))
+        seen = id(getattr(self._module, self._name))
         if not self._due and seen == self._seen:
             return False
         group = self._group

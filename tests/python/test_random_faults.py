@@ -246,6 +246,9 @@ def run_trial(peers, form, trial):
         failed = [log.error is not None for log in logs]
         assert all(failed) or not any(failed)
         spoilt = any(log.half_applied for log in logs)
+        if group.mesh is not None and trial.phase == "backward":
+            # The pass ends with the average, so a fault after that makes its rank miss the step.
+            spoilt = any(trial.batch in log.updates for log in logs)
         follow(reference, logs, group.rank, trial.batch if spoilt else None)
         if spoilt:
             assert all(failed), "the ranks' weights have parted without an error"

@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from .._torch_private import current_stream_address
 from .utils import EventHandle, EventOverlap
 
 Result = TypeVar("Result")
@@ -76,14 +77,12 @@ class CudaStreams(Streams):
         self.own = torch.cuda.Stream(device, priority=-1)
         self._device = device
         self._index = device.index
-        # torch.cuda.current_stream takes several microseconds, and its raw form a fraction of one.
-        self._raw_current = torch._C._cuda_getCurrentRawStream
         self._by_address: dict[int, torch.cuda.Stream] = {}
         self._last = self._caller = self._current()
         self._fork_event = torch.Event(device)
 
     def _current(self) -> torch.cuda.Stream:
-        address = self._raw_current(self._index)
+        address = current_stream_address(self._index)
         stream = self._by_address.get(address)
         if stream is None:
             stream = self._by_address[address] = torch.cuda.current_stream(self._device)

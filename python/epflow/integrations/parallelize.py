@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._deadline import DEFAULT_SECONDS
-from .._torch_private import ignore_in_ddp
+from .._torch_private import ignore_in_ddp, uncompiled
 from ..balance.layers import LiveLayers, Rebalance, fill_slots, is_wanted, own_part, plan_of
 from ..bootstrap import Peers, expert_group, resolve_device, to_bootstrap
 from ..ddp import watch_ddp
@@ -95,7 +95,7 @@ def _entry_modules(model: nn.Module) -> list[nn.Module]:
     from transformers import PreTrainedModel
 
     inner = (each for each in model.modules() if isinstance(each, PreTrainedModel))
-    own = vars(model).get("_modules", {}).get("_orig_mod", model)
+    own = uncompiled(model)
     return list(dict.fromkeys([own, *(m for m in inner if any(map(is_experts, m.modules())))]))
 
 

@@ -269,10 +269,9 @@ torch.library.register_autograd(
 def _watch_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """A wrapper may add parameters of its own, as a value head or prompt tuning does."""
     # torch.compile's wrapper adds none, and shares its module's hooks.
-    if name == "_orig_mod" or child is None or _MARK in vars(parent):
+    if name == _torch_private.COMPILED or child is None or _MARK in vars(parent):
         return
-    inner = vars(child).get("_modules", {}).get("_orig_mod", child)
-    if (data_parallel := vars(inner).get(_MARK)) is not None:
+    if (data_parallel := vars(_torch_private.uncompiled(child)).get(_MARK)) is not None:
         data_parallel._watch(parent)
 
 
