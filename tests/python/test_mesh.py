@@ -419,3 +419,13 @@ def refusals(peers):
 
 def test_refusals(on_ranks):
     on_ranks(2, refusals)
+
+
+def as_one_graph(peers):
+    model, plain = pair("gpt_oss", mesh_of(peers, "cpu"))
+    torch.compiler.reset()
+    assert_same_logits(torch.compile(model.eval(), fullgraph=True, backend="aot_eager"), plain)
+
+
+def test_inference_compiles_as_one_graph(on_ranks):
+    on_ranks(2, as_one_graph)
