@@ -80,6 +80,10 @@ class StoreAllGather:
     def __call__(self, mine: bytes) -> bytes:
         return self.for_call("gather", Deadline(), Deadline.for_start)(mine)
 
+    def gathers_made(self) -> int:
+        """The same on all ranks between two collective calls."""
+        return self._store.add(f"logs/{self._rank}", 0)
+
     def for_call(
         self, purpose: str, deadline: Deadline, limit: Callable[[Deadline], float], made: int = 0
     ) -> Callable[[bytes], bytes]:

@@ -30,8 +30,12 @@ class OverwriteCheck:
 
     def __init__(self, module: nn.Module, group: Group) -> None:
         self._group = group
-        # Ranks that make different layers number them differently, and then only notice less.
-        self._key = f"experts/{self._store().add(f'layers/{group.rank}', 1)}"
+        # Counted from the latest all-gather, so that a layer which one rank makes alone does not
+        # put the numbers of all later models out of step.
+        allgather = group._bootstrap.allgather
+        assert isinstance(allgather, StoreAllGather)
+        prefix = f"experts/{allgather.gathers_made()}"
+        self._key = f"{prefix}/{self._store().add(f'{prefix}/count/{group.rank}', 1)}"
         self._module, self._name = next(
             (each, name)
             for each in module.modules()

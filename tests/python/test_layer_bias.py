@@ -97,13 +97,15 @@ def stalling(peers, device):
         layer = make_layer(group, bias=True, bias_update_rate=RATE)
         group.set_timeout(0.2)
         if group.rank == 0:
-            with pytest.raises(epflow.errors.TimeoutError, match="bias update"):
+            with pytest.raises(epflow.errors.TimeoutError, match="rank 1 stayed silent"):
                 update_biases(layer)
+        # It would pair with an all-reduce that rank 0 had left open.
+        torch.distributed.barrier(peers)
         group.set_timeout(60)
+        group.reset()
         layer(inputs_of(0, device, 0, [])[0])
-        group.synchronize()
-        if group.rank == 1:
-            update_biases(layer)  # ends the all-reduce that rank 0 has left open
+        update_biases(layer)
+        assert layer.bias.any()
 
 
 def test_the_update_has_the_groups_deadline(on_ranks):
