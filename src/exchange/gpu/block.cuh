@@ -47,10 +47,6 @@ EPF_DEVICE int grid_threads() {
     return THREADS * gridDim.x;
 }
 
-EPF_DEVICE int lowest_lane(unsigned lanes) {
-    return __ffs((int)lanes) - 1;
-}
-
 template <typename T>
 EPF_DEVICE T *warp_shuffle_pointer(T *pointer, int lane) {
     return (T *)warp_shuffle((uintptr_t)pointer, lane);
