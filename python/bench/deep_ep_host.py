@@ -52,51 +52,51 @@ def contenders(device: torch.device) -> dict[str, dict[str, Call]]:
     decoding = epflow.Group(**sizes, device=device, max_tokens=1, invariant=True)
     per_rank, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, EXPERTS)
 
-    def our_fast(**options: Any) -> Any:
+    def our_ll(**options: Any) -> Any:
         return buffer.low_latency_dispatch(x, ids, 1, EXPERTS, **options)
 
-    def plain_fast(**options: Any) -> Any:
+    def plain_ll(**options: Any) -> Any:
         return decoding.dispatch(x, ids, low_latency=True, layout="padded", **options)
 
-    def our_bulk(**options: Any) -> Any:
+    def our_ht(**options: Any) -> Any:
         return buffer.dispatch(
             x, None, per_rank, None, in_rank, per_expert, ids, weights, **options
         )
 
-    def plain_bulk(**options: Any) -> Any:
+    def plain_ht(**options: Any) -> Any:
         fields = ["row_ids", "row_weights"]
         return group.dispatch(x, ids, weights, layout="by_token", receipt=fields, **options)
 
-    padded, _, fast, _, _ = our_fast(use_fp8=False)
-    rows, _, _, _, bulk, _ = our_bulk()
-    their_fast, their_bulk = plain_fast()[1], plain_bulk()[1]
+    padded, _, ll, _, _ = our_ll(use_fp8=False)
+    rows, _, _, _, ht, _ = our_ht()
+    their_ll, their_ht = plain_ll()[1], plain_ht()[1]
 
     def our_sum(**options: Any) -> Any:
-        return buffer.low_latency_combine(padded, ids, weights, fast, **options)
+        return buffer.low_latency_combine(padded, ids, weights, ll, **options)
 
     def plain_sum(**options: Any) -> Any:
-        return decoding.combine(padded, their_fast, weights=weights, **options)
+        return decoding.combine(padded, their_ll, weights=weights, **options)
 
     def our_total(**options: Any) -> Any:
-        return buffer.combine(rows, bulk, **options)
+        return buffer.combine(rows, ht, **options)
 
     def plain_total() -> Any:
-        return group.combine(rows, their_bulk, weighted=False)
+        return group.combine(rows, their_ht, weighted=False)
 
     for y in (our_sum()[0], plain_sum(), our_total()[0], plain_total()):
         torch.testing.assert_close(y, x)
 
     pairs: dict[str, tuple[Any, Call]] = {
-        "low_latency_dispatch": (our_fast, lambda: plain_fast(quantize="fp8")),
+        "low_latency_dispatch": (our_ll, lambda: plain_ll(quantize="fp8")),
         "low_latency_combine": (our_sum, plain_sum),
-        "dispatch": (our_bulk, plain_bulk),
+        "dispatch": (our_ht, plain_ht),
         "dispatch, worst case": (
-            lambda **options: our_bulk(num_worst_tokens=1, **options),
-            lambda: plain_bulk(capacity=1),
+            lambda **options: our_ht(num_worst_tokens=1, **options),
+            lambda: plain_ht(capacity=1),
         ),
         "dispatch, with a handle": (
-            lambda **options: buffer.dispatch(x, bulk, **options),
-            lambda: group.dispatch(x, handle=their_bulk),
+            lambda **options: buffer.dispatch(x, ht, **options),
+            lambda: group.dispatch(x, handle=their_ht),
         ),
         "combine": (our_total, plain_total),
     }
@@ -108,12 +108,12 @@ def contenders(device: torch.device) -> dict[str, dict[str, Call]]:
             "plain": on_own_stream(plain, device),
         }
     races["low_latency_dispatch and its hook"] = {
-        "deep_ep": lambda: our_fast(return_recv_hook=True)[4](),
-        "plain": lambda: decoding.receive(plain_fast(quantize="fp8", wait=False)[1]),
+        "deep_ep": lambda: our_ll(return_recv_hook=True)[4](),
+        "plain": lambda: decoding.receive(plain_ll(quantize="fp8", wait=False)[1]),
     }
     races["low_latency_combine and its hook"] = {
         "deep_ep": lambda: our_sum(return_recv_hook=True)[2](),
-        "plain": lambda: (plain_sum(wait=False), decoding.receive(their_fast)),
+        "plain": lambda: (plain_sum(wait=False), decoding.receive(their_ll)),
     }
     races["get_dispatch_layout"] = {
         "deep_ep": lambda: buffer.get_dispatch_layout(ids, EXPERTS),

@@ -73,8 +73,8 @@ class Core:
         )
         self.by_key[self.key] = self
 
-    # A rank that cannot make a call must still take its turn, or its next call would be paired with
-    # the peers' present one. The library does that for a handle with no choices.
+    # A rank that cannot make a call must still use up its step, or its next call would be paired
+    # with the peers' present one. The library does that for a handle with no choices.
 
     def refuse_measure(self, regime: int) -> None:
         self._refuse("measure", regime)

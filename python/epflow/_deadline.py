@@ -28,7 +28,7 @@ class Deadline:
         self.set(seconds)
 
     def set(self, seconds: object) -> None:
-        """0 is the default. So is a bad value, since its rank still meets the others to fail."""
+        """0 is the default. So is a bad value, since its rank still joins the others to fail."""
         given = float(seconds) if isinstance(seconds, numbers.Real) else math.nan
         self.seconds = given if given > 0 else DEFAULT_SECONDS
 

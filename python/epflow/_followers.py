@@ -44,10 +44,10 @@ def reset_followers(group: "Group") -> None:
     while True:
         mine = array.array("q", [left[0].identity if left else 0])
         gathered = array.array("q", allgather(group, "list the rebalancers", mine.tobytes()))
-        offers = [offer for rank, offer in enumerate(gathered) if rank not in masked]
-        if not all(offers):
+        firsts = [first for rank, first in enumerate(gathered) if rank not in masked]
+        if not all(firsts):
             return
-        if mine[0] == min(offers):
+        if mine[0] == min(firsts):
             follower = left.pop(0)
-            if mine[0] == max(offers):
+            if mine[0] == max(firsts):
                 follower.reset()

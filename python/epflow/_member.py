@@ -190,7 +190,7 @@ class Member:
         return self._core.arena_tensor(sizes, self.dtype if dtype is None else dtype)
 
     def check(self) -> None:
-        """Raises an error that the group's work has met. It does not synchronise."""
+        """Raises an error that the group's work has reported. It does not synchronise."""
         for member in self._members():
             _native.check(member._native)
 
@@ -259,12 +259,12 @@ class Member:
         begun later. So when time is up, this rank refuses that step, and waits a little longer.
         """
 
-        def meet(limit: Callable[[Deadline], float]) -> None:
+        def barrier(limit: Callable[[Deadline], float]) -> None:
             allgather_for(self._bootstrap, RESET, self._deadline, limit)(b"")
 
         try:
             try:
-                meet(lambda deadline: deadline.for_start() + _RESET_GRACE_SECONDS)
+                barrier(lambda deadline: deadline.for_start() + _RESET_GRACE_SECONDS)
             finally:
                 # Steps must fail if the reset does. Any earlier, this could cancel a refusal that
                 # is still queued on the GPU, and that the peers need in order to come.
@@ -275,7 +275,7 @@ class Member:
                 member._core.refuse_prepare(LOW_LATENCY if member.max_tokens else HIGH_THROUGHPUT)
         else:
             return
-        meet(lambda _: _RESET_LAST_SECONDS)
+        barrier(lambda _: _RESET_LAST_SECONDS)
 
     def _reset_rebalancers(self) -> None:
         """A failed step may have left their ranks with different plans."""
@@ -336,7 +336,7 @@ class Member:
         self._interrupt_server()
         bootstrap = to_bootstrap(process_group, self.device)
         self._deadline.aborted = False
-        # Replacements meet the survivors from `Group()`, so the purpose is the same.
+        # Replacements join the survivors from `Group()`, so the purpose is the same.
         allgather = allgather_for_creation(bootstrap, _CREATE, self._deadline)
         _native.rejoin(self._native, bootstrap.rank, bootstrap.ranks, allgather)
         self._bootstrap = bootstrap

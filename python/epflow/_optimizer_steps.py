@@ -47,7 +47,7 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(_count_step)
 
 
-def meet_after_backward(
+def barrier_after_backward(
     model: nn.Module, group: "Group", watched: Iterable[Tensor], sizes: Sequence[int] = ()
 ) -> None:
     """A barrier that also compares the optimizer steps that ranks have made since the last one.

@@ -1,4 +1,4 @@
-"""Meetings of a group's ranks that are steps of the group.
+"""A barrier and an all-gather that are steps of the group.
 
 They have a step's deadline, abort and Ctrl-C, and a failure breaks the group until a reset. A rank
 that comes with another call, such as its next batch, raises a mismatch at once.

@@ -109,7 +109,7 @@ class StoreAllGather:
 
         def work() -> None:
             try:
-                outcome.set_result(self._meet(mine, leaving))
+                outcome.set_result(self._await_all(mine, leaving))
             except Exception as error:
                 outcome.set_exception(error)
 
@@ -140,7 +140,7 @@ class StoreAllGather:
             f"could not {mine.purpose}: {silent} stayed silent past the deadline"
         )
 
-    def _meet(self, mine: _Record, leaving: threading.Event) -> bytes | list[int]:
+    def _await_all(self, mine: _Record, leaving: threading.Event) -> bytes | list[int]:
         """Gives all ranks' bytes, or on `leaving` the ranks that had not come."""
         seen = {self._rank}
         while True:

@@ -1,4 +1,4 @@
-"""How the ranks of a group meet."""
+"""The bootstrap: the all-gather through which ranks create a group."""
 
 import functools
 import hashlib
@@ -51,7 +51,7 @@ def expert_group(peers: Peers) -> "dist.ProcessGroup | Bootstrap | None":
 def to_bootstrap(peers: Peers, device: torch.device) -> Bootstrap:
     """None stands for the default process group, or for one rank if there is none.
 
-    The ranks meet through the process group's store, whatever `device` their steps run on.
+    The all-gather uses the process group's store, whatever `device` the steps run on.
     """
     peers = expert_group(peers)
     if isinstance(peers, Bootstrap):
@@ -79,7 +79,7 @@ def _gather_by_collective(group: "dist.ProcessGroup", mine: bytes) -> bytes:
     part = torch.frombuffer(bytearray(mine), dtype=torch.uint8)
     parts = [torch.empty_like(part) for _ in range(group.size())]
     work = dist.all_gather(parts, part, group=group, async_op=True)
-    wait(work, Deadline().for_start(), "meet the other ranks")
+    wait(work, Deadline().for_start(), "reach the other ranks")
     return torch.cat(parts).numpy().tobytes()
 
 
@@ -96,14 +96,14 @@ def allgather_for_creation(
     bootstrap: Bootstrap, purpose: str, deadline: Deadline
 ) -> Callable[[bytes], bytes]:
     """Once all ranks have come, they map memory and connect, which a short timeout must not end."""
-    met = False
+    all_arrived = False
 
     def limit(deadline: Deadline) -> float:
-        return max(deadline.for_start(), _SETUP_SECONDS if met else 0)
+        return max(deadline.for_start(), _SETUP_SECONDS if all_arrived else 0)
 
     def allgather(mine: bytes) -> bytes:
-        nonlocal met
-        gathered, met = gather(mine), True
+        nonlocal all_arrived
+        gathered, all_arrived = gather(mine), True
         return gathered
 
     gather = allgather_for(bootstrap, purpose, deadline, limit)

@@ -76,7 +76,7 @@ class Group(Member):
     The calls of a step are collective: all ranks make the same calls in the same order, with the
     same regime, layout, K, dtype, hidden size and tag. Each rank has its own number of tokens, zero
     included. If one rank's arguments are refused, the others raise `errors.PeerError`. On CUDA the
-    calls run on the current stream, and what their kernels meet is raised by `check` or at the end
+    calls run on the current stream, and their kernels' errors are raised by `check` or at the end
     of a later combine. One thread at a time uses a group.
 
     Attributes:

@@ -54,7 +54,7 @@ class Handle:
         scales: The received rows' scales, if they were quantised or came with any.
     """
 
-    # Its dispatch overflowed in `receive`, which has taken the combine's turn.
+    # Its dispatch overflowed in `receive`, which has refused the combine's step already.
     _combine_refused = False
 
     def __init__(

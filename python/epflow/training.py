@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ._deadline import wait
-from ._optimizer_steps import meet_after_backward
+from ._optimizer_steps import barrier_after_backward
 from ._step_gather import barrier
 from ._torch_private import after_backward, ignore_in_ddp
 from .balance.layers import (
@@ -121,7 +121,7 @@ def average_gradients(model: nn.Module) -> None:
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)  # another rank may have used it
     # One rank may step the other parameters for all, and broadcast them.
-    meet_after_backward(model, group, expert_parameters(model).values())
+    barrier_after_backward(model, group, expert_parameters(model).values())
     for parameter in model.parameters():
         if parameter.grad is not None and not is_divided(parameter):
             parameter.grad /= group.ranks

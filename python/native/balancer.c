@@ -74,7 +74,7 @@ epy_balancer *epy_begin_balancer(epy_call *call, void *objects, size_t bytes, Py
     return self;
 }
 
-void epy_turn_to_host(epy_call *call) {
+void epy_expect_host_arrays(epy_call *call) {
     call->device = (DLDevice){kDLCPU, 0};
     call->device_owner = "what it is meant for";
 }
@@ -134,7 +134,7 @@ epf_balancer_config epy_read_balancer_config(epy_call *call, const epy_balancer_
     if (config.decay == 0)
         epy_fail(call, epy_error_class(EPF_ERROR_ARGUMENT), "decay is %R; it must be above 0",
                  in->decay);
-    epy_turn_to_host(call);
+    epy_expect_host_arrays(call);
     config.slot_to_expert = EPY_ARRAY(call, in->plan, "plan", EPY_INT32 | EPY_DENSE | EPY_OPTIONAL,
                                       config.layers, config.slots)
                                 .data;
@@ -303,7 +303,7 @@ static PyObject *balancer_read(PyObject *module, PyObject *const *objects, Py_ss
     if (!self)
         return NULL;
     const unsigned rule = EPY_FLOAT64 | EPY_WRITTEN | EPY_DENSE;
-    epy_turn_to_host(&call);
+    epy_expect_host_arrays(&call);
     epy_read_bootstrap(&call, in.rank, in.ranks, in.allgather, &bootstrap);
     epf_balancer_loads loads = {
         .size = sizeof loads,
@@ -323,7 +323,7 @@ static PyObject *balancer_stage(PyObject *module, PyObject *const *objects, Py_s
     epy_balancer *self = epy_begin_balancer(&call, &in, sizeof in, objects, count, false);
     if (!self)
         return NULL;
-    epy_turn_to_host(&call);
+    epy_expect_host_arrays(&call);
     int32_t first = (int32_t)epy_integer(&call, in.first_layer, "first_layer", 0, self->layers - 1);
     epy_array plans =
         EPY_ARRAY(&call, in.plans, "plan", EPY_INT32 | EPY_DENSE, EPY_ANY, self->slots);

@@ -40,7 +40,7 @@ epy_balancer *epy_begin_balancer(epy_call *call, void *objects, size_t bytes, Py
                                  Py_ssize_t count, bool alone);
 
 // Makes the call's next arrays the host's.
-void epy_turn_to_host(epy_call *call);
+void epy_expect_host_arrays(epy_call *call);
 
 void epy_drop_balancer(epy_balancer *self);
 

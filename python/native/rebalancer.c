@@ -125,7 +125,7 @@ static epf_expert_tensor read_tensor(epy_call *call, const epy_balancer *self, P
         return (epf_expert_tensor){0};
     }
     epy_array own = EPY_ARRAY(call, slots, "a tensor", rule, self->local_slots, EPY_ANY);
-    epy_turn_to_host(call);
+    epy_expect_host_arrays(call);
     epy_array all = EPY_ARRAY(call, host, "a host copy", EPY_BYTE | EPY_WRITTEN | EPY_OPTIONAL,
                               self->experts, own.shape[1] * epf_dtype_bytes(own.dtype));
     call->device = self->device;
@@ -185,7 +185,8 @@ static PyObject *rebalancer_stop(PyObject *module, PyObject *capsule) {
 
 // A commit, or with `sums` the sum of replicas. With `tensors` of None, the rank only makes the
 // others fail.
-static PyObject *rebalancer_meet(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+static PyObject *rebalancer_commit_or_sum(PyObject *module, PyObject *const *objects,
+                                          Py_ssize_t count) {
     struct {
         PyObject *rebalancer, *rank, *ranks, *allgather, *sums, *tensors;
     } in;
@@ -263,7 +264,7 @@ static PyObject *rebalancer_plan(PyObject *module, PyObject *const *objects, Py_
     epy_balancer *self = begin(&call, &in, sizeof in, objects, count, false);
     if (!self)
         return NULL;
-    epy_turn_to_host(&call);
+    epy_expect_host_arrays(&call);
     epy_array plan = EPY_ARRAY(&call, in.plan, "plan", EPY_INT32 | EPY_WRITTEN | EPY_DENSE,
                                self->layers, self->slots);
     return epy_end(&call,
@@ -279,7 +280,7 @@ static PyObject *rebalancer_install(PyObject *module, PyObject *const *objects, 
     epy_balancer *self = begin(&call, &in, sizeof in, objects, count, false);
     if (!self)
         return NULL;
-    epy_turn_to_host(&call);
+    epy_expect_host_arrays(&call);
     epy_array plan =
         EPY_ARRAY(&call, in.plan, "plan", EPY_INT32 | EPY_DENSE, self->layers, self->planned_slots);
     return epy_end(&call,
@@ -296,7 +297,7 @@ static PyObject *rebalancer_drop_ranks(PyObject *module, PyObject *const *object
     epy_balancer *self = begin(&call, &in, sizeof in, objects, count, false);
     if (!self)
         return NULL;
-    epy_turn_to_host(&call);
+    epy_expect_host_arrays(&call);
     epy_array dead = EPY_ARRAY(&call, in.dead, "dead_ranks", EPY_BYTE | EPY_DENSE, self->ranks);
     return epy_end(&call,
                    call.failed ? EPF_OK : epf_rebalancer_drop_ranks(self->rebalancer, dead.data));
@@ -358,7 +359,7 @@ static PyObject *rebalancer_check(PyObject *module, PyObject *capsule) {
 PyMethodDef epy_rebalancer_functions[] = {
     EPY_FUNCTION(rebalancer_create),
     EPY_FUNCTION(rebalancer_start),
-    EPY_FUNCTION(rebalancer_meet),
+    EPY_FUNCTION(rebalancer_commit_or_sum),
     EPY_FUNCTION(rebalancer_reset),
     EPY_FUNCTION(rebalancer_set_timeout),
     EPY_FUNCTION(rebalancer_plan),

@@ -17,7 +17,7 @@ EXPERTS, LAYERS, HIDDEN, TOKENS = 12, 2, 8, 16
 PATIENCE = 5000
 
 
-def test_replicas_take_turns_and_loads_add_up(device):
+def test_replicas_go_round_robin_and_loads_add_up(device):
     with Balancer(3, layers=2, plan=[[0, 1, 2, 0]] * 2, window=2, decay=0.5, device=device) as own:
         ids = torch.tensor([[0, 1], [0, -1], [0, 2], [1, 1]], device=device)
         real = torch.tensor([3], dtype=torch.int32, device=device)

@@ -264,7 +264,7 @@ def test_a_tcp_store_keeps_no_data_and_may_stop():
         os.kill(server.pid, signal.SIGSTOP)
         time.sleep(0.2)
         with pytest.raises(errors.TimeoutError, match="store stayed silent"):
-            gathers[0].for_call("meet", Deadline(SHORT), Deadline.for_step)(b"a")
+            gathers[0].for_call("gather", Deadline(SHORT), Deadline.for_step)(b"a")
     finally:
         server.kill()
         server.join()

@@ -250,7 +250,7 @@ def masks(peers, device, announced):
             # On CUDA the step may return before its kernels give up.
             with contextlib.suppress(errors.TimeoutError):
                 low_latency_round_trip(buffer, wide).cpu()
-            # The deadline also bounds the survivors' meeting, which is slow on a shared GPU.
+            # The deadline also bounds the survivors' barrier, which is slow on a shared GPU.
             buffer.runtime.groups[1].set_timeout(100)
         assert masked() == [0, 1, 0]
         without.check(low_latency_round_trip(buffer, step), quantized=True)

@@ -91,8 +91,8 @@ def loss_of(result, routing):
 
 def inputs_of(rank, device, seed, given):
     batch = batch_of(rank, device, seed=seed)
-    offered = {"mask": (batch.weights[:, 0] > 0.3).long(), "ids": batch.ids}
-    return batch.x, {name: offered[name] for name in given}
+    inputs = {"mask": (batch.weights[:, 0] > 0.3).long(), "ids": batch.ids}
+    return batch.x, {name: inputs[name] for name in given}
 
 
 def check_against_plain(layer, forward, given, seed=0, average=epflow.average_gradients):

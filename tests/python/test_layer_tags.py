@@ -1,4 +1,4 @@
-"""Ranks never pair different MoE layers, and correct programs never meet that check."""
+"""Ranks never pair different MoE layers, and correct programs never fail that check."""
 
 import copy
 import functools
@@ -108,7 +108,7 @@ def test_a_rank_may_copy_a_layer_or_be_refused_alone(on_ranks, device):
 
 
 def rejoining(peers, device, rebuilds, own_bootstrap):
-    meeting = to_bootstrap(peers, device) if own_bootstrap else peers
+    bootstrap = to_bootstrap(peers, device) if own_bootstrap else peers
 
     def build():
         return [make_layer(group), *stack_of(group, cloned=True)]
@@ -118,17 +118,17 @@ def rejoining(peers, device, rebuilds, own_bootstrap):
         group.synchronize()
         return outputs
 
-    group = make_group(meeting, device)
+    group = make_group(bootstrap, device)
     layers = build()
     expected = run(layers[::-1])
     dist.barrier(peers)  # rank 1 ends its step before it is masked
     if group.rank == 1:
         group.close()
-        group = make_group(meeting, device)
+        group = make_group(bootstrap, device)
         layers = build()
     else:
         group.mask([1])
-        group.rejoin(meeting)
+        group.rejoin(bootstrap)
         layers = build() if rebuilds else layers
     torch.testing.assert_close(run(layers), expected)
     torch.testing.assert_close(run(build()), expected)

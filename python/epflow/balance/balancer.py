@@ -95,11 +95,11 @@ class Router:
         repeat: bool = False,
         out: Tensor | None = None,
     ) -> Tensor:
-        """Counts `ids`, [T, K], and gives the slots of the replicas whose turn it is.
+        """Counts `ids`, [T, K], and gives the slots of their replicas, chosen round-robin.
 
         Args:
             real_tokens: int32 [1]. Rows from this one on add no load, and get -1.
-            pin: int32 [E], which gets each expert's turn as the call found it.
+            pin: int32 [E], which gets each expert's round-robin cursor as the call found it.
             repeat: Chooses as the call that wrote `pin` did, or without one as the layer's latest
                 call, and counts nothing.
             out: Where to put the slots; it may be `ids`.

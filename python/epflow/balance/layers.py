@@ -98,7 +98,7 @@ class LiveLayers:
         # The slots were loaded by a plan that may not be the peers'.
         self._needs_load = False
         with torch.inference_mode(False):
-            self._first_turns = self.rebalancer.report.new_zeros(self.rebalancer.experts)
+            self._zero_cursors = self.rebalancer.report.new_zeros(self.rebalancer.experts)
         _followers.register(self)
 
     @property
@@ -238,8 +238,8 @@ class LiveLayers:
             self._hook_gradients(layer)
             if not is_in_backward():
                 rebalancer.count(load, layer)
-            # Turns do not carry over, so a recomputed pass chooses alike whenever it comes.
-            return rebalancer.route(ids, layer, pin=self._first_turns, repeat=True)
+            # Round-robin cursors start from 0, so a recomputed pass chooses alike at any time.
+            return rebalancer.route(ids, layer, pin=self._zero_cursors, repeat=True)
         if self._addresses is not None and self._addresses[layer] != self._addresses_of(layer):
             self.stop()
         if self._background and self._addresses is None:
@@ -248,7 +248,7 @@ class LiveLayers:
         slots = rebalancer.route(load, layer)
         if counted is None:
             return slots
-        # Only counted tokens move the turns on, so that replicas share the real load evenly.
+        # Only counted tokens advance the cursors, so that replicas share the real load evenly.
         return slots.where(counted[:, None], rebalancer.route(ids, layer, repeat=True))
 
     def end_layer(self, layer: int, handle: Handle, results: Tensor) -> None:
@@ -283,7 +283,7 @@ class LiveLayers:
         """Each backward pass's share is summed before it accumulates, so none counts twice."""
         gradient = gradient.clone(memory_format=torch.contiguous_format)
         layers = range(len(self.modules))
-        self._meet(True, lambda: [[gradient] if at == layer else [] for at in layers])
+        self._commit_or_sum(True, lambda: [[gradient] if at == layer else [] for at in layers])
         return gradient
 
     @torch.no_grad()
@@ -299,18 +299,20 @@ class LiveLayers:
             for parameter in (each for each in self._parameters(layer) if id(each) in stepped):
                 values = parameter.where(firsts.view(-1, *[1] * (parameter.ndim - 1)), 0)
                 by_layer = [[values] if at == layer else [] for at in layers]
-                self._meet(True, by_layer.copy)
+                self._commit_or_sum(True, by_layer.copy)
                 parameter.copy_(values)
 
-    def _meet(self, sums: bool, tensors: Callable[[], ByLayer]) -> None:
+    def _commit_or_sum(self, sums: bool, tensors: Callable[[], ByLayer]) -> None:
         if masked := self._group.masked_ranks():
             raise ArgumentError(f"rank {masked[0]} is masked, but rebalanced training needs all")
-        self.rebalancer._meet(sums, tensors, None, self._in_steps("sum" if sums else "commit"))
+        self.rebalancer._commit_or_sum(
+            sums, tensors, None, self._in_steps("sum" if sums else "commit")
+        )
 
     def commit(self, optimizers: tuple[Optimizer, ...]) -> None:
         self._end_background()
         self._loaded_at = None
-        self._meet(
+        self._commit_or_sum(
             False,
             lambda: [
                 [each for own in self._parameters(layer) for each in _with_state(own, optimizers)]

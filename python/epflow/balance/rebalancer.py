@@ -218,7 +218,7 @@ class Rebalancer(Router):
     def _allgather_for(self, purpose: str) -> _AllGather:
         return allgather_for(self._peers, purpose, self._deadline, Deadline.for_start)
 
-    def _meet(
+    def _commit_or_sum(
         self, sums: bool, tensors: Callable[[], ByLayer], host: ByLayer | None, over: _AllGather
     ) -> None:
         listed = None
@@ -226,15 +226,17 @@ class Rebalancer(Router):
             listed = self._list(tensors(), host, as_bytes=not sums)
         finally:
             # Without a list, this only tells the other ranks of the failure.
-            _native.rebalancer_meet(self._native, self.rank, self.ranks, over, sums, listed)
+            _native.rebalancer_commit_or_sum(
+                self._native, self.rank, self.ranks, over, sums, listed
+            )
 
     def commit(self, tensors: ByLayer, host: ByLayer | None = None) -> None:
         """Without the thread: makes the sweep or install that is due, and waits. Collective."""
-        self._meet(False, lambda: tensors, host, self._allgather_for("commit"))
+        self._commit_or_sum(False, lambda: tensors, host, self._allgather_for("commit"))
 
     def sum_replicas(self, tensors: ByLayer) -> None:
         """Gives each slot of these float tensors the sum over its expert's slots. Collective."""
-        self._meet(True, lambda: tensors, None, self._allgather_for("sum replicas"))
+        self._commit_or_sum(True, lambda: tensors, None, self._allgather_for("sum replicas"))
 
     def reset(self) -> None:
         """After a failed step or commit: ends the thread, and gives all ranks one plan. Collective.
@@ -279,5 +281,5 @@ class Rebalancer(Router):
         return RebalancerState(*_native.rebalancer_state(self._native))
 
     def check(self) -> None:
-        """Raises an error that the thread has met since the last check."""
+        """Raises an error that the thread has reported since the last check."""
         _native.rebalancer_check(self._native)

@@ -47,11 +47,12 @@ class Study:
 
     @property
     def shape(self) -> str:
-        site, experts = self.deployment, self.loads.shape[1]
+        deployment, experts = self.deployment, self.loads.shape[1]
         text = f"{len(self.layers)} MoE layer{'s' * (len(self.layers) > 1)} of {experts} experts; "
-        text += f"{site.slots} slots ({site.slots - experts} spare) on {site.ranks} ranks"
+        text += f"{deployment.slots} slots ({deployment.slots - experts} spare) "
+        text += f"on {deployment.ranks} ranks"
         if self.plan.grouped.all():
-            text += f"; {site.groups} groups kept on {site.nodes} nodes"
+            text += f"; {deployment.groups} groups kept on {deployment.nodes} nodes"
         return text
 
 
@@ -66,7 +67,7 @@ class Sweep:
 
 
 def make_study(
-    recording: Loads, site: Deployment, previous: Ids | None, max_moved: float | None
+    recording: Loads, deployment: Deployment, previous: Ids | None, max_moved: float | None
 ) -> Study:
     layers = recording.moe_layers
     loads, experts = recording.table[layers], recording.table.shape[1]
@@ -75,26 +76,26 @@ def make_study(
         warnings.simplefilter("always", GroupsIgnoredWarning)
         made = plan(
             loads,
-            site.slots,
-            site.ranks,
-            groups=site.groups,
-            nodes=site.nodes,
+            deployment.slots,
+            deployment.ranks,
+            groups=deployment.groups,
+            nodes=deployment.nodes,
             previous=old,
             max_moved=max_moved,
         )
     if previous is None:
-        old = plan_in_order(len(layers), max(experts, site.ranks), experts)
-        full_plan = plan_in_order(len(recording.table), site.slots, experts)
+        old = plan_in_order(len(layers), max(experts, deployment.ranks), experts)
+        full_plan = plan_in_order(len(recording.table), deployment.slots, experts)
     else:
         full_plan = previous.copy()
     full_plan[layers] = made.slot_to_expert
     return Study(
-        deployment=site,
+        deployment=deployment,
         layers=layers,
         loads=loads,
         has_previous=previous is not None,
-        before=measure(loads, old, site.ranks),
-        after=measure(loads, made, site.ranks),
+        before=measure(loads, old, deployment.ranks),
+        after=measure(loads, made, deployment.ranks),
         plan=made,
         full_plan=full_plan,
         notes=recording.notes + [str(warning.message) for warning in caught],
@@ -103,17 +104,19 @@ def make_study(
 
 def sweep_spare_slots(study: Study) -> Sweep:
     """From the fewest slots that the ranks can share equally, to about twice the experts."""
-    site, experts = study.deployment, study.loads.shape[1]
-    fewest = math.ceil(experts / site.ranks) * site.ranks
-    step = site.ranks * max(1, experts // (16 * site.ranks))
+    deployment, experts = study.deployment, study.loads.shape[1]
+    fewest = math.ceil(experts / deployment.ranks) * deployment.ranks
+    step = deployment.ranks * max(1, experts // (16 * deployment.ranks))
     most = min(max(2 * experts, fewest + 2 * step), MAX_SLOTS)
     tried = {fewest + extra * step for extra in _SWEPT_STEPS}
-    slots = sorted({count for count in tried if count <= most} | {site.slots})
+    slots = sorted({count for count in tried if count <= most} | {deployment.slots})
     loads = study.loads[:: math.ceil(len(study.loads) / _MOST_SWEPT_LAYERS)]
 
     def balances(groups: int, nodes: int) -> list[float]:
-        plans = (plan(loads, count, site.ranks, groups=groups, nodes=nodes) for count in slots)
+        plans = (
+            plan(loads, count, deployment.ranks, groups=groups, nodes=nodes) for count in slots
+        )
         return [float(np.mean(made.balance)) for made in plans]
 
-    grouped = balances(site.groups, site.nodes) if study.plan.grouped.any() else None
+    grouped = balances(deployment.groups, deployment.nodes) if study.plan.grouped.any() else None
     return Sweep(slots, len(loads), balances(1, 1), grouped)

@@ -50,14 +50,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     _check_options(options)
     _check_outputs(options)
-    site = Deployment(options.slots, options.ranks, options.groups, options.nodes)
+    deployment = Deployment(options.slots, options.ranks, options.groups, options.nodes)
     recording = read_loads(options.loads)
     previous = None
     if options.previous:
         layers, experts = recording.table.shape
-        shape = (layers, experts, site.slots)
-        previous = read_plan(options.previous, shape, recording.moe_layers, site.ranks)
-    study = make_study(recording, site, previous, options.max_moved)
+        shape = (layers, experts, deployment.slots)
+        previous = read_plan(options.previous, shape, recording.moe_layers, deployment.ranks)
+    study = make_study(recording, deployment, previous, options.max_moved)
     study.notes.extend(_advice(options, study))
 
     # The plan goes last, so that a command that fails has left the plan in force alone.
@@ -65,7 +65,7 @@ def run(options: argparse.Namespace) -> None:
         source = ", ".join(files.display_name(path.name or path) for path in options.loads)
         files.write_atomically(options.report, report_page(study, source))
     if options.output:
-        text = WRITERS[options.format](study.full_plan, study.layers, site.ranks)
+        text = WRITERS[options.format](study.full_plan, study.layers, deployment.ranks)
         files.write_atomically(options.output, text)
     _print_summary(options, study)
 

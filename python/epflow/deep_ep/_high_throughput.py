@@ -197,11 +197,11 @@ def repeat(runtime: Runtime, rows: Rows, handle: Any, with_topk: bool) -> Rows:
     return out if out_scales is None else (out, out_scales)
 
 
-def _refuse(runtime: Runtime, handle: object, take_turns: Any) -> None:
+def _refuse(runtime: Runtime, handle: object, refuse_on: Any) -> None:
     if isinstance(handle, Handle):
-        take_turns(handle.group._core)
+        refuse_on(handle.group._core)
     else:
-        runtime.refuse(HIGH_THROUGHPUT, take_turns, False)
+        runtime.refuse(HIGH_THROUGHPUT, refuse_on, False)
 
 
 def split_bias(bias: Any) -> tuple[Any, Any]:

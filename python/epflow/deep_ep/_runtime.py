@@ -21,7 +21,7 @@ from ..handle import HIGH_THROUGHPUT, LOW_LATENCY
 from ._streams import CudaStreams, Streams
 
 _WINDOW_BYTES = {"cpu": 64 << 20, "cuda": 256 << 20}
-# What 16 SMs need of the window, in rows for each rank or choice, with room for labels.
+# What 16 SMs need of the window, in rows for each rank or choice, with room for token metadata.
 _WINDOW_ROWS = 5 * 16
 
 
@@ -29,7 +29,7 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def _meeting(group: dist.ProcessGroup | None, comm: Any) -> Bootstrap:
+def _bootstrap_from(group: dist.ProcessGroup | None, comm: Any) -> Bootstrap:
     if group is not None:
         return to_bootstrap(group, torch.device("cpu"))
     if comm is None:
@@ -52,7 +52,7 @@ class Runtime:
     """
 
     def __init__(self, group: dist.ProcessGroup | None, comm: Any) -> None:
-        self.bootstrap = _meeting(group, comm)
+        self.bootstrap = _bootstrap_from(group, comm)
         self.rank, self.ranks = self.bootstrap.rank, self.bootstrap.ranks
         self.groups: list[Member] = []
         self._found: dict[tuple[object, ...], Member] = {}
@@ -110,12 +110,12 @@ class Runtime:
     ) -> Member:
         if is_capturing():
             raise ArgumentError(
-                "the buffer has not met these shapes yet, and cannot allocate for them under graph "
-                "capture; make the same call once on all ranks before capturing"
+                "the buffer has not seen these shapes yet, and cannot allocate for them under "
+                "graph capture; make the same call once on all ranks before capturing"
             )
         if masked := self.masked_ranks():
             raise UnavailableError(
-                f"the buffer has not met these shapes yet, and cannot allocate for them while "
+                f"the buffer has not seen these shapes yet, and cannot allocate for them while "
                 f"ranks {masked} are masked"
             )
         sizes: dict[str, Any] = {"max_tokens": max_tokens, "invariant": True, "window_bytes": 0}
@@ -133,7 +133,7 @@ class Runtime:
     def masked_ranks(self) -> list[int]:
         return sorted({rank for group in self.groups for rank in group.masked_ranks()})
 
-    def refuse(self, regime: int, take_turns: Callable[[Core], None], routes: bool) -> None:
+    def refuse(self, regime: int, refuse_on: Callable[[Core], None], routes: bool) -> None:
         """Fails the peers' call too, when this rank's arguments do not tell which group it is on.
 
         Most likely they are on the latest one, or else, in a call that routes, creating the first.
@@ -143,7 +143,7 @@ class Runtime:
         group = self._latest.get(regime)
         if group is not None:
             self.streams(group.device).stay()
-            take_turns(group._core)
+            refuse_on(group._core)
         elif routes:
             with contextlib.suppress(Error):
                 Member(self.bootstrap, experts=0, topk=1, hidden=1, device="cpu")

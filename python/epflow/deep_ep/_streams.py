@@ -47,7 +47,7 @@ class Streams:
         call: Callable[..., Result],
         *arguments: object,
     ) -> tuple[Result, EventHandle | None]:
-        """Makes the call in its turn, after `previous`. Gives an event if it is asynchronous."""
+        """Makes the call after earlier ones and `previous`. If asynchronous, gives an event."""
         if not asynchronous:
             self.stay()
             if previous is not None:

@@ -150,7 +150,7 @@ class Buffer:
         return scratch[offset:end].view(dtype).view(tuple(size))
 
     def _streams_of(self, x: Any) -> Streams:
-        """An `x` that is no tensor is refused later, in its turn."""
+        """An `x` that is no tensor is refused later, by the call, so that the peers fail too."""
         data = x[0] if isinstance(x, tuple) and x else x
         return self._alive().streams(data.device if isinstance(data, Tensor) else self._device())
 

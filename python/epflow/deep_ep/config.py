@@ -6,7 +6,7 @@ hints are DeepEP's numbers. Nothing is allocated from them.
 
 from dataclasses import dataclass
 
-# DeepEP's node, and its room beside a row: a label, and 128 each of ids, weights and scales.
+# DeepEP's node, and its room beside a row: token metadata, and 128 each of ids, weights and scales.
 NODE_RANKS = 8
 _ROW_EXTRA_BYTES = 8 + 128 * (8 + 4 + 4)
 _ALIGNMENT = 128

@@ -145,8 +145,8 @@ def _describe(
             parts = [[tensors[key] for key in each[index * count :][:count]] for each in lists]
         else:
             parts = [tensors[key] for each in groups for key in each]
-        turn = operations.get("Transpose")
-        transposes = turn is not None and not (turn.check_dims and _shape(parts[0]) == shape)
+        swap = operations.get("Transpose")
+        transposes = swap is not None and not (swap.check_dims and _shape(parts[0]) == shape)
         yield target, StoredExperts(shape, parts, transposes, "Interleave" in operations)
 
 

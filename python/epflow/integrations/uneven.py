@@ -33,7 +33,7 @@ _NAP_SECONDS = 0.002
 
 
 class UnevenPasses:
-    """One rank's part. The caller's thread and the serving thread take turns under `_lock`."""
+    """One rank's part. The caller's thread and the serving thread alternate under `_lock`."""
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange, self._group = exchange, exchange.group
@@ -49,7 +49,7 @@ class UnevenPasses:
         self._unraised: Exception | None = None
         self._resets = self._group._resets
         # The caller writes these, and the thread reads them before it asks for the lock. They guard
-        # no data, so a stale value only shifts a turn.
+        # no data, so a stale value only changes which thread gets the lock next.
         self._wanted, self._depth, self._left_at = False, 0, time.monotonic()
         self._weights_changed = True
         self._stopped = threading.Event()
@@ -94,15 +94,15 @@ class UnevenPasses:
     def pause(self) -> None:
         """Before a step of the caller's own, all ranks' threads stop, until their next pass."""
         if self._stepping != threading.get_ident() and not self._paused:
-            with self._turn():
+            with self._as_caller():
                 self._serve_until(None)
                 while self._begin_pass(_PAUSING) > _PAUSING:
                     self._serve_until(None)
                 self._paused = True
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        """The caller's. It raises what the thread has met."""
+    def _as_caller(self) -> Iterator[None]:
+        """Takes the lock for the caller's steps, and raises any error of the thread's."""
         self._wanted = True
         try:
             with self._lock:
@@ -196,7 +196,7 @@ class UnevenPasses:
                     return self._run(index, x, ids, weights)
             finally:
                 self._lock.release()
-        with self._turn():
+        with self._as_caller():
             if self._next_layer is None or index < self._next_layer or len(x) > self._tokens:
                 self._serve_until(None, inside=index)
                 self._begin_pass(_BUSY + len(x))
@@ -216,7 +216,7 @@ class UnevenPasses:
     def leave_model(self) -> None:
         self._depth, self._left_at = max(self._depth - 1, 0), time.monotonic()
         if self._depth == 0 and self._next_layer is not None:
-            with self._turn():
+            with self._as_caller():
                 self._serve_until(None)
 
     def _is_away(self) -> bool:
@@ -253,7 +253,7 @@ class UnevenPasses:
     def finish(self) -> None:
         """Serves until all ranks have finished."""
         self.stop(interrupts=False)
-        with self._turn():
+        with self._as_caller():
             self._serve_until(None)
             while self._begin_pass(_FINISHED) != _FINISHED:
                 self._serve_until(None)

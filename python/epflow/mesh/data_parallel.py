@@ -23,7 +23,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from .. import _torch_private
 from .._ops import _define
-from .._optimizer_steps import meet_after_backward
+from .._optimizer_steps import barrier_after_backward
 from ..errors import ArgumentError
 from ..group import Group
 from . import collectives, optimizers
@@ -224,7 +224,7 @@ class DataParallel:
             self._has_averaged = True
             self._warn_of_other_ranks(learning)
         # Even with nothing to average, no rank should step after another's pass has failed.
-        meet_after_backward(self.model, group, learning, [each.numel() for each in learning])
+        barrier_after_backward(self.model, group, learning, [each.numel() for each in learning])
         for groups, alike in self._by_groups(learning).items():
             if any(each.grad is not None and each.grad.is_sparse for each in alike):
                 raise ArgumentError("a gradient is sparse; under a mesh all must be dense")

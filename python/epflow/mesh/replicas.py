@@ -130,7 +130,7 @@ class Replicas:
             decay=0.95 if options["decay"] is None else options["decay"], device=group.device,
         )  # fmt: skip
         with torch.inference_mode(False):
-            self._first_turns = torch.zeros(self._experts, dtype=torch.int32, device=group.device)
+            self._zero_cursors = torch.zeros(self._experts, dtype=torch.int32, device=group.device)
         self._steps, self._last_layer = 0, -1
         self._recorded: weakref.WeakSet[_RecordedPass] = weakref.WeakSet()
         # By layer, while the ranks know that no weight changes. Otherwise None.
@@ -198,7 +198,7 @@ class Replicas:
         # Not over the process group, which the caller may be using while a thread serves.
         gathered = np.frombuffer(allgather(group, "sum the loads", report.tobytes()), np.float32)
         summed = gathered.reshape(self._ranks, -1).sum(0, dtype=np.float64)
-        # Activation checkpointing recomputes a pass, which must meet the plan that it had.
+        # Activation checkpointing recomputes a pass, which must find the plan that it had.
         if summed[-1] == 0:
             self._steps = 0
             self._switch(self._replan(summed[:-1].reshape(own.shape)))
@@ -224,8 +224,8 @@ class Replicas:
         """Gives the exchange's slots."""
         if not is_in_backward():
             self._balancer.count(ids if counted is None else ids.where(counted[:, None], -1), layer)
-        # Turns do not carry over, so a recomputed pass chooses alike whenever it comes.
-        slots = self._balancer.route(ids, layer, pin=self._first_turns, repeat=True)
+        # Round-robin cursors start from 0, so a recomputed pass chooses alike whenever it comes.
+        slots = self._balancer.route(ids, layer, pin=self._zero_cursors, repeat=True)
         table = self._placements[layer].slots
         # An id out of range stays so, for dispatch to report.
         known = (slots >= -1) & (slots < len(table) - 1)

@@ -56,7 +56,7 @@ def _scale_gradient(tensor: Tensor, factor: float) -> Tensor:
 
 
 class _ShardOperands(TorchFunctionMode):
-    """Makes DTensors of the plain operands that meet the experts, such as LoRA's factors.
+    """Makes DTensors of the plain operands used with the experts, such as LoRA's factors.
 
     Implicit replication would hand them DTensor gradients. An operand with a row for each expert is
     cut locally, so its gradient is zero in the other ranks' rows until the ranks average it.
