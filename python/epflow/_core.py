@@ -9,7 +9,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +17,21 @@ from torch.compiler import is_compiling
 
 from . import _native
 from ._allocator import allocator_for
+from ._arguments import require_handle
+from ._checks import TAG_LIMIT, require_dimensions, require_size, require_tag
 from .errors import ArgumentError, CapacityError, Error, OutOfMemoryError
-from .handle import BY_TOKEN, HIGH_THROUGHPUT, LOW_LATENCY, PADDED, QUANTIZATIONS, Shape
+from .handle import (
+    BY_TOKEN,
+    EXACT,
+    HIGH_THROUGHPUT,
+    LAYOUTS,
+    LOW_LATENCY,
+    PACKED,
+    PADDED,
+    QUANTIZATIONS,
+    Handle,
+    Shape,
+)
 
 _FP8_BLOCK = 128
 _UE8M0 = QUANTIZATIONS["fp8_ue8m0"]
@@ -30,13 +43,15 @@ RECEIPT_FIELDS = (
     *("token_ranks", "token_rows", "node_counts", "token_nodes", "lost_choices"),
 )
 
-# For each kind of call, the extension's function and its arguments after the handle. "follow" is a
-# dispatch along an earlier routing.
-_REFUSALS: dict[str, tuple[Any, ...]] = {
+# A cached dispatch follows a handle's routing.
+Call = Literal["measure", "prepare", "dispatch", "cached_dispatch", "combine"]
+
+# For each kind of call, the extension's function and its arguments after the handle.
+_REFUSALS: dict[Call, tuple[Any, ...]] = {
     "measure": (_native.measure, None),
     "prepare": (_native.prepare, None, None, None, {}, None),
     "dispatch": (_native.dispatch, *[None] * 3, {}, *[None] * 5, 0, True),
-    "follow": (_native.dispatch, *[None] * 9, 0, True),
+    "cached_dispatch": (_native.dispatch, *[None] * 9, 0, True),
     "combine": (_native.return_weights, None, None),
 }
 
@@ -58,54 +73,110 @@ class Core:
 
     def __init__(
         self, native: "_native.Group", device: torch.device, *, ranks: int, nodes: int,
-        local_experts: int, has_arena: bool, describe: str,
+        experts: int, identity_experts: int, local_experts: int, topk: int, max_tokens: int,
+        has_arena: bool,
     ) -> None:  # fmt: skip
         self.native = native
         self.device = device
         self.ranks = ranks
         self.nodes = nodes
         self.local_experts = local_experts
+        self.topk, self.max_tokens = topk, max_tokens
+        self._map_columns = experts + identity_experts
         self._has_arena = has_arena
         self._memory_terms: dict[tuple[int, int, int], tuple[int, int, int]] = {}
         # Compiled graphs are cached on disk, so the key holds all that their shapes depend on.
-        self.key = (
-            f"{next(self._serials)} {_native.version()} {ranks} {nodes} {local_experts} {describe}"
-        )
+        sizes = f"{ranks} {nodes} {local_experts} {experts} {max_tokens}"
+        self.key = f"{next(self._serials)} {_native.version()} {sizes}"
         self.by_key[self.key] = self
+        # Calls made with wait=False, by the address of their handle's memory: whether the call is a
+        # combine, and the arrays that must live until its receive.
+        self.open_calls: dict[int, tuple[bool, object]] = {}
+        with torch.inference_mode(False):
+            # An input that needs a gradient, for steps that autograd must record regardless.
+            self.anchor = torch.zeros(0, dtype=torch.float32, device=device, requires_grad=True)
 
+    def make_shape(
+        self, ids: Tensor | None, low_latency: bool, layout: str, capacity: int | None,
+        alignment: int, sms: int, tag: int,
+    ) -> Shape:  # fmt: skip
+        """Checks a routing's arguments. The capacity is `EXACT` if it is yet to be measured."""
+        ids = require_dimensions("ids", ids, 2, "[tokens, k]")
+        tokens, topk = ids.shape
+        if ids.dtype is torch.bool:
+            if topk != (columns := self._map_columns):
+                raise ArgumentError(
+                    f"ids is a map of {topk} columns; it must have {columns}, one for each expert"
+                )
+            topk = self.topk
+        if layout not in LAYOUTS:
+            raise ArgumentError(f"layout is {layout!r}; it must be one of {list(LAYOUTS)}")
+        if not 1 <= topk <= self.topk:
+            raise ArgumentError(f"ids has {topk} columns; the group's topk allows 1 to {self.topk}")
+        if low_latency and (self.max_tokens == 0 or tokens > self.max_tokens):
+            raise ArgumentError(
+                f"ids has {tokens} tokens; low latency needs a group whose max_tokens is positive "
+                f"and no less, but it is {self.max_tokens}"
+            )
+        if alignment != 1:
+            alignment = require_size("alignment", alignment, 1)
+        if type(tag) is not int or not 0 <= tag < TAG_LIMIT:
+            tag = require_tag(tag)
+        code = LAYOUTS[layout]
+        if capacity is not None:
+            capacity = require_size("capacity", capacity, 0)
+        elif not low_latency:
+            capacity = EXACT
+        elif code == PACKED:
+            local = self.local_experts
+            capacity = self.ranks * self.max_tokens * min(topk, local) + (alignment - 1) * local
+        else:
+            capacity = self.ranks * self.max_tokens
+        regime = LOW_LATENCY if low_latency else HIGH_THROUGHPUT
+        return Shape(regime, code, tokens, topk, alignment, capacity, sms, tag)
+
+    # ---- refusals ----
     # A rank that cannot make a call must still use up its step, or its next call would be paired
     # with the peers' present one. The library does that for a handle with no choices.
 
-    def refuse_measure(self, regime: int) -> None:
-        self._refuse("measure", regime)
+    def regime_of(self, handle: object) -> int:
+        """The regime of a call that is being refused, as well as it can be told."""
+        if isinstance(handle, Handle):
+            return handle._shape.regime
+        return LOW_LATENCY if self.max_tokens else HIGH_THROUGHPUT
 
-    def refuse_prepare(self, regime: int) -> None:
-        self._refuse("prepare", regime)
+    def refuse_dispatch(self, handle: object, *, low_latency: bool, sized: bool) -> None:
+        """Refuses the first step of a `Group.dispatch`, which is `sized` if it has a capacity."""
+        if handle is not None:
+            self.refuse("cached_dispatch", self.regime_of(handle))
+        elif low_latency or sized:
+            self.refuse("dispatch", LOW_LATENCY if low_latency else HIGH_THROUGHPUT)
+        else:
+            self.refuse("measure", HIGH_THROUGHPUT)
 
-    def refuse_dispatch(self, regime: int, routes: bool) -> None:
-        self._refuse("dispatch" if routes else "follow", regime)
+    def refuse_combine(self, handle: object) -> None:
+        self.refuse("combine", self.regime_of(handle))
 
-    def refuse_combine(self, regime: int) -> None:
-        self._refuse("combine", regime)
-
-    def _refuse(self, call: str, regime: int) -> None:
+    def refuse(self, call: Call, regime: int) -> None:
         if is_compiling():
             torch.ops.epflow.refuse(torch.empty(0, device=self.device), self.key, call, regime)
         else:
             self.refuse_now(call, regime)
 
-    def refuse_now(self, call: str, regime: int) -> None:
+    def refuse_now(self, call: Call, regime: int) -> None:
         function, *arguments = _REFUSALS[call]
         with contextlib.suppress(Error, TypeError):
             function(self.native, Shape(regime, PADDED, 0, 0, 0, 0, 0), None, *arguments)
 
-    def end_overflowed_step(self, next_call: str, regime: int) -> None:
+    def _end_overflowed_step(self, next_call: Call, regime: int) -> None:
         """In low latency only the rank that lacks room fails, and its peers go on to `next_call`.
 
         The exception takes this rank out of the step, so it refuses that call now.
         """
         if regime == LOW_LATENCY:
             self.refuse_now(next_call, regime)
+
+    # ---- allocation ----
 
     def arena_tensor(
         self, sizes: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()
@@ -236,16 +307,28 @@ class Core:
             return None
         return self._received(x, shape, count, dtype, storage, storage.column_major_scales)
 
+    # ---- steps ----
+
     def measure(self, ids: Tensor, shape: Shape) -> tuple[int, bytes]:
         return _native.measure(self.native, shape.with_capacity(0), None, ids)
+
+    def prepare(
+        self, shape: Shape, memory: Tensor, ids: Tensor, weights: Tensor | None,
+        statistics: Tensor | None, receipt: dict[str, Tensor], totals: Tensor | None,
+    ) -> None:  # fmt: skip
+        try:
+            _native.prepare(self.native, shape, memory, ids, weights, statistics, receipt, totals)
+        except CapacityError:
+            self._end_overflowed_step("cached_dispatch", shape.regime)
+            raise
 
     def dispatch(
         self, shape: Shape, memory: Tensor | None, x: Tensor, scales: Tensor | None,
         ids: Tensor | None, weights: Tensor | None, statistics: Tensor | None,
         fields: Sequence[str], quantization: int, storage: Storage,
         out: Tensor | None = None, totals: Tensor | None = None, wait: bool = True,
-    ) -> tuple[Tensor, Tensor | None, Tensor, dict[str, Tensor] | None, object]:  # fmt: skip
-        """Routes by `ids`, or else by `memory`. The last result must live until the receive."""
+    ) -> tuple[Tensor, Tensor | None, Tensor, dict[str, Tensor] | None]:  # fmt: skip
+        """Routes by `ids`, or else by `memory`."""
         receipt = None
         try:
             if ids is not None:
@@ -256,7 +339,7 @@ class Core:
                 out = self.allocate_rows(x, shape, quantization, storage)
             out_scales = self.allocate_scales(x, scales, shape, quantization, storage)
         except Exception:
-            self.refuse_dispatch(shape.regime, ids is not None)
+            self.refuse("cached_dispatch" if ids is None else "dispatch", shape.regime)
             raise
         assert memory is not None
         try:
@@ -265,24 +348,45 @@ class Core:
                 x, scales, out, out_scales, quantization, wait,
             )  # fmt: skip
         except CapacityError:
-            self.end_overflowed_step("combine", shape.regime)
+            self._end_overflowed_step("combine", shape.regime)
             raise
-        return out, out_scales, memory, receipt, kept
+        if not wait:
+            arrays = (x, scales, ids, weights, statistics, totals, out, out_scales, memory, receipt)
+            self.open_calls[memory.data_ptr()] = False, (arrays, kept)
+        return out, out_scales, memory, receipt
 
     def combine(
         self, shape: Shape, memory: Tensor, rows: Tensor, weights: Tensor | None,
         identity: Tensor | None, weighted: bool, invariant: bool, first: Tensor | None,
         second: Tensor | None, out: Tensor | None = None, wait: bool = True,
-    ) -> tuple[Tensor, object]:  # fmt: skip
+    ) -> Tensor:  # fmt: skip
         try:
             if out is None:
                 hidden = rows.shape[-1]
                 out = allocator_for(rows)((shape.tokens, hidden), (hidden, 1), rows.dtype)
         except Exception:
-            self.refuse_combine(shape.regime)
+            self.refuse("combine", shape.regime)
             raise
         kept = _native.combine(
             self.native, shape, memory, rows, weights, identity, weighted, invariant,
             first, second, out, wait,
         )  # fmt: skip
-        return out, kept
+        if not wait:
+            arrays = (rows, weights, identity, first, second, out, memory)
+            self.open_calls[memory.data_ptr()] = True, (arrays, kept)
+        return out
+
+    def receive(self, handle: Handle) -> None:
+        shape = require_handle(handle)
+        address = handle._memory.data_ptr()
+        if address not in self.open_calls:
+            raise ArgumentError("handle has no open call; receive follows one with wait=False")
+        is_combine, _arrays = self.open_calls.pop(address)
+        try:
+            _native.receive(self.native, shape, handle._memory, is_combine)
+        except CapacityError:
+            # Beside another open call, the peers' next one need not be this handle's combine.
+            if not is_combine and not self.open_calls:
+                self._end_overflowed_step("combine", shape.regime)
+                handle._combine_refused = True
+            raise

@@ -2,12 +2,9 @@
 
 import array
 import weakref
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from ._step_gather import allgather
-
-if TYPE_CHECKING:
-    from .group import Group
+from ._step_gather import GroupLike, allgather
 
 
 class Follower(Protocol):
@@ -34,7 +31,7 @@ def followers_of(group: object) -> list[Follower]:
     return [each for each in alive if each is not None and each.follows(group)]
 
 
-def reset_followers(group: "Group") -> None:
+def reset_followers(group: GroupLike) -> None:
     """Collective, once the group's steps work again.
 
     Ranks free a dropped layer at different times, so they first agree on which ones all still have.

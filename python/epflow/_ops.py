@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import _native, _torch_private
-from ._core import Core, Storage
+from ._core import Call, Core, Storage
 from .errors import UnavailableError
 from .handle import BY_TOKEN, EXACT, Shape
 
@@ -35,17 +35,17 @@ def _define(schema: str, run: Callable[..., Any], shapes: Callable[..., Any]) ->
 # wait in the graph's first call, whichever call was at fault, so that is the one to refuse.
 
 
-def _refuse_if_trace_fails(key: str, call: str, regime: int) -> None:
+def _refuse_if_trace_fails(key: str, call: Call, regime: int) -> None:
     _torch_private.on_failed_trace(lambda: Core.by_key[key].refuse_now(call, regime))
 
 
 # It takes and gives an empty tensor, since torch 2.11 drops an operator that has no result.
-def _refuse_shapes(empty: Tensor, key: str, call: str, regime: int) -> Tensor:
+def _refuse_shapes(empty: Tensor, key: str, call: Call, regime: int) -> Tensor:
     _refuse_if_trace_fails(key, call, regime)
     return empty.new_empty(0)
 
 
-def _refuse(empty: Tensor, key: str, call: str, regime: int) -> Tensor:
+def _refuse(empty: Tensor, key: str, call: Call, regime: int) -> Tensor:
     Core.by_key[key].refuse_now(call, regime)
     return empty.new_empty(0)
 
@@ -99,7 +99,7 @@ def _dispatch_shapes(
 ) -> list[Tensor]:  # fmt: skip
     core, shape, storage = Core.by_key[key], Shape(*sizes), Storage(*flags)
     measures = isinstance(shape.capacity, int) and shape.capacity == EXACT
-    call = "measure" if measures else "follow" if ids is None else "dispatch"
+    call: Call = "measure" if measures else "cached_dispatch" if ids is None else "dispatch"
     _refuse_if_trace_fails(key, call, shape.regime)
     if measures:
         shape = shape.with_capacity(torch.library.get_ctx().new_dynamic_size())  # type: ignore[arg-type]
@@ -121,7 +121,7 @@ def _dispatch(
     weights = weights if probabilities is None else probabilities
     if ids is not None and shape.capacity == EXACT:
         shape = shape.with_capacity(core.measure(ids, shape)[0])
-    rows, scales, memory, receipt, _ = core.dispatch(
+    rows, scales, memory, receipt = core.dispatch(
         shape, memory, x, scales, ids, weights, statistics, fields.split(), quantization,
         Storage(*flags),
     )  # fmt: skip
@@ -203,7 +203,7 @@ def _combine(
     given = weights if weights_given else None
     return Core.by_key[key].combine(
         Shape(*sizes), memory, rows, given, identity, weighted, invariant, first, second
-    )[0]
+    )
 
 
 def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -8,7 +8,6 @@ import functools
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
@@ -17,9 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ._step_gather import barrier
 from .errors import MismatchError
-
-if TYPE_CHECKING:
-    from .group import Group
+from .group import Group
 
 
 @dataclass
@@ -48,7 +45,7 @@ def _watch_optimizers() -> None:
 
 
 def barrier_after_backward(
-    model: nn.Module, group: "Group", watched: Iterable[Tensor], sizes: Sequence[int] = ()
+    model: nn.Module, group: Group, watched: Iterable[Tensor], sizes: Sequence[int] = ()
 ) -> None:
     """A barrier that also compares the optimizer steps that ranks have made since the last one.
 

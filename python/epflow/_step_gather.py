@@ -5,26 +5,41 @@ that comes with another call, such as its next batch, raises a mismatch at once.
 """
 
 import hashlib
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .errors import ArgumentError, PeerError
-
-if TYPE_CHECKING:
-    from .group import Group
+from .handle import Handle
 
 
-def wait_for_stream(group: "Group") -> None:
+class GroupLike(Protocol):
+    """What these calls need of a `Group`, whose own reset uses them."""
+
+    device: torch.device
+    max_tokens: int
+    _options: dict[str, Any]
+
+    def prepare(
+        self, ids: Tensor, *, low_latency: bool, capacity: int, receipt: Sequence[str],
+        statistics: Tensor | None, tag: int,
+    ) -> Handle: ...  # fmt: skip
+    def check(self) -> None: ...
+    def masked_ranks(self) -> list[int]: ...
+    def _wait_for_stream(self) -> None: ...
+
+
+def wait_for_stream(group: GroupLike) -> None:
     """Unlike a copy to or from the device, it hears Ctrl-C."""
     if group.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise ArgumentError("this call waits on the host, so it cannot be captured in a CUDA graph")
     group._wait_for_stream()
 
 
-def _step(group: "Group", purpose: str, statistics: Tensor | None) -> Tensor | None:
+def _step(group: GroupLike, purpose: str, statistics: Tensor | None) -> Tensor | None:
     digest = hashlib.blake2b(purpose.encode(), digest_size=7).digest()
     handle = group.prepare(
         torch.empty(0, 1, dtype=torch.int32, device=group.device),
@@ -38,7 +53,7 @@ def _step(group: "Group", purpose: str, statistics: Tensor | None) -> Tensor | N
     return handle.receipt.get("statistics")
 
 
-def barrier(group: "Group", purpose: str) -> None:
+def barrier(group: GroupLike, purpose: str) -> None:
     """Returns once all ranks have come with the same `purpose`. On CUDA it waits on the host.
 
     Before a collective of torch.distributed, it keeps any rank from starting one that a failed peer
@@ -48,7 +63,7 @@ def barrier(group: "Group", purpose: str) -> None:
     group.check()
 
 
-def allgather(group: "Group", purpose: str, mine: bytes) -> bytes:
+def allgather(group: GroupLike, purpose: str, mine: bytes) -> bytes:
     """A `Bootstrap`'s all-gather, for a group that carries statistics. Masked ranks give zeros."""
     most = 4 * (group._options["max_statistics"] - 1)
     parts = []

@@ -1,76 +1,50 @@
-"""Dispatch and combine: rows to their experts' ranks, and results back."""
+"""A rank's group: creation, dispatch and combine, and recovery from faults."""
 
-from collections.abc import Sequence
+import array
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.distributed.device_mesh import DeviceMesh
 
 from . import _native, _ops  # noqa: F401 (importing _ops defines the operators)
-from ._checks import TAG_LIMIT, require_device, require_dimensions, require_size, require_tag
-from ._core import Storage
-from ._member import Member
-from .errors import ArgumentError, CapacityError
+from ._arguments import (
+    any_requires_grad,
+    receipt_fields,
+    require_handle,
+    weights_by_choice,
+    widen_weights,
+)
+from ._checks import require_device, require_dimensions, require_size, require_tag
+from ._core import Core, Storage
+from ._deadline import Deadline, poll
+from ._followers import followers_of, reset_followers
+from ._recovery import Server, dead_flags, wait_for_all_ranks
+from ._store_gather import RESET, StoreAllGather
+from .bootstrap import Peers, allgather_for_creation, expert_group, resolve_device, to_bootstrap
+from .errors import ArgumentError
 from .handle import (
-    EXACT,
     HIGH_THROUGHPUT,
-    LAYOUTS,
     LOW_LATENCY,
-    PACKED,
     PADDED,
     QUANTIZATIONS,
     Handle,
     Layout,
     Quantization,
-    Shape,
     Sizes,
 )
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_CREATE = "create or rejoin the group"
+_DEFAULT_WINDOW_BYTES = 64 << 20
 _EAGER_STORAGE = (Storage(True, False, False), Storage(True, False, True))
 
 
-def _needs_grad(*tensors: Tensor | None) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if getattr(tensor, "requires_grad", False):
-                return True
-    return False
-
-
-def _widen(weights: Tensor | None) -> Tensor | None:
-    narrow = getattr(weights, "dtype", None) in (torch.bfloat16, torch.float16)
-    return weights.float() if weights is not None and narrow else weights
-
-
-def _list_weights(ids: Tensor | None, weights: Tensor | None, topk: int) -> Tensor | None:
-    """Gives the weights as [T, K], the form in which their gradient comes."""
-    if ids is None or weights is None or ids.dtype is not torch.bool:
-        return weights
-    if require_dimensions("weights", weights, 2, "[tokens, experts]").shape != ids.shape:
-        raise ArgumentError(
-            f"weights has shape {list(weights.shape)}; it must be the map's, {list(ids.shape)}"
-        )
-    if not _needs_grad(weights):
-        return None
-    # What was not chosen, or is dropped as a choice too many, lands in a spare column.
-    columns = (ids.cumsum(1) - 1).where(ids, topk).clamp(max=topk)
-    return weights.new_zeros(ids.shape[0], topk + 1).scatter(1, columns, weights)[:, :topk]
-
-
-def _require_handle(handle: Handle) -> Shape:
-    if not isinstance(handle, Handle):
-        raise TypeError(f"handle is of type {type(handle).__name__}; it must be an epflow.Handle")
-    return handle._shape
-
-
-def _field_names(receipt: Sequence[str]) -> list[str]:
-    if isinstance(receipt, str):
-        raise TypeError(f"receipt is {receipt!r}; it must be a list of names")
-    always = ("expert_counts", "expert_offsets")
-    return [name for name in dict.fromkeys(receipt) if name not in always]
-
-
-class Group(Member):
+class Group:
     """One rank's share of an expert-parallel exchange.
 
     The calls of a step are collective: all ranks make the same calls in the same order, with the
@@ -86,59 +60,138 @@ class Group(Member):
         total_window_bytes, arena_bytes: The memory that this rank holds.
     """
 
-    def _shape(
-        self, ids: Tensor | None, low_latency: bool, layout: str, capacity: int | None,
-        alignment: int, sms: int, tag: int,
-    ) -> Shape:  # fmt: skip
-        if self._server is not None:  # every step begins here
-            self._server.pause()
-        ids = require_dimensions("ids", ids, 2, "[tokens, k]")
-        tokens, topk = ids.shape
-        if ids.dtype is torch.bool:
-            if topk != (columns := self.experts + self.identity_experts):
-                raise ArgumentError(
-                    f"ids is a map of {topk} columns; it must have {columns}, one for each expert"
-                )
-            topk = self.topk
-        if layout not in LAYOUTS:
-            raise ArgumentError(f"layout is {layout!r}; it must be one of {list(LAYOUTS)}")
-        if not 1 <= topk <= self.topk:
-            raise ArgumentError(f"ids has {topk} columns; the group's topk allows 1 to {self.topk}")
-        if low_latency and (self.max_tokens == 0 or tokens > self.max_tokens):
-            raise ArgumentError(
-                f"ids has {tokens} tokens; low latency needs a group whose max_tokens is positive "
-                f"and no less, but it is {self.max_tokens}"
-            )
-        if alignment != 1:
-            alignment = require_size("alignment", alignment, 1)
-        if type(tag) is not int or not 0 <= tag < TAG_LIMIT:
-            tag = require_tag(tag)
-        code = LAYOUTS[layout]
-        if capacity is not None:
-            capacity = require_size("capacity", capacity, 0)
-        elif not low_latency:
-            capacity = EXACT
-        elif code == PACKED:
-            local = self.local_experts
-            capacity = self.ranks * self.max_tokens * min(topk, local) + (alignment - 1) * local
-        else:
-            capacity = self.ranks * self.max_tokens
-        regime = LOW_LATENCY if low_latency else HIGH_THROUGHPUT
-        return Shape(regime, code, tokens, topk, alignment, capacity, sms, tag)
+    def __init__(
+        self,
+        process_group: Peers = None,
+        *,
+        experts: int,
+        topk: int,
+        hidden: int,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str | int | None = None,
+        max_tokens: int = 0,
+        window_bytes: int = _DEFAULT_WINDOW_BYTES,
+        arena_bytes: int = 0,
+        identity_experts: int = 0,
+        invariant: bool = False,
+        sms: int = 0,
+        max_statistics: int = 0,
+        node: int = 0,
+        timeout: float = 100.0,
+        transport: str = "auto",
+    ) -> None:
+        """Collective. Ranks pass the same values, except for `device`, `node` and `timeout`.
 
-    def _regime_of(self, handle: object) -> int:
-        """The regime of a call that is being refused, as well as it can be told."""
-        if isinstance(handle, Handle):
-            return handle._shape.regime
-        return LOW_LATENCY if self.max_tokens else HIGH_THROUGHPUT
+        Args:
+            process_group: Used only here and by `reset`. None is the default process group, or a
+                single rank if torch.distributed is not initialised. Of a DeviceMesh, the ranks
+                along the dimension "ep" form the group, and `MoE`'s experts are then DTensors.
+            experts: E. Ranks hold contiguous runs, the first `E % ranks` one expert more.
+            topk: The most choices that a token makes.
+            hidden: With `dtype`, the widest row; any row of no more bytes may be sent.
+            dtype: torch.float32, float16, bfloat16 or float8_e4m3fn.
+            device: The CPU or a CUDA device. None is the mesh's, or torch's default device.
+            max_tokens: The most tokens that a rank passes to a low-latency call. 0: no such calls.
+            window_bytes: The window through which high-throughput rows pass. 0: no such calls.
+            arena_bytes: Memory that peers write and read in place, which saves high throughput a
+                copy. Eager dispatch takes its outputs from it while they fit; see also `empty`.
+            identity_experts: How many ids from E on stand for the token's own row.
+            invariant: Combine's bits do not depend on rank count, placement, batch or device.
+            sms: The most SMs that a call holds. 0: all in low latency, and 16 in high throughput.
+            max_statistics: The longest `statistics` that a routing carries.
+            node: Ranks with the same non-zero value form a node. 0: the ranks of a host do.
+            timeout: The deadline of each wait, in seconds. Unless it is below the default, ranks
+                have at least 30 minutes to come to this call, to `reset` and to `rejoin`.
+            transport: What carries rows between nodes: "peer_memory", "mpi", "nccl" or "nvshmem".
+                "auto" is peer memory on one host, and otherwise MPI on the CPU and NCCL on GPUs.
+        """
+        self._options = {name: value for name, value in locals().items() if name != "self"}
+        self._variants: dict[tuple[int, int], Self] = {}
+        self._deadline, self._closed = Deadline(timeout), False
+        self._is_variant = False
+        self._server: Server | None = None
+        self.mesh = process_group if isinstance(process_group, DeviceMesh) else None
+        if device is None and self.mesh is not None:
+            device = self.mesh.device_type
+        self.device = resolve_device(device)
+        self._bootstrap = bootstrap = to_bootstrap(process_group, self.device)
+        self.process_group = expert_group(process_group)
+        # Counts resets, masks and rejoins, after which layers drop what a broken step left behind.
+        self._resets = 0
+        self.rank, self.ranks = bootstrap.rank, bootstrap.ranks
+        allgather = allgather_for_creation(bootstrap, _CREATE, self._deadline)
+        (
+            self._native, self.node, self.nodes, first, local, self.total_window_bytes,
+            self.arena_bytes, self.transport,
+        ) = _native.create(
+            self.rank, self.ranks, allgather, self.device.type, self.device.index or 0,
+            experts, identity_experts, topk, str(dtype), hidden, max_tokens, window_bytes,
+            arena_bytes, sms, max_statistics, node, invariant, timeout, transport,
+        )  # fmt: skip
+        self.experts, self.identity_experts = experts, identity_experts
+        self.first_expert, self.local_experts = first, local
+        self.topk, self.hidden, self.dtype = topk, hidden, dtype
+        self.max_tokens, self.invariant = max_tokens, bool(invariant)
+        self._core = Core(
+            self._native, self.device, ranks=self.ranks, nodes=self.nodes, experts=experts,
+            identity_experts=identity_experts, local_experts=local, topk=topk,
+            max_tokens=max_tokens, has_arena=arena_bytes > 0,
+        )  # fmt: skip
 
-    def _refuse_dispatch(self, handle: object, low_latency: bool, sized: bool) -> None:
-        if handle is not None:
-            self._core.refuse_dispatch(self._regime_of(handle), routes=False)
-        elif low_latency or sized:
-            self._core.refuse_dispatch(LOW_LATENCY if low_latency else HIGH_THROUGHPUT, routes=True)
-        else:
-            self._core.refuse_measure(HIGH_THROUGHPUT)
+    def __repr__(self) -> str:
+        return (
+            f"Group(rank {self.rank} of {self.ranks}, {self.local_experts} of {self.experts} "
+            f"experts from {self.first_expert}, on {self.device})"
+        )
+
+    def __enter__(self) -> "Self":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __deepcopy__(self, memo: object) -> "Self":
+        """Copies of a model share its group."""
+        return self
+
+    def __getstate__(self) -> object:
+        raise TypeError("a group cannot be pickled; save the model's state_dict instead")
+
+    def close(self) -> None:
+        """Frees the group, once no arena tensor is left. Local; on CUDA it synchronises.
+
+        Graphs that hold the group's calls must not be replayed afterwards.
+        """
+        self._interrupt_server()
+        _native.close(self._native)
+        self._closed = True
+        self._core.open_calls.clear()
+        for variant in self._variants.values():
+            variant.close()
+
+    def _over_slots(self, slots: int, statistics: int) -> "Self":
+        """A group like this one, for rebalanced layers, which share it. Collective."""
+        if (slots, statistics) not in self._variants:
+            most = max(statistics, self._options["max_statistics"])
+            changes = {"experts": slots, "max_statistics": most, "device": self.device}
+            self._variants[slots, statistics] = type(self)(**{**self._options, **changes})
+            self._variants[slots, statistics]._is_variant = True
+        return self._variants[slots, statistics]
+
+    def _with_variants(self) -> "list[Self]":
+        """The groups that a call on this one reaches: rebalanced layers step on its variants."""
+        return [*(each for each in list(self._variants.values()) if not each._closed), self]
+
+    def empty(self, sizes: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+        """Gives an uninitialised tensor in the arena, of the group's dtype by default.
+
+        Its memory goes back when the tensor dies, and may be handed out again at once: use it only
+        on the stream of the group's calls, and keep it alive as long as a graph that uses it.
+        """
+        sizes = [require_size("a size", size, 0) for size in sizes]
+        return self._core.arena_tensor(sizes, self.dtype if dtype is None else dtype)
+
+    # ---- steps ----
 
     def dispatch(
         self,
@@ -210,17 +263,20 @@ class Group(Member):
                     f"quantize is {quantize!r}; it must be one of {[*QUANTIZATIONS]}"
                 )
             quantization = QUANTIZATIONS[quantize]
-            fields = _field_names(receipt) if receipt else []
+            fields = receipt_fields(receipt) if receipt else []
             if handle is None:
                 if out is not None and capacity is None:
                     dims = 3 if layout == "padded" else 2
                     capacity = require_dimensions("out", out, dims, f"{dims}-dimensional").shape[-2]
-                shape = self._shape(ids, low_latency, layout, capacity, alignment, sms, tag)
-                weights = _widen(weights)
-                listed = _list_weights(ids, weights, shape.topk)
+                self._pause_server()
+                shape = self._core.make_shape(
+                    ids, low_latency, layout, capacity, alignment, sms, tag
+                )
+                weights = widen_weights(weights)
+                listed = weights_by_choice(ids, weights, shape.topk)
                 memory, link, exact = None, None, measures and shape.layout != PADDED
             else:
-                shape = _require_handle(handle)
+                shape = require_handle(handle)
                 if fields or any(given is not None for given in (ids, weights, statistics, totals)):
                     raise ArgumentError(
                         "with handle, leave out ids, weights, receipt, statistics and totals"
@@ -229,8 +285,8 @@ class Group(Member):
                     raise ArgumentError(f"tag is {tag}, but the handle's is {shape.tag}")
                 memory, link, exact, listed = handle._memory, handle._link, handle._exact, None
             if record:
-                link = self._anchor if link is None else link
-            learns = _needs_grad(x, weights, link)
+                link = self._core.anchor if link is None else link
+            learns = any_requires_grad(x, weights, link)
             bare = out is not None or totals is not None or not wait
             if learns and (bare or quantization or x.element_size() == 1):
                 raise ArgumentError(
@@ -244,7 +300,7 @@ class Group(Member):
                     self.device, x=x, ids=ids, weights=weights, scales=scales, statistics=statistics
                 )
         except Exception:
-            self._refuse_dispatch(handle, low_latency, sized=not measures)
+            self._core.refuse_dispatch(handle, low_latency=low_latency, sized=not measures)
             raise
 
         found = None
@@ -266,13 +322,10 @@ class Group(Member):
             if measures and ids is not None:
                 shape = shape.with_capacity(self._core.measure(ids, shape)[0])
             storage = _EAGER_STORAGE[bool(column_major_scales)]
-            rows, out_scales, memory, found, kept = self._core.dispatch(
+            rows, out_scales, memory, found = self._core.dispatch(
                 shape, memory, x, scales, ids, weights, statistics, fields, quantization, storage,
                 out, totals, wait,
             )  # fmt: skip
-            if not wait:
-                inputs = (x, scales, ids, weights, statistics, totals, kept)
-                self._open[memory.data_ptr()] = False, (inputs, rows, out_scales, memory, found)
         if handle is not None:
             found, listed = handle.receipt, handle._weights
         assert memory is not None and found is not None
@@ -308,7 +361,7 @@ class Group(Member):
             handle._combine_refused = False
             raise ArgumentError("the handle holds no routing, as its dispatch lacked capacity")
         try:
-            shape = _require_handle(handle)
+            shape = require_handle(handle)
             if shape.layout == PADDED:
                 require_dimensions("rows", rows, 3, "[local experts, capacity, hidden]")
             else:
@@ -318,9 +371,9 @@ class Group(Member):
             first, second = (*addends, None, None)[:2]
             invariant = self.invariant if invariant is None else bool(invariant)
             given = weights is not None
-            weights = _widen(weights) if given else handle._weights
+            weights = widen_weights(weights) if given else handle._weights
             link, memory = handle._link, handle._memory
-            learns = _needs_grad(rows, weights, link, identity, first, second)
+            learns = any_requires_grad(rows, weights, link, identity, first, second)
             bare = out is not None or not wait
             if learns and bare:
                 raise ArgumentError(
@@ -333,7 +386,7 @@ class Group(Member):
                 require_device(self.device, rows=rows, weights=weights, identity=identity)
                 require_device(self.device, **{"addends[0]": first, "addends[1]": second})
         except Exception:
-            self._core.refuse_combine(self._regime_of(handle))
+            self._core.refuse_combine(handle)
             raise
 
         if as_operator:
@@ -342,30 +395,14 @@ class Group(Member):
                 given, bool(weighted), invariant, [not compiles, not handle._exact, False],
             )  # fmt: skip
             return result
-        out, kept = self._core.combine(
+        return self._core.combine(
             shape, memory, rows, weights if given else None, identity, bool(weighted), invariant,
             first, second, out, wait,
         )  # fmt: skip
-        if not wait:
-            inputs = (rows, weights, identity, first, second, kept)
-            self._open[memory.data_ptr()] = True, (inputs, out, memory)
-        return out
 
     def receive(self, handle: Handle) -> None:
         """Ends the handle's call that was made with `wait=False`. Two such calls may be open."""
-        shape = _require_handle(handle)
-        address = handle._memory.data_ptr()
-        if address not in self._open:
-            raise ArgumentError("handle has no open call; receive follows one with wait=False")
-        combines, _arrays = self._open.pop(address)
-        try:
-            _native.receive(self._native, shape, handle._memory, combines)
-        except CapacityError:
-            # Beside another open call, the peers' next one need not be this handle's combine.
-            if not combines and not self._open:
-                self._core.end_overflowed_step("combine", shape.regime)
-                handle._combine_refused = True
-            raise
+        self._core.receive(handle)
 
     def measure(
         self,
@@ -379,9 +416,10 @@ class Group(Member):
     ) -> Sizes:
         """Waits on the host for the capacity that a routing needs here, and the experts' counts."""
         try:
-            shape = self._shape(ids, low_latency, layout, 0, alignment, sms, tag)
+            self._pause_server()
+            shape = self._core.make_shape(ids, low_latency, layout, 0, alignment, sms, tag)
         except Exception:
-            self._core.refuse_measure(LOW_LATENCY if low_latency else HIGH_THROUGHPUT)
+            self._core.refuse("measure", LOW_LATENCY if low_latency else HIGH_THROUGHPUT)
             raise
         capacity, counts = self._core.measure(ids, shape)
         return Sizes(capacity, memoryview(counts).cast("i").tolist())
@@ -406,30 +444,166 @@ class Group(Member):
         if measures:
             capacity = self.measure(ids, layout=layout, alignment=alignment, sms=sms, tag=tag)[0]
         try:
-            shape = self._shape(ids, low_latency, layout, capacity, alignment, sms, tag)
-            weights = _widen(weights)
-            listed = _list_weights(ids, weights, shape.topk)
-            fields = _field_names(receipt)
-            if "row_weights" in fields and _needs_grad(weights):
+            self._pause_server()
+            shape = self._core.make_shape(ids, low_latency, layout, capacity, alignment, sms, tag)
+            weights = widen_weights(weights)
+            listed = weights_by_choice(ids, weights, shape.topk)
+            fields = receipt_fields(receipt)
+            if "row_weights" in fields and any_requires_grad(weights):
                 raise ArgumentError("row_weights are differentiable only if dispatch returns them")
             memory, found = self._core.allocate_routing(ids, shape, fields, statistics)
         except Exception:
-            self._core.refuse_prepare(LOW_LATENCY if low_latency else HIGH_THROUGHPUT)
+            self._core.refuse("prepare", LOW_LATENCY if low_latency else HIGH_THROUGHPUT)
             raise
-        try:
-            _native.prepare(self._native, shape, memory, ids, weights, statistics, found, totals)
-        except CapacityError:
-            self._core.end_overflowed_step("follow", shape.regime)
-            raise
+        self._core.prepare(shape, memory, ids, weights, statistics, found, totals)
         return Handle(shape, memory, found, listed, measures and shape.layout != PADDED)
 
     def return_weights(self, row_weights: Tensor, handle: Handle) -> Tensor:
         """Carries a float32 for each choice home, from the shape of "row_weights" to [T, K]."""
         try:
-            shape = _require_handle(handle)
+            shape = require_handle(handle)
             out = handle._memory.new_empty(shape.tokens, shape.topk, dtype=torch.float32)
         except Exception:
-            self._core.refuse_combine(self._regime_of(handle))
+            self._core.refuse_combine(handle)
             raise
         _native.return_weights(self._native, shape, handle._memory, row_weights, out)
         return out
+
+    # ---- faults and recovery ----
+
+    def check(self) -> None:
+        """Raises an error that the group's work has reported. It does not synchronise."""
+        for group in self._with_variants():
+            _native.check(group._native)
+
+    def synchronize(self) -> None:
+        """Waits for the current stream, then checks. Unlike torch's waits, Ctrl-C ends it."""
+        self._wait_for_stream()
+        self.check()
+
+    def _wait_for_stream(self) -> None:
+        if self.device.type == "cuda":
+            try:
+                poll(torch.cuda.current_stream(self.device).query)
+            except KeyboardInterrupt:
+                self.abort()
+                raise
+
+    def silent_ranks(self) -> list[int]:
+        """After a time-out, the ranks that caused it, without those that only waited for them."""
+        flags = [_native.silent_ranks(group._native) for group in self._with_variants()]
+        return [rank for rank in range(self.ranks) if any(each[rank] for each in flags)]
+
+    def set_timeout(self, seconds: float) -> None:
+        """Changes the deadline, also of waits under way and of graphs. Safe from any thread."""
+        for group in self._with_variants():
+            _native.set_timeout(group._native, seconds)
+            group._deadline.set(seconds)
+            group._options["timeout"] = seconds
+            for follower in followers_of(group):
+                follower.set_timeout(seconds)
+
+    def abort(self) -> None:
+        """Ends this rank's waits, now and until a reset. Safe from any thread."""
+        for group in self._with_variants():
+            _native.abort(group._native)
+            group._deadline.aborted = True
+            for follower in followers_of(group):
+                follower.abort()
+
+    def reset(self) -> None:
+        """Clears every error and brings the ranks back in step. Collective; handles go stale.
+
+        If it fails, call it again.
+        """
+        self._interrupt_server()
+        groups, deadline = self._with_variants(), self._deadline
+        for group in groups:
+            if masked := group.masked_ranks():
+                raise ArgumentError(
+                    f"rank {masked[0]} is masked, and a reset needs all ranks; call mask again, or "
+                    "rejoin"
+                )
+        deadline.aborted = False
+        allgather = self._bootstrap.allgather
+        if isinstance(allgather, StoreAllGather):
+            wait_for_all_ranks(self._bootstrap, deadline, [group._core for group in groups])
+            allgather = allgather.for_call(RESET, deadline, Deadline.for_start, made=1)
+        for group in groups:
+            _native.reset(group._native, self.rank, self.ranks, allgather)
+            group._begin_anew()
+        self._reset_rebalancers()
+
+    def _reset_rebalancers(self) -> None:
+        """A failed step may have left their ranks with different plans."""
+        for group in self._with_variants():
+            # A variant's layers may be gone on only some ranks, and all must take part.
+            if group._is_variant or followers_of(group):
+                reset_followers(group)
+        if self._server is not None:
+            self._server.resume()
+
+    def _pause_server(self) -> None:
+        if self._server is not None:
+            self._server.pause()
+
+    def _interrupt_server(self) -> None:
+        if self._server is not None:
+            self._server.interrupt()
+
+    def _begin_anew(self) -> None:
+        self._core.open_calls.clear()
+        self._deadline.aborted = False
+        self._resets += 1
+
+    def mask(self, dead_ranks: Iterable[int] | None = None) -> list[int]:
+        """Resets the group without its dead ranks, and gives all that are masked.
+
+        Collective among the survivors, who all get the same list. A masked rank sends no tokens,
+        and its experts give zeros; the receipt's `lost_choices` says to whom. Handles go stale,
+        while graphs and arena tensors stay valid. If it fails, call it again.
+
+        Args:
+            dead_ranks: Ranks not to wait for. None: those that showed no sign of life at a
+                time-out. Any other rank has the deadline plus two seconds to make this call.
+        """
+        flags = None if dead_ranks is None else dead_flags(dead_ranks, self.ranks)
+        self._interrupt_server()
+        # Variants come first, since that is where a rebalanced layer's time-out has named ranks.
+        for group in self._with_variants():
+            _native.mask(group._native, flags)
+            group._begin_anew()
+            flags = _native.masked_ranks(group._native)
+        self._reset_rebalancers()
+        return self.masked_ranks()
+
+    def masked_ranks(self) -> list[int]:
+        """The ranks that the group goes on without."""
+        return [rank for rank, masked in enumerate(_native.masked_ranks(self._native)) if masked]
+
+    def rejoin(self, process_group: Peers = None) -> None:
+        """Makes the group whole again, while each replacement constructs its `Group`.
+
+        Collective over `process_group`, a new one of all ranks. Rebalanced layers must be built
+        again afterwards, as the replacements build theirs.
+        """
+        self._interrupt_server()
+        bootstrap = to_bootstrap(process_group, self.device)
+        self._deadline.aborted = False
+        # Replacements join the survivors from `Group()`, so the purpose is the same.
+        allgather = allgather_for_creation(bootstrap, _CREATE, self._deadline)
+        _native.rejoin(self._native, bootstrap.rank, bootstrap.ranks, allgather)
+        self._bootstrap = bootstrap
+        self._options["process_group"] = process_group
+        self.mesh = process_group if isinstance(process_group, DeviceMesh) else None
+        self.process_group = expert_group(process_group)
+        for group in self._with_variants():
+            group._begin_anew()
+        self._variants.clear()
+
+    def waiting_times(self) -> list[float]:
+        """The seconds that this rank has waited for each rank, since the latest reset or mask."""
+        times = [
+            array.array("d", _native.waiting_times(each._native)) for each in self._with_variants()
+        ]
+        return [sum(for_rank) for for_rank in zip(*times, strict=True)]

@@ -162,7 +162,8 @@ class MoE(BiasedLayer):
             tokens = tokens.to(logits.dtype)
             addends = [] if self.shared is None else [self.shared(tokens).to(tokens.dtype)]
         except Exception:
-            group._refuse_dispatch(None, self.low_latency, sized=self.capacity is not None)
+            sized = self.capacity is not None
+            group._core.refuse_dispatch(None, low_latency=self.low_latency, sized=sized)
             raise
         rows, handle = group.dispatch(
             tokens, ids, weights, low_latency=self.low_latency, capacity=self.capacity,
@@ -175,7 +176,7 @@ class MoE(BiasedLayer):
                 results = run_sharded(self.experts, sharded, rows, handle.offsets)
             _check_results(results, rows)
         except Exception:
-            group._core.refuse_combine(group._regime_of(handle))
+            group._core.refuse_combine(handle)
             raise
         identity = tokens if group.identity_experts else None
         output = group.combine(results, handle, identity=identity, addends=addends).view(x.shape)

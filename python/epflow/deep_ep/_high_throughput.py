@@ -13,9 +13,9 @@ from torch import Tensor
 from .. import _native
 from .._allocator import allocator_for
 from .._checks import require_device, require_dimensions, require_size
-from .._core import Core
-from .._member import Member
+from .._core import Call
 from ..errors import ArgumentError
+from ..group import Group
 from ..handle import BY_TOKEN, HIGH_THROUGHPUT, Shape
 from ._runtime import Runtime, is_capturing
 from .config import NODE_RANKS, round_up
@@ -29,7 +29,7 @@ _MAX_ALIGNMENT = 1 << 16
 class Handle(tuple[Tensor | None, ...]):
     """DeepEP's six items, with None for its channel tables and queue heads."""
 
-    group: Member
+    group: Group
     shape: Shape
     memory: Tensor
 
@@ -102,13 +102,6 @@ def _ids_of_ranks(in_rank: Any, experts: int, ranks: int, device: torch.device) 
     return ids if ranks <= _MAX_TOPK else ids.topk(_MAX_TOPK).values
 
 
-def _refuse_routing(exact: bool, core: Core) -> None:
-    if exact:
-        core.refuse_measure(HIGH_THROUGHPUT)
-    else:
-        core.refuse_dispatch(HIGH_THROUGHPUT, routes=True)
-
-
 def route(
     runtime: Runtime, rows: Rows, in_rank: Any, per_expert: Any, given_ids: Tensor | None,
     weights: Tensor | None, alignment: int, capacity: int,
@@ -131,7 +124,7 @@ def route(
         else:
             raise ArgumentError("num_worst_tokens is set; it needs topk_idx and topk_weights")
     except Exception:
-        runtime.refuse(HIGH_THROUGHPUT, functools.partial(_refuse_routing, exact), True)
+        runtime.refuse("measure" if exact else "dispatch", HIGH_THROUGHPUT)
         raise
 
     tokens, topk = ids.shape
@@ -160,7 +153,7 @@ def route(
             out_ids = receipt["row_ids"] = ids.new_empty(capacity, topk)
             out_weights = receipt["row_weights"] = x.new_empty(capacity, topk, dtype=torch.float32)
     except Exception:
-        group._core.refuse_dispatch(HIGH_THROUGHPUT, routes=True)
+        group._core.refuse("dispatch", HIGH_THROUGHPUT)
         raise
     _native.dispatch(
         native, shape, memory, ids, weights, statistics, receipt, None,
@@ -188,7 +181,7 @@ def repeat(runtime: Runtime, rows: Rows, handle: Any, with_topk: bool) -> Rows:
         x, scales = split_rows(rows)
         out, out_scales = _allocate_rows(x, scales, shape.capacity)
     except Exception:
-        _refuse(runtime, handle, lambda core: core.refuse_dispatch(HIGH_THROUGHPUT, routes=False))
+        _refuse(runtime, handle, "cached_dispatch")
         raise
     _native.dispatch(
         handle.group._native, shape, handle.memory, None, None, None, None, None,
@@ -197,11 +190,11 @@ def repeat(runtime: Runtime, rows: Rows, handle: Any, with_topk: bool) -> Rows:
     return out if out_scales is None else (out, out_scales)
 
 
-def _refuse(runtime: Runtime, handle: object, refuse_on: Any) -> None:
+def _refuse(runtime: Runtime, handle: object, call: Call) -> None:
     if isinstance(handle, Handle):
-        refuse_on(handle.group._core)
+        handle.group._core.refuse(call, HIGH_THROUGHPUT)
     else:
-        runtime.refuse(HIGH_THROUGHPUT, refuse_on, False)
+        runtime.refuse(call, HIGH_THROUGHPUT)
 
 
 def split_bias(bias: Any) -> tuple[Any, Any]:
@@ -224,7 +217,7 @@ def combine(
             out_weights = weights.new_empty(shape.tokens, weights.shape[1])
     except Exception:
         for _ in range(1 if weights is None else 2):
-            _refuse(runtime, handle, lambda core: core.refuse_combine(HIGH_THROUGHPUT))
+            _refuse(runtime, handle, "combine")
         raise
     step = (handle.group._native, shape, handle.memory)
     if weights is None:

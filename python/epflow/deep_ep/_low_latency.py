@@ -12,8 +12,8 @@ from torch import Tensor
 
 from .. import _native
 from .._checks import require_dimensions, require_size
-from .._member import Member
 from ..errors import ArgumentError, UnavailableError
+from ..group import Group
 from ..handle import LOW_LATENCY, PADDED, QUANTIZATIONS
 from ._runtime import Runtime
 from ._streams import Streams
@@ -28,7 +28,7 @@ _BOTH_MODES = "async_finish and return_recv_hook are both set; a call takes one 
 class Plan(NamedTuple):
     """All that calls of the same shapes have in common, whatever their token counts."""
 
-    group: Member
+    group: Group
     streams: Streams
     experts: int  # local ones
     capacity: int
@@ -104,9 +104,7 @@ class LowLatency:
                 require_size("num_max_dispatch_tokens_per_rank", max_tokens, 1)
                 require_size("num_experts", experts, 1)
         except Exception:
-            self._runtime.refuse(
-                LOW_LATENCY, lambda core: core.refuse_dispatch(LOW_LATENCY, True), True
-            )
+            self._runtime.refuse("dispatch", LOW_LATENCY)
             raise
         if plan is None:
             plan = self._plans[key] = self._plan(*key)
@@ -139,7 +137,7 @@ class LowLatency:
             ranges = x.new_empty(local, group.ranks, dtype=torch.int64)
         except Exception:
             streams.stay()
-            group._core.refuse_dispatch(LOW_LATENCY, routes=True)
+            group._core.refuse("dispatch", LOW_LATENCY)
             raise
 
         shape = (LOW_LATENCY, PADDED, tokens, topk, 1, capacity, 0, 0)
@@ -200,9 +198,9 @@ class LowLatency:
     def _refuse_combine(self, handle: object) -> None:
         if isinstance(handle, Handle):
             handle.plan.streams.stay()
-            handle.plan.group._core.refuse_combine(LOW_LATENCY)
+            handle.plan.group._core.refuse("combine", LOW_LATENCY)
         else:
-            self._runtime.refuse(LOW_LATENCY, lambda core: core.refuse_combine(LOW_LATENCY), False)
+            self._runtime.refuse("combine", LOW_LATENCY)
 
 
 def _run_aside(streams: Streams, call: Any, arguments: tuple[object, ...]) -> EventOverlap:

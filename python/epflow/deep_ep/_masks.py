@@ -11,17 +11,17 @@ from torch import Tensor
 
 from .. import errors
 from .._checks import require_dimensions, require_size
-from .._member import Member
+from ..group import Group
 from ._runtime import Runtime, is_capturing
 
 
-def _groups(runtime: Runtime) -> list[Member]:
+def _groups(runtime: Runtime) -> list[Group]:
     if is_capturing():
         raise errors.ArgumentError("masks are kept on the host, so they cannot be graph captured")
     return [group for group in runtime.groups if group.max_tokens]
 
 
-def _mask(groups: Iterable[Member], dead: list[int]) -> None:
+def _mask(groups: Iterable[Group], dead: list[int]) -> None:
     for group in groups:
         dead = group.mask(dead)
 

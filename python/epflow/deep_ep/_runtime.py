@@ -7,16 +7,15 @@ and graphs may refer to them.
 
 import contextlib
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .._core import Core
-from .._member import Member
+from .._core import Call
 from ..bootstrap import Bootstrap, resolve_device, to_bootstrap
 from ..errors import ArgumentError, Error, UnavailableError
+from ..group import Group
 from ..handle import HIGH_THROUGHPUT, LOW_LATENCY
 from ._streams import CudaStreams, Streams
 
@@ -54,9 +53,9 @@ class Runtime:
     def __init__(self, group: dist.ProcessGroup | None, comm: Any) -> None:
         self.bootstrap = _bootstrap_from(group, comm)
         self.rank, self.ranks = self.bootstrap.rank, self.bootstrap.ranks
-        self.groups: list[Member] = []
-        self._found: dict[tuple[object, ...], Member] = {}
-        self._latest: dict[int, Member] = {}
+        self.groups: list[Group] = []
+        self._found: dict[tuple[object, ...], Group] = {}
+        self._latest: dict[int, Group] = {}
         self._streams: dict[torch.device, Streams] = {}
         self._finalizer = weakref.finalize(self, _drain, self._streams)
         # A process that is ending on an error should not first wait out the deadline.
@@ -82,7 +81,7 @@ class Runtime:
 
     def group_for(
         self, device: torch.device, experts: int, topk: int, row_bytes: int, max_tokens: int
-    ) -> Member:
+    ) -> Group:
         """Collective if no group fits. `max_tokens` is 0 for high throughput."""
         need = (device, experts, topk, row_bytes, max_tokens)
         group = self._found.get(need)
@@ -93,7 +92,7 @@ class Runtime:
 
     def _find(
         self, device: torch.device, experts: int, topk: int, row_bytes: int, max_tokens: int
-    ) -> Member | None:
+    ) -> Group | None:
         for group in self.groups:
             kind = (group.device, group.experts, group.max_tokens > 0)
             room = group.topk >= topk and group.hidden * group.dtype.itemsize >= row_bytes
@@ -107,7 +106,7 @@ class Runtime:
 
     def _create(
         self, device: torch.device, experts: int, topk: int, row_bytes: int, max_tokens: int
-    ) -> Member:
+    ) -> Group:
         if is_capturing():
             raise ArgumentError(
                 "the buffer has not seen these shapes yet, and cannot allocate for them under "
@@ -123,7 +122,7 @@ class Runtime:
             least = _WINDOW_ROWS * max(self.ranks, topk) * row_bytes
             window = max(_WINDOW_BYTES[device.type], least)
             sizes = {"window_bytes": window, "max_statistics": experts}
-        group = Member(
+        group = Group(
             self.bootstrap, experts=experts, topk=topk, hidden=-(-row_bytes // 2),
             dtype=torch.bfloat16, device=device, **sizes,
         )  # fmt: skip
@@ -133,7 +132,7 @@ class Runtime:
     def masked_ranks(self) -> list[int]:
         return sorted({rank for group in self.groups for rank in group.masked_ranks()})
 
-    def refuse(self, regime: int, refuse_on: Callable[[Core], None], routes: bool) -> None:
+    def refuse(self, call: Call, regime: int) -> None:
         """Fails the peers' call too, when this rank's arguments do not tell which group it is on.
 
         Most likely they are on the latest one, or else, in a call that routes, creating the first.
@@ -143,7 +142,7 @@ class Runtime:
         group = self._latest.get(regime)
         if group is not None:
             self.streams(group.device).stay()
-            refuse_on(group._core)
-        elif routes:
+            group._core.refuse(call, regime)
+        elif call in ("measure", "dispatch"):
             with contextlib.suppress(Error):
-                Member(self.bootstrap, experts=0, topk=1, hidden=1, device="cpu")
+                Group(self.bootstrap, experts=0, topk=1, hidden=1, device="cpu")

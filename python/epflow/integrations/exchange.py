@@ -115,7 +115,7 @@ class Exchange:
             compares = overwrites is not None and overwrites.publish()
             sent = x.to(dtype or layer.dtype)
         except Exception:
-            group._refuse_dispatch(None, capacity is not None, sized=False)
+            group._core.refuse_dispatch(None, low_latency=capacity is not None, sized=False)
             raise
         rows, handle = group.dispatch(
             sent, ids, weights, low_latency=capacity is not None, capacity=capacity,
@@ -126,7 +126,7 @@ class Exchange:
                 rows = rows * handle.row_weights[:, None].to(rows.dtype)
             results = self._run_experts(index, rows, handle.offsets).to(rows.dtype)
         except Exception:
-            group._core.refuse_combine(group._regime_of(handle))
+            group._core.refuse_combine(handle)
             raise
         output = group.combine(results, handle, weighted=not layer.is_llama4)
         if live is not None:
