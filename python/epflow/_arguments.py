@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._checks import require_dimensions
+from ._checks import require_dimensions, require_tag
 from .errors import ArgumentError
-from .handle import Handle, Shape
+from .handle import QUANTIZATIONS, Handle, Quantization, Shape
 
 
 def any_requires_grad(*tensors: Tensor | None) -> bool:
@@ -42,6 +42,22 @@ def require_handle(handle: Handle) -> Shape:
     if not isinstance(handle, Handle):
         raise TypeError(f"handle is of type {type(handle).__name__}; it must be an epflow.Handle")
     return handle._shape
+
+
+def require_cached(handle: Handle, tag: int, *routing: object) -> Shape:
+    """Checks a cached dispatch, whose `routing` arguments must all be None."""
+    shape = require_handle(handle)
+    if any(given is not None for given in routing):
+        raise ArgumentError("with handle, leave out ids, weights, receipt, statistics and totals")
+    if require_tag(tag) not in (0, shape.tag):
+        raise ArgumentError(f"tag is {tag}, but the handle's is {shape.tag}")
+    return shape
+
+
+def quantization_code(quantize: Quantization) -> int:
+    if quantize not in QUANTIZATIONS:
+        raise ArgumentError(f"quantize is {quantize!r}; it must be one of {[*QUANTIZATIONS]}")
+    return QUANTIZATIONS[quantize]
 
 
 def receipt_fields(receipt: Sequence[str]) -> list[str]:

@@ -28,7 +28,8 @@ def require_device(device: torch.device, **optional: Tensor | None) -> None:
     """For an operator, which would keep meta tensors and non-tensors from the extension."""
     for name, value in optional.items():
         if value is not None:
-            require_tensors(**{name: value})
+            if not isinstance(value, Tensor):
+                require_tensors(**{name: value})
             if value.device != device:
                 raise ArgumentError(f"{name} is on {value.device}, but the group is on {device}")
 

@@ -5,11 +5,12 @@ shape rules.
 """
 
 import contextlib
+import functools
 import itertools
 import math
 import weakref
-from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,7 +18,13 @@ from torch.compiler import is_compiling
 
 from . import _native
 from ._allocator import allocator_for
-from ._arguments import require_handle
+from ._arguments import (
+    any_requires_grad,
+    receipt_fields,
+    require_handle,
+    weights_by_choice,
+    widen_weights,
+)
 from ._checks import TAG_LIMIT, require_dimensions, require_size, require_tag
 from .errors import ArgumentError, CapacityError, Error, OutOfMemoryError
 from .handle import (
@@ -26,7 +33,6 @@ from .handle import (
     HIGH_THROUGHPUT,
     LAYOUTS,
     LOW_LATENCY,
-    PACKED,
     PADDED,
     QUANTIZATIONS,
     Handle,
@@ -46,14 +52,27 @@ RECEIPT_FIELDS = (
 # A cached dispatch follows a handle's routing.
 Call = Literal["measure", "prepare", "dispatch", "cached_dispatch", "combine"]
 
-# For each kind of call, the extension's function and its arguments after the handle.
-_REFUSALS: dict[Call, tuple[Any, ...]] = {
-    "measure": (_native.measure, None),
-    "prepare": (_native.prepare, None, None, None, {}, None),
-    "dispatch": (_native.dispatch, *[None] * 3, {}, *[None] * 5, 0, True),
-    "cached_dispatch": (_native.dispatch, *[None] * 9, 0, True),
-    "combine": (_native.return_weights, None, None),
+# For each kind of call, a function of the extension that takes the same steps.
+_REFUSALS: dict[Call, Callable[..., object]] = {
+    "measure": _native.measure,
+    "prepare": functools.partial(_native.prepare, receipt={}),
+    "dispatch": functools.partial(_native.dispatch, receipt={}),
+    "cached_dispatch": _native.dispatch,
+    "combine": _native.return_weights,
 }
+
+
+class Server(Protocol):
+    """A thread that makes steps on a group while the caller makes none."""
+
+    def pause(self) -> None:
+        """Before a step of the caller's. Collective."""
+
+    def interrupt(self) -> None:
+        """Before a reset, mask, rejoin or close. Local."""
+
+    def resume(self) -> None:
+        """After a reset or mask."""
 
 
 class Storage(NamedTuple):
@@ -65,7 +84,7 @@ class Storage(NamedTuple):
 
 
 class Core:
-    """The native group, and what sizing its arrays takes."""
+    """The extension's group and its steps, for `Group`, the operators and the DeepEP interface."""
 
     # Operators name their group by a string, which is all that a compiled graph can hold.
     by_key: ClassVar[weakref.WeakValueDictionary[str, "Core"]] = weakref.WeakValueDictionary()
@@ -84,6 +103,7 @@ class Core:
         self.topk, self.max_tokens = topk, max_tokens
         self._map_columns = experts + identity_experts
         self._has_arena = has_arena
+        self.server: Server | None = None
         self._memory_terms: dict[tuple[int, int, int], tuple[int, int, int]] = {}
         # Compiled graphs are cached on disk, so the key holds all that their shapes depend on.
         sizes = f"{ranks} {nodes} {local_experts} {experts} {max_tokens}"
@@ -97,10 +117,12 @@ class Core:
             self.anchor = torch.zeros(0, dtype=torch.float32, device=device, requires_grad=True)
 
     def make_shape(
-        self, ids: Tensor | None, low_latency: bool, layout: str, capacity: int | None,
+        self, ids: Tensor | None, *, low_latency: bool, layout: str, capacity: int | None,
         alignment: int, sms: int, tag: int,
     ) -> Shape:  # fmt: skip
         """Checks a routing's arguments. The capacity is `EXACT` if it is yet to be measured."""
+        if self.server is not None:  # every routing begins here
+            self.server.pause()
         ids = require_dimensions("ids", ids, 2, "[tokens, k]")
         tokens, topk = ids.shape
         if ids.dtype is torch.bool:
@@ -122,18 +144,17 @@ class Core:
             alignment = require_size("alignment", alignment, 1)
         if type(tag) is not int or not 0 <= tag < TAG_LIMIT:
             tag = require_tag(tag)
-        code = LAYOUTS[layout]
         if capacity is not None:
             capacity = require_size("capacity", capacity, 0)
         elif not low_latency:
             capacity = EXACT
-        elif code == PACKED:
+        elif layout == "packed":
             local = self.local_experts
             capacity = self.ranks * self.max_tokens * min(topk, local) + (alignment - 1) * local
         else:
             capacity = self.ranks * self.max_tokens
         regime = LOW_LATENCY if low_latency else HIGH_THROUGHPUT
-        return Shape(regime, code, tokens, topk, alignment, capacity, sms, tag)
+        return Shape(regime, LAYOUTS[layout], tokens, topk, alignment, capacity, sms, tag)
 
     # ---- refusals ----
     # A rank that cannot make a call must still use up its step, or its next call would be paired
@@ -164,9 +185,8 @@ class Core:
             self.refuse_now(call, regime)
 
     def refuse_now(self, call: Call, regime: int) -> None:
-        function, *arguments = _REFUSALS[call]
         with contextlib.suppress(Error, TypeError):
-            function(self.native, Shape(regime, PADDED, 0, 0, 0, 0, 0), None, *arguments)
+            _REFUSALS[call](self.native, Shape(regime, PADDED, 0, 0, 0, 0, 0), None)
 
     def _end_overflowed_step(self, next_call: Call, regime: int) -> None:
         """In low latency only the rank that lacks room fails, and its peers go on to `next_call`.
@@ -310,25 +330,49 @@ class Core:
     # ---- steps ----
 
     def measure(self, ids: Tensor, shape: Shape) -> tuple[int, bytes]:
-        return _native.measure(self.native, shape.with_capacity(0), None, ids)
+        """Gives the capacity, and the local experts' counts as int32."""
+        return _native.measure(self.native, shape.with_capacity(0), None, ids=ids)
 
     def prepare(
-        self, shape: Shape, memory: Tensor, ids: Tensor, weights: Tensor | None,
-        statistics: Tensor | None, receipt: dict[str, Tensor], totals: Tensor | None,
-    ) -> None:  # fmt: skip
+        self, ids: Tensor, weights: Tensor | None, *, low_latency: bool, layout: str,
+        capacity: int | None, alignment: int, sms: int, tag: int, receipt: Sequence[str],
+        statistics: Tensor | None, totals: Tensor | None, measured: bool,
+    ) -> Handle:  # fmt: skip
         try:
-            _native.prepare(self.native, shape, memory, ids, weights, statistics, receipt, totals)
+            shape = self.make_shape(
+                ids, low_latency=low_latency, layout=layout, capacity=capacity,
+                alignment=alignment, sms=sms, tag=tag,
+            )  # fmt: skip
+            weights = widen_weights(weights)
+            topk_weights = weights_by_choice(ids, weights, shape.topk)
+            fields = receipt_fields(receipt)
+            if "row_weights" in fields and any_requires_grad(weights):
+                raise ArgumentError("row_weights are differentiable only if dispatch returns them")
+            memory, arrays = self.allocate_routing(ids, shape, fields, statistics)
+        except Exception:
+            self.refuse("prepare", LOW_LATENCY if low_latency else HIGH_THROUGHPUT)
+            raise
+        try:
+            _native.prepare(
+                self.native, shape, memory, ids=ids, weights=weights, statistics=statistics,
+                receipt=arrays, totals=totals,
+            )  # fmt: skip
         except CapacityError:
             self._end_overflowed_step("cached_dispatch", shape.regime)
             raise
+        exact = measured and shape.layout != PADDED
+        return Handle(shape, memory, arrays, topk_weights=topk_weights, exact=exact)
 
     def dispatch(
-        self, shape: Shape, memory: Tensor | None, x: Tensor, scales: Tensor | None,
+        self, shape: Shape, memory: Tensor | None, x: Tensor, *, scales: Tensor | None,
         ids: Tensor | None, weights: Tensor | None, statistics: Tensor | None,
         fields: Sequence[str], quantization: int, storage: Storage,
         out: Tensor | None = None, totals: Tensor | None = None, wait: bool = True,
     ) -> tuple[Tensor, Tensor | None, Tensor, dict[str, Tensor] | None]:  # fmt: skip
-        """Routes by `ids`, or else by `memory`."""
+        """Gives the received rows and scales, the handle's memory and the receipt.
+
+        Without `ids` it is a cached dispatch, which reads `memory` and has no receipt.
+        """
         receipt = None
         try:
             if ids is not None:
@@ -343,23 +387,26 @@ class Core:
             raise
         assert memory is not None
         try:
-            kept = _native.dispatch(
-                self.native, shape, memory, ids, weights, statistics, receipt, totals,
-                x, scales, out, out_scales, quantization, wait,
+            # It calls epf_dispatch, and gives the copies that it made of inputs with unfit strides.
+            copies = _native.dispatch(
+                self.native, shape, memory, ids=ids, weights=weights, statistics=statistics,
+                receipt=receipt, totals=totals, x=x, scales=scales, out=out, out_scales=out_scales,
+                quantization=quantization, wait=wait,
             )  # fmt: skip
         except CapacityError:
             self._end_overflowed_step("combine", shape.regime)
             raise
         if not wait:
             arrays = (x, scales, ids, weights, statistics, totals, out, out_scales, memory, receipt)
-            self.open_calls[memory.data_ptr()] = False, (arrays, kept)
+            self.open_calls[memory.data_ptr()] = False, (arrays, copies)
         return out, out_scales, memory, receipt
 
     def combine(
-        self, shape: Shape, memory: Tensor, rows: Tensor, weights: Tensor | None,
-        identity: Tensor | None, weighted: bool, invariant: bool, first: Tensor | None,
-        second: Tensor | None, out: Tensor | None = None, wait: bool = True,
+        self, shape: Shape, memory: Tensor, rows: Tensor, *, weights: Tensor | None,
+        identity: Tensor | None, weighted: bool, invariant: bool, first_addend: Tensor | None,
+        second_addend: Tensor | None, out: Tensor | None = None, wait: bool = True,
     ) -> Tensor:  # fmt: skip
+        """Without `weights`, those in the handle's `memory` apply."""
         try:
             if out is None:
                 hidden = rows.shape[-1]
@@ -367,13 +414,24 @@ class Core:
         except Exception:
             self.refuse("combine", shape.regime)
             raise
-        kept = _native.combine(
-            self.native, shape, memory, rows, weights, identity, weighted, invariant,
-            first, second, out, wait,
+        copies = _native.combine(
+            self.native, shape, memory, rows=rows, weights=weights, identity=identity,
+            weighted=weighted, invariant=invariant, first_addend=first_addend,
+            second_addend=second_addend, out=out, wait=wait,
         )  # fmt: skip
         if not wait:
-            arrays = (rows, weights, identity, first, second, out, memory)
-            self.open_calls[memory.data_ptr()] = True, (arrays, kept)
+            arrays = (rows, weights, identity, first_addend, second_addend, out, memory)
+            self.open_calls[memory.data_ptr()] = True, (arrays, copies)
+        return out
+
+    def return_weights(self, row_weights: Tensor, handle: Handle) -> Tensor:
+        try:
+            shape = require_handle(handle)
+            out = handle._memory.new_empty(shape.tokens, shape.topk, dtype=torch.float32)
+        except Exception:
+            self.refuse_combine(handle)
+            raise
+        _native.return_weights(self.native, shape, handle._memory, row_weights=row_weights, out=out)
         return out
 
     def receive(self, handle: Handle) -> None:
@@ -383,7 +441,7 @@ class Core:
             raise ArgumentError("handle has no open call; receive follows one with wait=False")
         is_combine, _arrays = self.open_calls.pop(address)
         try:
-            _native.receive(self.native, shape, handle._memory, is_combine)
+            _native.receive(self.native, shape, handle._memory, poll=is_combine)
         except CapacityError:
             # Beside another open call, the peers' next one need not be this handle's combine.
             if not is_combine and not self.open_calls:

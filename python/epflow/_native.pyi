@@ -37,6 +37,8 @@ def count_destinations(
 ) -> None: ...
 def plan(
     loads: _Array,
+    /,
+    *,
     dead_ranks: _Array,
     groups: int,
     nodes: int,
@@ -47,7 +49,6 @@ def plan(
     bound: _Array,
     moved: _Array,
     grouped: _Array,
-    /,
 ) -> None: ...
 def measure_plan(
     loads: _Array,
@@ -68,6 +69,8 @@ def create(
     rank: int,
     ranks: int,
     allgather: _Gather,
+    /,
+    *,
     backend: str,
     device: int,
     experts: int,
@@ -84,7 +87,6 @@ def create(
     invariant: bool,
     timeout: float,
     transport: str,
-    /,
 ) -> tuple[Group, int, int, int, int, int, int, str]: ...
 def close(group: Group, /) -> None: ...
 def reset(group: Group, rank: int, ranks: int, allgather: _Gather, /) -> None: ...
@@ -98,69 +100,75 @@ def abort(group: Group, /) -> None: ...
 def set_timeout(group: Group, seconds: float, /) -> None: ...
 def allocate(group: Group, size: int, /) -> object: ...
 def handle_bytes(group: Group, shape: _Shape, memory: None, /) -> int: ...
-def measure(group: Group, shape: _Shape, memory: None, ids: _Array, /) -> tuple[int, bytes]: ...
+def measure(group: Group, shape: _Shape, memory: None, /, *, ids: _Array) -> tuple[int, bytes]: ...
 def prepare(
     group: Group,
     shape: _Shape,
     memory: _Array,
+    /,
+    *,
     ids: _Array,
     weights: _Array | None,
     statistics: _Array | None,
     receipt: dict[str, _Array],
     totals: _Array | None,
-    /,
 ) -> None: ...
 def dispatch(
     group: Group,
     shape: _Shape,
     memory: _Array,
-    ids: _Array | None,
-    weights: _Array | None,
-    statistics: _Array | None,
-    receipt: dict[str, _Array] | None,
-    totals: _Array | None,
+    /,
+    *,
+    ids: _Array | None = None,
+    weights: _Array | None = None,
+    statistics: _Array | None = None,
+    receipt: dict[str, _Array] | None = None,
+    totals: _Array | None = None,
     x: _Array,
-    scales: _Array | None,
+    scales: _Array | None = None,
     out: _Array,
-    out_scales: _Array | None,
+    out_scales: _Array | None = None,
     quantization: int,
     wait: bool,
-    /,
 ) -> object: ...
 def combine(
     group: Group,
     shape: _Shape,
     memory: _Array,
+    /,
+    *,
     rows: _Array,
-    weights: _Array | None,
-    identity: _Array | None,
+    weights: _Array | None = None,
+    identity: _Array | None = None,
     weighted: bool,
     invariant: bool,
-    first_addend: _Array | None,
-    second_addend: _Array | None,
+    first_addend: _Array | None = None,
+    second_addend: _Array | None = None,
     out: _Array,
     wait: bool,
-    /,
 ) -> object: ...
-def receive(group: Group, shape: _Shape, memory: _Array, poll: bool, /) -> None: ...
+def receive(group: Group, shape: _Shape, memory: _Array, /, *, poll: bool) -> None: ...
 def return_weights(
-    group: Group, shape: _Shape, memory: _Array, row_weights: _Array | None, out: _Array, /
+    group: Group, shape: _Shape, memory: _Array, /, *, row_weights: _Array | None, out: _Array
 ) -> None: ...
 def dispatch_backward(
     group: Group,
     shape: _Shape,
     memory: _Array,
+    /,
+    *,
     grad_rows: _Array,
     grad_row_weights: _Array | None,
     invariant: bool,
     grad_x: _Array,
     grad_weights: _Array | None,
-    /,
 ) -> None: ...
 def combine_backward(
     group: Group,
     shape: _Shape,
     memory: _Array,
+    /,
+    *,
     rows: _Array | None,
     weights: _Array | None,
     identity: _Array | None,
@@ -170,7 +178,6 @@ def combine_backward(
     grad_rows: _Array,
     grad_weights: _Array | None,
     grad_identity: _Array | None,
-    /,
 ) -> None: ...
 
 # A capsule, of a balancer or a rebalancer.
@@ -179,7 +186,7 @@ _Allgather: TypeAlias = Callable[[bytes], bytes]
 # The layer, this rank's slots as a matrix, and the bytes of all experts on the host.
 _Tensors: TypeAlias = Sequence[tuple[int, _Array, _Array | None]]
 
-def balancer_create(rank: int, ranks: int, /, *config: object) -> _Balancer: ...
+def balancer_create(rank: int, ranks: int, /, **config: object) -> _Balancer: ...
 def balancer_close(balancer: _Balancer, /) -> None: ...
 def balancer_route(
     balancer: _Balancer,
@@ -217,7 +224,7 @@ def balancer_stage(balancer: _Balancer, first_layer: int, plans: _Array, /) -> N
 def balancer_switch(balancer: _Balancer, step: int | None, /) -> None: ...
 def balancer_state(balancer: _Balancer, /) -> tuple[int, int, int, bool]: ...
 def rebalancer_create(
-    rank: int, ranks: int, allgather: _Allgather, /, *config: object
+    rank: int, ranks: int, allgather: _Allgather, /, **config: object
 ) -> tuple[_Balancer, int, int, int]: ...
 def rebalancer_report(rebalancer: _Balancer, /) -> object: ...
 def rebalancer_start(rebalancer: _Balancer, tensors: _Tensors, /) -> None: ...

@@ -1,7 +1,6 @@
 """The parts of a group's reset and mask that come before the library's call."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
 
 from . import _native, errors
 from ._checks import require_size
@@ -12,19 +11,6 @@ from .bootstrap import Bootstrap, allgather_for
 
 # A reset waits this much longer than a step, and then this much for the peers that it has told.
 _RESET_GRACE_SECONDS, _RESET_LAST_SECONDS = 0.2, 0.55
-
-
-class Server(Protocol):
-    """A thread that makes steps on a group while the caller makes none."""
-
-    def pause(self) -> None:
-        """Before a step of the caller's. Collective."""
-
-    def interrupt(self) -> None:
-        """Before a reset, mask, rejoin or close. Local."""
-
-    def resume(self) -> None:
-        """After a reset or mask."""
 
 
 def wait_for_all_ranks(bootstrap: Bootstrap, deadline: Deadline, cores: Sequence[Core]) -> None:

@@ -9,39 +9,24 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import _native, _ops  # noqa: F401 (importing _ops defines the operators)
-from ._arguments import (
-    any_requires_grad,
-    receipt_fields,
-    require_handle,
-    weights_by_choice,
-    widen_weights,
-)
-from ._checks import require_device, require_dimensions, require_size, require_tag
+from . import _arguments, _native, _ops
+from ._checks import require_device, require_dimensions, require_size
 from ._core import Core, Storage
 from ._deadline import Deadline, poll
 from ._followers import followers_of, reset_followers
-from ._recovery import Server, dead_flags, wait_for_all_ranks
+from ._recovery import dead_flags, wait_for_all_ranks
 from ._store_gather import RESET, StoreAllGather
 from .bootstrap import Peers, allgather_for_creation, expert_group, resolve_device, to_bootstrap
 from .errors import ArgumentError
-from .handle import (
-    HIGH_THROUGHPUT,
-    LOW_LATENCY,
-    PADDED,
-    QUANTIZATIONS,
-    Handle,
-    Layout,
-    Quantization,
-    Sizes,
-)
+from .handle import HIGH_THROUGHPUT, LOW_LATENCY, PADDED, Handle, Layout, Quantization, Sizes
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 _CREATE = "create or rejoin the group"
 _DEFAULT_WINDOW_BYTES = 64 << 20
-_EAGER_STORAGE = (Storage(True, False, False), Storage(True, False, True))
+# Indexed by `column_major_scales`.
+_EAGER_STORAGE = [Storage(arena=True, zeroed=False, column_major_scales=c) for c in (False, True)]
 
 
 class Group:
@@ -109,7 +94,6 @@ class Group:
         self._variants: dict[tuple[int, int], Self] = {}
         self._deadline, self._closed = Deadline(timeout), False
         self._is_variant = False
-        self._server: Server | None = None
         self.mesh = process_group if isinstance(process_group, DeviceMesh) else None
         if device is None and self.mesh is not None:
             device = self.mesh.device_type
@@ -124,9 +108,12 @@ class Group:
             self._native, self.node, self.nodes, first, local, self.total_window_bytes,
             self.arena_bytes, self.transport,
         ) = _native.create(
-            self.rank, self.ranks, allgather, self.device.type, self.device.index or 0,
-            experts, identity_experts, topk, str(dtype), hidden, max_tokens, window_bytes,
-            arena_bytes, sms, max_statistics, node, invariant, timeout, transport,
+            self.rank, self.ranks, allgather, backend=self.device.type,
+            device=self.device.index or 0, experts=experts, identity_experts=identity_experts,
+            topk=topk, dtype=str(dtype), hidden=hidden, max_tokens=max_tokens,
+            window_bytes=window_bytes, arena_bytes=arena_bytes, sms=sms, node=node,
+            max_statistics=max_statistics, invariant=invariant, timeout=timeout,
+            transport=transport,
         )  # fmt: skip
         self.experts, self.identity_experts = experts, identity_experts
         self.first_expert, self.local_experts = first, local
@@ -253,83 +240,78 @@ class Group:
                 int for a constant, and would compile each layer anew. So let a module hold its tag
                 as `torch.fx.experimental.sym_node.DynamicInt(tag)`, an int that stays symbolic.
         """
+        core = self._core
         measures = handle is None and capacity is None and out is None and not low_latency
         try:
             require_dimensions("x", x, 2, "[tokens, hidden]")
             if scales is not None:
                 require_dimensions("scales", scales, 2, "[tokens, scales]")
-            if quantize not in QUANTIZATIONS:
-                raise ArgumentError(
-                    f"quantize is {quantize!r}; it must be one of {[*QUANTIZATIONS]}"
-                )
-            quantization = QUANTIZATIONS[quantize]
-            fields = receipt_fields(receipt) if receipt else []
+            quantization = 0 if quantize is None else _arguments.quantization_code(quantize)
+            fields = _arguments.receipt_fields(receipt) if receipt else []
             if handle is None:
                 if out is not None and capacity is None:
                     dims = 3 if layout == "padded" else 2
                     capacity = require_dimensions("out", out, dims, f"{dims}-dimensional").shape[-2]
-                self._pause_server()
-                shape = self._core.make_shape(
-                    ids, low_latency, layout, capacity, alignment, sms, tag
-                )
-                weights = widen_weights(weights)
-                listed = weights_by_choice(ids, weights, shape.topk)
-                memory, link, exact = None, None, measures and shape.layout != PADDED
+                shape = core.make_shape(
+                    ids, low_latency=low_latency, layout=layout, capacity=capacity,
+                    alignment=alignment, sms=sms, tag=tag,
+                )  # fmt: skip
+                weights = _arguments.widen_weights(weights)
+                topk_weights = _arguments.weights_by_choice(ids, weights, shape.topk)
+                memory, autograd_edge, exact = None, None, measures and shape.layout != PADDED
             else:
-                shape = require_handle(handle)
-                if fields or any(given is not None for given in (ids, weights, statistics, totals)):
-                    raise ArgumentError(
-                        "with handle, leave out ids, weights, receipt, statistics and totals"
-                    )
-                if require_tag(tag) not in (0, shape.tag):
-                    raise ArgumentError(f"tag is {tag}, but the handle's is {shape.tag}")
-                memory, link, exact, listed = handle._memory, handle._link, handle._exact, None
-            if record:
-                link = self._core.anchor if link is None else link
-            learns = any_requires_grad(x, weights, link)
-            bare = out is not None or totals is not None or not wait
-            if learns and (bare or quantization or x.element_size() == 1):
+                routing = (ids, weights, fields or None, statistics, totals)
+                shape, topk_weights = _arguments.require_cached(handle, tag, *routing), None
+                memory, autograd_edge, exact = handle._memory, handle._autograd_edge, handle._exact
+            if record and autograd_edge is None:
+                autograd_edge = core.anchor
+            needs_grad = _arguments.any_requires_grad(x, weights, autograd_edge)
+            eager_only = out is not None or totals is not None or not wait
+            if needs_grad and (eager_only or quantization or x.element_size() == 1):
                 raise ArgumentError(
                     "autograd cannot record a dispatch with out, totals, wait=False, quantize or "
                     "one-byte rows; call it under torch.no_grad()"
                 )
-            compiles = is_compiling()
-            as_operator = learns or (compiles and not bare)
+            compiling = is_compiling()
+            as_operator = needs_grad or (compiling and not eager_only)
             if as_operator:
                 require_device(
                     self.device, x=x, ids=ids, weights=weights, scales=scales, statistics=statistics
                 )
         except Exception:
-            self._core.refuse_dispatch(handle, low_latency=low_latency, sized=not measures)
+            # The peers are in this step already, and must fail too.
+            core.refuse_dispatch(handle, low_latency=low_latency, sized=not measures)
             raise
 
-        found = None
-        if as_operator:
-            flags = [not compiles, learns and not exact, bool(column_major_scales)]
-            dense = None if weights is None or listed is weights else weights.detach()
-            rows, link, *rest = torch.ops.epflow.dispatch(
-                x, listed, link, ids, memory, scales, statistics, self._core.key, list(shape),
-                " ".join(fields), quantization, self.invariant, flags, dense,
+        if as_operator:  # which autograd and torch.compile see, and which calls core.dispatch
+            dense = None if weights is None or topk_weights is weights else weights.detach()
+            storage = Storage(
+                arena=not compiling, zeroed=needs_grad and not exact,
+                column_major_scales=bool(column_major_scales),
             )  # fmt: skip
-            out_scales = None
-            if quantization or scales is not None:
-                out_scales, *rest = rest
-            if handle is None:
-                shape, memory = shape.with_capacity(rows.shape[-2]), rest[0]
-                names = ("expert_counts", "expert_offsets", *fields)
-                found = dict(zip(names, rest[1:], strict=True))
+            inputs = _ops.DispatchInputs(
+                x=x, topk_weights=topk_weights, autograd_edge=autograd_edge, ids=ids,
+                memory=memory, scales=scales, statistics=statistics, key=core.key,
+                shape=list(shape), fields=" ".join(fields), quantization=quantization,
+                invariant=self.invariant, storage=list(storage), dense_weights=dense,
+            )  # fmt: skip
+            rows, out_scales, memory, arrays, autograd_edge = _ops.dispatch(inputs)
+            shape = shape.with_capacity(rows.shape[-2]) if handle is None else shape
         else:
             if measures and ids is not None:
-                shape = shape.with_capacity(self._core.measure(ids, shape)[0])
-            storage = _EAGER_STORAGE[bool(column_major_scales)]
-            rows, out_scales, memory, found = self._core.dispatch(
-                shape, memory, x, scales, ids, weights, statistics, fields, quantization, storage,
-                out, totals, wait,
+                shape = shape.with_capacity(core.measure(ids, shape)[0])
+            rows, out_scales, memory, arrays = core.dispatch(
+                shape, memory, x, scales=scales, ids=ids, weights=weights, statistics=statistics,
+                fields=fields, quantization=quantization, out=out, totals=totals, wait=wait,
+                storage=_EAGER_STORAGE[bool(column_major_scales)],
             )  # fmt: skip
         if handle is not None:
-            found, listed = handle.receipt, handle._weights
-        assert memory is not None and found is not None
-        return rows, Handle(shape, memory, found, listed, exact, out_scales, link)
+            arrays, topk_weights = handle.receipt, handle._topk_weights
+        assert memory is not None and arrays is not None
+        return rows, Handle(
+            shape, memory, arrays, topk_weights=topk_weights, exact=exact, scales=out_scales,
+            autograd_edge=autograd_edge,
+        )  # fmt: skip
 
     def combine(
         self,
@@ -361,7 +343,7 @@ class Group:
             handle._combine_refused = False
             raise ArgumentError("the handle holds no routing, as its dispatch lacked capacity")
         try:
-            shape = require_handle(handle)
+            shape = _arguments.require_handle(handle)
             if shape.layout == PADDED:
                 require_dimensions("rows", rows, 3, "[local experts, capacity, hidden]")
             else:
@@ -371,17 +353,17 @@ class Group:
             first, second = (*addends, None, None)[:2]
             invariant = self.invariant if invariant is None else bool(invariant)
             given = weights is not None
-            weights = widen_weights(weights) if given else handle._weights
-            link, memory = handle._link, handle._memory
-            learns = any_requires_grad(rows, weights, link, identity, first, second)
-            bare = out is not None or not wait
-            if learns and bare:
+            weights = _arguments.widen_weights(weights) if given else handle._topk_weights
+            edge, memory = handle._autograd_edge, handle._memory
+            needs_grad = _arguments.any_requires_grad(rows, weights, edge, identity, first, second)
+            eager_only = out is not None or not wait
+            if needs_grad and eager_only:
                 raise ArgumentError(
                     "autograd cannot record a combine with out or wait=False; call it under "
                     "torch.no_grad()"
                 )
-            compiles = is_compiling()
-            as_operator = learns or (compiles and not bare)
+            compiling = is_compiling()
+            as_operator = needs_grad or (compiling and not eager_only)
             if as_operator:
                 require_device(self.device, rows=rows, weights=weights, identity=identity)
                 require_device(self.device, **{"addends[0]": first, "addends[1]": second})
@@ -390,14 +372,18 @@ class Group:
             raise
 
         if as_operator:
-            result: Tensor = torch.ops.epflow.combine(
-                rows, weights, link, identity, first, second, memory, self._core.key, list(shape),
-                given, bool(weighted), invariant, [not compiles, not handle._exact, False],
+            storage = Storage(arena=not compiling, zeroed=not handle._exact)
+            inputs = _ops.CombineInputs(
+                rows=rows, weights=weights, autograd_edge=edge, identity=identity,
+                first_addend=first, second_addend=second, memory=memory, key=self._core.key,
+                shape=list(shape), weights_given=given, weighted=bool(weighted),
+                invariant=invariant, grad_storage=list(storage),
             )  # fmt: skip
-            return result
+            return _ops.combine(inputs)
         return self._core.combine(
-            shape, memory, rows, weights if given else None, identity, bool(weighted), invariant,
-            first, second, out, wait,
+            shape, memory, rows, weights=weights if given else None, identity=identity,
+            weighted=bool(weighted), invariant=invariant, first_addend=first,
+            second_addend=second, out=out, wait=wait,
         )  # fmt: skip
 
     def receive(self, handle: Handle) -> None:
@@ -416,8 +402,10 @@ class Group:
     ) -> Sizes:
         """Waits on the host for the capacity that a routing needs here, and the experts' counts."""
         try:
-            self._pause_server()
-            shape = self._core.make_shape(ids, low_latency, layout, 0, alignment, sms, tag)
+            shape = self._core.make_shape(
+                ids, low_latency=low_latency, layout=layout, capacity=0, alignment=alignment,
+                sms=sms, tag=tag,
+            )  # fmt: skip
         except Exception:
             self._core.refuse("measure", LOW_LATENCY if low_latency else HIGH_THROUGHPUT)
             raise
@@ -443,31 +431,15 @@ class Group:
         measures = capacity is None and not low_latency
         if measures:
             capacity = self.measure(ids, layout=layout, alignment=alignment, sms=sms, tag=tag)[0]
-        try:
-            self._pause_server()
-            shape = self._core.make_shape(ids, low_latency, layout, capacity, alignment, sms, tag)
-            weights = widen_weights(weights)
-            listed = weights_by_choice(ids, weights, shape.topk)
-            fields = receipt_fields(receipt)
-            if "row_weights" in fields and any_requires_grad(weights):
-                raise ArgumentError("row_weights are differentiable only if dispatch returns them")
-            memory, found = self._core.allocate_routing(ids, shape, fields, statistics)
-        except Exception:
-            self._core.refuse("prepare", LOW_LATENCY if low_latency else HIGH_THROUGHPUT)
-            raise
-        self._core.prepare(shape, memory, ids, weights, statistics, found, totals)
-        return Handle(shape, memory, found, listed, measures and shape.layout != PADDED)
+        return self._core.prepare(
+            ids, weights, low_latency=low_latency, layout=layout, capacity=capacity,
+            alignment=alignment, sms=sms, tag=tag, receipt=receipt, statistics=statistics,
+            totals=totals, measured=measures,
+        )  # fmt: skip
 
     def return_weights(self, row_weights: Tensor, handle: Handle) -> Tensor:
         """Carries a float32 for each choice home, from the shape of "row_weights" to [T, K]."""
-        try:
-            shape = require_handle(handle)
-            out = handle._memory.new_empty(shape.tokens, shape.topk, dtype=torch.float32)
-        except Exception:
-            self._core.refuse_combine(handle)
-            raise
-        _native.return_weights(self._native, shape, handle._memory, row_weights, out)
-        return out
+        return self._core.return_weights(row_weights, handle)
 
     # ---- faults and recovery ----
 
@@ -540,16 +512,12 @@ class Group:
             # A variant's layers may be gone on only some ranks, and all must take part.
             if group._is_variant or followers_of(group):
                 reset_followers(group)
-        if self._server is not None:
-            self._server.resume()
-
-    def _pause_server(self) -> None:
-        if self._server is not None:
-            self._server.pause()
+        if self._core.server is not None:
+            self._core.server.resume()
 
     def _interrupt_server(self) -> None:
-        if self._server is not None:
-            self._server.interrupt()
+        if self._core.server is not None:
+            self._core.server.interrupt()
 
     def _begin_anew(self) -> None:
         self._core.open_calls.clear()

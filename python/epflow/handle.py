@@ -62,22 +62,24 @@ class Handle:
         shape: Shape,
         memory: Tensor,
         receipt: dict[str, Tensor],
-        weights: Tensor | None,
+        *,
+        topk_weights: Tensor | None,
         exact: bool,
         scales: Tensor | None = None,
-        link: Tensor | None = None,
+        autograd_edge: Tensor | None = None,
     ) -> None:
         self.receipt = receipt
         self.scales = scales
         self._shape = shape
+        # Bytes in which the library keeps the routing.
         self._memory = memory
         # Combine's gradient goes to these, though it reads their values from `_memory`.
-        self._weights = weights
+        self._topk_weights = topk_weights
         # Every row of the received array gets written.
         self._exact = exact
         # An empty tensor from dispatch to combine. It makes autograd run dispatch's backward even
         # on a rank whose experts never looked at their rows.
-        self._link = link
+        self._autograd_edge = autograd_edge
 
     @property
     def counts(self) -> Tensor:

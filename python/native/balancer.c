@@ -141,14 +141,16 @@ epf_balancer_config epy_read_balancer_config(epy_call *call, const epy_balancer_
     return config;
 }
 
-static PyObject *balancer_create(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+static PyObject *balancer_create(PyObject *module, PyObject *const *objects, Py_ssize_t count,
+                                 PyObject *kwnames) {
     struct {
         PyObject *rank, *ranks;
         epy_balancer_objects shape;
     } in;
+    static epy_keywords keywords = {.names = EPY_BALANCER_KEYWORDS};
     epy_call call;
     (void)module;
-    if (!epy_begin(&call, &in, sizeof in, objects, count))
+    if (!epy_begin_keywords(&call, &in, sizeof in, &keywords, objects, count, kwnames))
         return NULL;
     epf_balancer_config config = epy_read_balancer_config(&call, &in.shape);
     config.ranks = (int32_t)epy_integer(&call, in.ranks, "ranks", 1, EPF_MAX_RANKS);
@@ -367,7 +369,7 @@ static PyObject *balancer_state(PyObject *module, PyObject *capsule) {
 }
 
 PyMethodDef epy_balancer_functions[] = {
-    EPY_FUNCTION(balancer_create),
+    EPY_KEYWORD_FUNCTION(balancer_create),
     EPY_FUNCTION(balancer_route),
     EPY_FUNCTION(balancer_gate),
     EPY_FUNCTION(balancer_end_step),

@@ -28,6 +28,9 @@ typedef struct epy_balancer_objects {
     PyObject *backend, *device, *layers, *experts, *identity_experts, *slots, *nodes, *ranks_alike,
         *prefer, *window, *decay, *plan;
 } epy_balancer_objects;
+#define EPY_BALANCER_KEYWORDS                                                                      \
+    "backend device layers experts identity_experts slots nodes ranks_alike prefer window decay "  \
+    "plan"
 
 epf_balancer_config epy_read_balancer_config(epy_call *call, const epy_balancer_objects *in);
 

@@ -41,6 +41,56 @@ bool epy_begin(epy_call *call, void *objects, size_t bytes, PyObject *const *arg
     return count == wanted;
 }
 
+static bool intern_keywords(epy_keywords *keywords) {
+    int count = 0;
+    for (const char *name = keywords->names; *name && count < EPY_MAX_KEYWORDS; count++) {
+        size_t length = strcspn(name, " ");
+        keywords->interned[count] = PyUnicode_FromStringAndSize(name, (Py_ssize_t)length);
+        if (!keywords->interned[count])
+            return false;
+        PyUnicode_InternInPlace(&keywords->interned[count]);
+        name += length + (name[length] == ' ');
+    }
+    keywords->count = count;
+    return true;
+}
+
+// Names in Python source are interned, so their addresses nearly always match. Gives -1 for none.
+static int find_keyword(const epy_keywords *keywords, PyObject *name) {
+    for (int at = 0; at < keywords->count; at++)
+        if (keywords->interned[at] == name)
+            return at;
+    for (int at = 0; at < keywords->count; at++)
+        if (PyUnicode_Compare(keywords->interned[at], name) == 0)
+            return at;
+    return -1;
+}
+
+bool epy_begin_keywords(epy_call *call, void *objects, size_t bytes, epy_keywords *keywords,
+                        PyObject *const *args, Py_ssize_t count, PyObject *kwnames) {
+    if (!keywords->count && !intern_keywords(keywords))
+        return false;
+    size_t keyword_bytes = (size_t)keywords->count * sizeof(PyObject *);
+    if (!epy_begin(call, objects, bytes - keyword_bytes, args, count))
+        return false;
+    PyObject *values[EPY_MAX_KEYWORDS];
+    for (int at = 0; at < keywords->count; at++)
+        values[at] = Py_None;
+    Py_ssize_t given = kwnames ? PyTuple_Size(kwnames) : 0;
+    for (Py_ssize_t at = 0; at < given; at++) {
+        PyObject *name = PyTuple_GetItem(kwnames, at);
+        int field = find_keyword(keywords, name);
+        if (field < 0) {
+            PyErr_Format(PyExc_TypeError, "got the keyword %R; expected any of: %s", name,
+                         keywords->names);
+            return false;
+        }
+        values[field] = args[count + at];
+    }
+    memcpy((char *)objects + bytes - keyword_bytes, (const void *)values, keyword_bytes);
+    return true;
+}
+
 PyObject *epy_end(epy_call *call, epf_status status) {
     PyObject *result = NULL;
     if (!call->failed)

@@ -91,12 +91,14 @@ static epf_receipt read_receipt(epy_step *step, PyObject *fields, PyObject *tota
     return receipt;
 }
 
-static PyObject *handle_bytes(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+static PyObject *handle_bytes(PyObject *module, PyObject *const *objects, Py_ssize_t count,
+                              PyObject *kwnames) {
     epy_step_objects in;
+    static epy_keywords keywords = {.names = ""};
     epy_step step;
     size_t bytes = 0;
     (void)module;
-    if (!epy_step_begin(&step, &in, sizeof in, objects, count))
+    if (!epy_step_begin(&step, &in, sizeof in, &keywords, objects, count, kwnames))
         return NULL;
     if (step.call.failed)
         return epy_end(&step.call, EPF_OK);
@@ -106,14 +108,16 @@ static PyObject *handle_bytes(PyObject *module, PyObject *const *objects, Py_ssi
 }
 
 // Gives the capacity that the handle's layout needs, and each local expert's count as int32 bytes.
-static PyObject *measure(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+static PyObject *measure(PyObject *module, PyObject *const *objects, Py_ssize_t count,
+                         PyObject *kwnames) {
     struct {
         epy_step_objects common;
         PyObject *ids;
     } in;
+    static epy_keywords keywords = {.names = "ids"};
     epy_step step;
     (void)module;
-    if (!epy_step_begin(&step, &in, sizeof in, objects, count))
+    if (!epy_step_begin(&step, &in, sizeof in, &keywords, objects, count, kwnames))
         return NULL;
     int32_t counts[EPF_MAX_EXPERTS];
     epf_sizes sizes = {.size = sizeof sizes, .expert_counts = counts};
@@ -133,14 +137,16 @@ static PyObject *measure(PyObject *module, PyObject *const *objects, Py_ssize_t 
                          PyBytes_FromStringAndSize((char *)counts, bytes));
 }
 
-static PyObject *prepare(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+static PyObject *prepare(PyObject *module, PyObject *const *objects, Py_ssize_t count,
+                         PyObject *kwnames) {
     struct {
         epy_step_objects common;
         PyObject *ids, *weights, *statistics, *receipt, *totals;
     } in;
+    static epy_keywords keywords = {.names = "ids weights statistics receipt totals"};
     epy_step step;
     (void)module;
-    if (!epy_step_begin(&step, &in, sizeof in, objects, count))
+    if (!epy_step_begin(&step, &in, sizeof in, &keywords, objects, count, kwnames))
         return NULL;
     epf_routing routing = read_routing(&step, in.ids, in.weights, in.statistics);
     epf_receipt receipt = read_receipt(&step, in.receipt, in.totals);
@@ -150,17 +156,20 @@ static PyObject *prepare(PyObject *module, PyObject *const *objects, Py_ssize_t 
     return epy_end(&step.call, status);
 }
 
-// With None for `receipt`, rows follow the routing that the handle holds.
-static PyObject *dispatch(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+// Without a `receipt` it is a cached dispatch: rows follow the routing that the handle holds.
+static PyObject *dispatch(PyObject *module, PyObject *const *objects, Py_ssize_t count,
+                          PyObject *kwnames) {
     struct {
         epy_step_objects common;
         PyObject *ids, *weights, *statistics, *receipt, *totals, *x, *scales, *out, *out_scales,
             *quantization, *wait;
     } in;
+    static epy_keywords keywords = {.names = "ids weights statistics receipt totals "
+                                             "x scales out out_scales quantization wait"};
     epy_step step;
     epy_call *call = &step.call;
     (void)module;
-    if (!epy_step_begin(&step, &in, sizeof in, objects, count))
+    if (!epy_step_begin(&step, &in, sizeof in, &keywords, objects, count, kwnames))
         return NULL;
     epf_dispatch_args args = {.size = sizeof args};
     epf_routing routing;
@@ -207,6 +216,7 @@ static PyObject *dispatch(PyObject *module, PyObject *const *objects, Py_ssize_t
 typedef struct sum_objects {
     PyObject *rows, *weights, *identity, *weighted, *invariant;
 } sum_objects;
+#define SUM_KEYWORDS "rows weights identity weighted invariant"
 
 // The modes decide how many steps a refusal uses up, so no failed reader may hide them.
 static epf_reduction read_reduction(PyObject *invariant) {
@@ -232,15 +242,17 @@ static epf_status poll_after(epy_step *step, epf_status status) {
     return clean ? epy_group_poll(step->group) : status;
 }
 
-static PyObject *combine(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+static PyObject *combine(PyObject *module, PyObject *const *objects, Py_ssize_t count,
+                         PyObject *kwnames) {
     struct {
         epy_step_objects common;
         sum_objects sum;
-        PyObject *addends[2], *out, *wait;
+        PyObject *first_addend, *second_addend, *out, *wait;
     } in;
+    static epy_keywords keywords = {.names = SUM_KEYWORDS " first_addend second_addend out wait"};
     epy_step step;
     (void)module;
-    if (!epy_step_begin(&step, &in, sizeof in, objects, count))
+    if (!epy_step_begin(&step, &in, sizeof in, &keywords, objects, count, kwnames))
         return NULL;
     epy_array rows = epy_received(&step, in.sum.rows, "rows", EPY_FLOATS, EPY_ANY);
     int64_t hidden = columns_of(&step, &rows);
@@ -254,8 +266,9 @@ static PyObject *combine(PyObject *module, PyObject *const *objects, Py_ssize_t 
         .output_stride = out.row_stride,
     };
     read_sum(&step, &in.sum, &args);
+    PyObject *addends[] = {in.first_addend, in.second_addend};
     for (int at = 0; at < 2; at++) {
-        epy_array addend = epy_per_token(&step, in.addends[at], at ? "addends[1]" : "addends[0]",
+        epy_array addend = epy_per_token(&step, addends[at], at ? "addends[1]" : "addends[0]",
                                          same_dtype(&rows) | EPY_OPTIONAL, hidden);
         args.addends[at] = addend.data;
         args.addend_strides[at] = addend.row_stride;
@@ -268,28 +281,32 @@ static PyObject *combine(PyObject *module, PyObject *const *objects, Py_ssize_t 
     return epy_end_open(&step, wait ? poll_after(&step, status) : status);
 }
 
-static PyObject *receive(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+static PyObject *receive(PyObject *module, PyObject *const *objects, Py_ssize_t count,
+                         PyObject *kwnames) {
     struct {
         epy_step_objects common;
         PyObject *poll;
     } in;
+    static epy_keywords keywords = {.names = "poll"};
     epy_step step;
     (void)module;
-    if (!epy_step_begin(&step, &in, sizeof in, objects, count))
+    if (!epy_step_begin(&step, &in, sizeof in, &keywords, objects, count, kwnames))
         return NULL;
     epf_status status = EPF_OK;
     EPY_RUN(&step, status, epf_receive(step.group->group, &step.handle, step.stream));
     return epy_end(&step.call, in.poll == Py_True ? poll_after(&step, status) : status);
 }
 
-static PyObject *return_weights(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+static PyObject *return_weights(PyObject *module, PyObject *const *objects, Py_ssize_t count,
+                                PyObject *kwnames) {
     struct {
         epy_step_objects common;
         PyObject *row_weights, *out;
     } in;
+    static epy_keywords keywords = {.names = "row_weights out"};
     epy_step step;
     (void)module;
-    if (!epy_step_begin(&step, &in, sizeof in, objects, count))
+    if (!epy_step_begin(&step, &in, sizeof in, &keywords, objects, count, kwnames))
         return NULL;
     const float *values = epy_row_weights(&step, in.row_weights, "row_weights").data;
     float *out = epy_choice_weights(&step, in.out, "out", EPY_WRITTEN | EPY_DENSE).data;
@@ -299,14 +316,17 @@ static PyObject *return_weights(PyObject *module, PyObject *const *objects, Py_s
     return epy_end(&step.call, status);
 }
 
-static PyObject *dispatch_backward(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+static PyObject *dispatch_backward(PyObject *module, PyObject *const *objects, Py_ssize_t count,
+                                   PyObject *kwnames) {
     struct {
         epy_step_objects common;
         PyObject *grad_rows, *grad_row_weights, *invariant, *grad_x, *grad_weights;
     } in;
+    static epy_keywords keywords = {.names =
+                                        "grad_rows grad_row_weights invariant grad_x grad_weights"};
     epy_step step;
     (void)module;
-    if (!epy_step_begin(&step, &in, sizeof in, objects, count))
+    if (!epy_step_begin(&step, &in, sizeof in, &keywords, objects, count, kwnames))
         return NULL;
     epy_array rows = epy_received(&step, in.grad_rows, "grad_rows", EPY_FLOATS, EPY_ANY);
     int64_t hidden = columns_of(&step, &rows);
@@ -332,15 +352,18 @@ static PyObject *dispatch_backward(PyObject *module, PyObject *const *objects, P
     return epy_end(&step.call, poll_after(&step, status));
 }
 
-static PyObject *combine_backward(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+static PyObject *combine_backward(PyObject *module, PyObject *const *objects, Py_ssize_t count,
+                                  PyObject *kwnames) {
     struct {
         epy_step_objects common;
         sum_objects sum;
         PyObject *grad_out, *grad_rows, *grad_weights, *grad_identity;
     } in;
+    static epy_keywords keywords = {.names = SUM_KEYWORDS
+                                    " grad_out grad_rows grad_weights grad_identity"};
     epy_step step;
     (void)module;
-    if (!epy_step_begin(&step, &in, sizeof in, objects, count))
+    if (!epy_step_begin(&step, &in, sizeof in, &keywords, objects, count, kwnames))
         return NULL;
     epy_array out = epy_per_token(&step, in.grad_out, "grad_out", EPY_FLOATS, EPY_ANY);
     unsigned dtype = same_dtype(&out);
@@ -377,9 +400,9 @@ static PyObject *combine_backward(PyObject *module, PyObject *const *objects, Py
 }
 
 PyMethodDef epy_exchange_functions[] = {
-    EPY_FUNCTION(handle_bytes),     EPY_FUNCTION(measure),
-    EPY_FUNCTION(prepare),          EPY_FUNCTION(dispatch),
-    EPY_FUNCTION(combine),          EPY_FUNCTION(receive),
-    EPY_FUNCTION(return_weights),   EPY_FUNCTION(dispatch_backward),
-    EPY_FUNCTION(combine_backward), {0},
+    EPY_KEYWORD_FUNCTION(handle_bytes),     EPY_KEYWORD_FUNCTION(measure),
+    EPY_KEYWORD_FUNCTION(prepare),          EPY_KEYWORD_FUNCTION(dispatch),
+    EPY_KEYWORD_FUNCTION(combine),          EPY_KEYWORD_FUNCTION(receive),
+    EPY_KEYWORD_FUNCTION(return_weights),   EPY_KEYWORD_FUNCTION(dispatch_backward),
+    EPY_KEYWORD_FUNCTION(combine_backward), {0},
 };

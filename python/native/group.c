@@ -105,7 +105,8 @@ static PyObject *wrap(epf_group *created, const epf_group_config *config) {
                          epf_transport_name(info->transport));
 }
 
-static PyObject *create(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+static PyObject *create(PyObject *module, PyObject *const *objects, Py_ssize_t count,
+                        PyObject *kwnames) {
     static const char *const backends[] = {"cpu", "cuda", NULL};
     static const char *const dtypes[] = {"torch.float32", "torch.float16", "torch.bfloat16",
                                          "torch.float8_e4m3fn", NULL};
@@ -115,10 +116,14 @@ static PyObject *create(PyObject *module, PyObject *const *objects, Py_ssize_t c
             *dtype, *hidden, *max_tokens, *window_bytes, *arena_bytes, *sms, *max_statistics, *node,
             *invariant, *timeout, *transport;
     } in;
+    static epy_keywords keywords = {
+        .names = "backend device experts identity_experts topk dtype hidden "
+                 "max_tokens window_bytes arena_bytes sms max_statistics node "
+                 "invariant timeout transport"};
     epy_call call;
     epf_bootstrap bootstrap;
     (void)module;
-    if (!epy_begin(&call, &in, sizeof in, objects, count))
+    if (!epy_begin_keywords(&call, &in, sizeof in, &keywords, objects, count, kwnames))
         return NULL;
     epy_read_bootstrap(&call, in.rank, in.ranks, in.allgather, &bootstrap);
     if (call.failed)
@@ -367,7 +372,7 @@ static PyObject *allocate(PyObject *module, PyObject *const *objects, Py_ssize_t
 }
 
 PyMethodDef epy_group_functions[] = {
-    EPY_FUNCTION(create),
+    EPY_KEYWORD_FUNCTION(create),
     EPY_FUNCTION(reset),
     EPY_FUNCTION(rejoin),
     EPY_FUNCTION(mask),

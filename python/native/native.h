@@ -1,8 +1,7 @@
 // What the extension's files share: reading a call's arguments, and raising the library's errors.
 //
-// Functions take positional arguments only; the Python layer gives them names and defaults. The
-// readers do nothing once one has failed, so a function reads all its arguments and then tests
-// `call.failed` once.
+// A function collects its arguments in a struct, by position or by keyword. The readers do nothing
+// once one has failed, so a function reads all its arguments and then tests `call.failed` once.
 #ifndef EPY_NATIVE_H
 #define EPY_NATIVE_H
 
@@ -15,6 +14,9 @@
 // An entry of a PyMethodDef list, for `PyObject *name(PyObject *, PyObject *const *, Py_ssize_t)`.
 #define EPY_FUNCTION(name)                                                                         \
     { #name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL, NULL }
+// The same for a function that also takes `PyObject *kwnames`.
+#define EPY_KEYWORD_FUNCTION(name)                                                                 \
+    { #name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL | METH_KEYWORDS, NULL }
 
 extern PyMethodDef epy_balancer_functions[];
 extern PyMethodDef epy_count_functions[];
@@ -53,6 +55,19 @@ typedef struct epy_call {
 // Copies the arguments into `objects`, a struct of nothing but `PyObject *` fields.
 bool epy_begin(epy_call *call, void *objects, size_t bytes, PyObject *const *args,
                Py_ssize_t count);
+
+#define EPY_MAX_KEYWORDS 32
+
+// A function's keywords, kept in a static variable. The GIL guards what the first call fills in.
+typedef struct epy_keywords {
+    const char *names; // those of the struct's last fields, in their order, with a space between
+    int count;
+    PyObject *interned[EPY_MAX_KEYWORDS];
+} epy_keywords;
+
+// epy_begin for a struct whose last fields come by keyword. One that is left out is None.
+bool epy_begin_keywords(epy_call *call, void *objects, size_t bytes, epy_keywords *keywords,
+                        PyObject *const *args, Py_ssize_t count, PyObject *kwnames);
 
 // Ends a call that returns None. `status` is not looked at if a reader has failed.
 PyObject *epy_end(epy_call *call, epf_status status);

@@ -29,14 +29,17 @@ static epy_array read_loads(epy_call *call, PyObject *loads) {
     return array;
 }
 
-static PyObject *plan(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+static PyObject *plan(PyObject *module, PyObject *const *objects, Py_ssize_t count,
+                      PyObject *kwnames) {
     struct {
         PyObject *loads, *dead_ranks, *groups, *nodes, *previous, *max_moved, *slot_to_expert,
             *balance, *bound, *moved, *grouped;
     } in;
+    static epy_keywords keywords = {.names = "dead_ranks groups nodes previous max_moved "
+                                             "slot_to_expert balance bound moved grouped"};
     epy_call call;
     (void)module;
-    if (!epy_begin(&call, &in, sizeof in, objects, count))
+    if (!epy_begin_keywords(&call, &in, sizeof in, &keywords, objects, count, kwnames))
         return NULL;
 
     const unsigned output = EPY_WRITTEN | EPY_DENSE;
@@ -115,4 +118,4 @@ static PyObject *planner_limits(PyObject *module, PyObject *const *objects, Py_s
 }
 
 PyMethodDef epy_planner_functions[] = {
-    EPY_FUNCTION(plan), EPY_FUNCTION(measure_plan), EPY_FUNCTION(planner_limits), {0}};
+    EPY_KEYWORD_FUNCTION(plan), EPY_FUNCTION(measure_plan), EPY_FUNCTION(planner_limits), {0}};

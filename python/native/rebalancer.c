@@ -42,7 +42,8 @@ static bool interrupted(void *context) {
     return raised;
 }
 
-static PyObject *rebalancer_create(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+static PyObject *rebalancer_create(PyObject *module, PyObject *const *objects, Py_ssize_t count,
+                                   PyObject *kwnames) {
     static const char *const sources[] = {"peers", "host", "caller", NULL};
     struct {
         PyObject *rank, *ranks, *allgather;
@@ -51,10 +52,14 @@ static PyObject *rebalancer_create(PyObject *module, PyObject *const *objects, P
             *max_moved, *min_gain, *decayed, *installs_only, *handle_steps, *channel_bytes,
             *timeout;
     } in;
+    static epy_keywords keywords = {
+        .names = EPY_BALANCER_KEYWORDS
+        " resumed_plan staging_slots groups source interval layers_at_once max_moved min_gain"
+        " decayed installs_only handle_steps channel_bytes timeout"};
     epy_call call;
     epf_bootstrap bootstrap;
     (void)module;
-    if (!epy_begin(&call, &in, sizeof in, objects, count))
+    if (!epy_begin_keywords(&call, &in, sizeof in, &keywords, objects, count, kwnames))
         return NULL;
     epy_read_bootstrap(&call, in.rank, in.ranks, in.allgather, &bootstrap);
     if (call.failed)
@@ -357,7 +362,7 @@ static PyObject *rebalancer_check(PyObject *module, PyObject *capsule) {
 }
 
 PyMethodDef epy_rebalancer_functions[] = {
-    EPY_FUNCTION(rebalancer_create),
+    EPY_KEYWORD_FUNCTION(rebalancer_create),
     EPY_FUNCTION(rebalancer_start),
     EPY_FUNCTION(rebalancer_commit_or_sum),
     EPY_FUNCTION(rebalancer_reset),

@@ -6,8 +6,11 @@ static void read_shape(epy_call *call, PyObject *shape, epf_handle *handle) {
                                         "alignment", "capacity", "sms",    "tag"};
     const size_t tag_at = 7;
     int64_t values[sizeof names / sizeof *names] = {0};
+    // Indexing a named tuple as a sequence would call its __getitem__, which is slow.
+    bool is_tuple = PyTuple_Check(shape);
     for (size_t at = 0; at < sizeof names / sizeof *names && !call->failed; at++) {
-        PyObject *item = PySequence_GetItem(shape, (Py_ssize_t)at);
+        PyObject *item = is_tuple ? Py_XNewRef(PyTuple_GetItem(shape, (Py_ssize_t)at))
+                                  : PySequence_GetItem(shape, (Py_ssize_t)at);
         call->failed = !item;
         values[at] = epy_integer(call, item, names[at], 0, at == tag_at ? INT64_MAX : INT32_MAX);
         Py_XDECREF(item);
@@ -25,11 +28,11 @@ static void read_shape(epy_call *call, PyObject *shape, epf_handle *handle) {
     };
 }
 
-bool epy_step_begin(epy_step *step, void *objects, size_t bytes, PyObject *const *args,
-                    Py_ssize_t count) {
+bool epy_step_begin(epy_step *step, void *objects, size_t bytes, epy_keywords *keywords,
+                    PyObject *const *args, Py_ssize_t count, PyObject *kwnames) {
     epy_call *call = &step->call;
     const epy_step_objects *in = objects;
-    if (!epy_begin(call, objects, bytes, args, count))
+    if (!epy_begin_keywords(call, objects, bytes, keywords, args, count, kwnames))
         return false;
     step->capsule = in->group;
     step->group = epy_group_of(in->group);

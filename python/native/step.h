@@ -1,5 +1,5 @@
-// What the exchange's calls share. Each begins with a group, a handle's shape and the handle's
-// memory.
+// What the exchange's calls share. Each takes a group, a handle's shape and the handle's memory by
+// position, and the rest by keyword.
 //
 // A call whose arguments are refused here still goes to the library, with a handle that the library
 // refuses too. So it still uses up its step numbers, and the peers get an error.
@@ -22,8 +22,8 @@ typedef struct epy_step {
 } epy_step;
 
 // `objects` begins with epy_step_objects.
-bool epy_step_begin(epy_step *step, void *objects, size_t bytes, PyObject *const *args,
-                    Py_ssize_t count);
+bool epy_step_begin(epy_step *step, void *objects, size_t bytes, epy_keywords *keywords,
+                    PyObject *const *args, Py_ssize_t count, PyObject *kwnames);
 
 // Reading the arguments may have let other threads run, so only now is the group claimed.
 bool epy_claim_group(epy_step *step);

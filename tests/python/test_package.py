@@ -49,6 +49,16 @@ def test_public_names_resolve():
     assert not hasattr(epflow, "nothing")
 
 
+def test_the_extension_takes_keywords_by_value_and_refuses_unknown_ones():
+    with epflow.Group(experts=2, topk=1, hidden=8, device="cpu") as group:
+        ids = torch.ones(3, 1, dtype=torch.int64)
+        step = (group._native, group.prepare(ids)._shape, None)
+        not_interned = "".join(["i", "ds"])
+        assert _native.measure(*step, **{not_interned: ids})[0] == 3
+        with pytest.raises(TypeError, match="keyword 'idx'"):
+            _native.measure(*step, idx=ids)
+
+
 def test_type_information_ships_and_covers_the_extension():
     files = importlib.resources.files("epflow")
     assert files.joinpath("py.typed").is_file()

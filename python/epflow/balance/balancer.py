@@ -212,8 +212,9 @@ class Balancer(Router):
         if slots is None:
             slots = experts if table is None else table.shape[1]
         native = _native.balancer_create(
-            rank, ranks, device.type, device.index or 0, layers, experts, identity_experts, slots,
-            nodes, ranks_alike, prefer, window, decay, table,
+            rank, ranks, backend=device.type, device=device.index or 0, layers=layers,
+            experts=experts, identity_experts=identity_experts, slots=slots, nodes=nodes,
+            ranks_alike=ranks_alike, prefer=prefer, window=window, decay=decay, plan=table,
         )  # fmt: skip
         super().__init__(native, device, layers, experts, slots)
 

@@ -99,7 +99,10 @@ def plan(
     ids = np.empty((layers, slots), np.int32)
     balance, bound = np.empty(layers), np.empty(layers)
     moved, grouped = np.empty(layers, np.int32), np.empty(layers, np.uint8)
-    _native.plan(table, dead, groups, nodes, old, limit, ids, balance, bound, moved, grouped)
+    _native.plan(
+        table, dead_ranks=dead, groups=groups, nodes=nodes, previous=old, max_moved=limit,
+        slot_to_expert=ids, balance=balance, bound=bound, moved=moved, grouped=grouped,
+    )  # fmt: skip
     if groups > 1 and nodes > 1 and not grouped.all():
         _warn_of_groups(groups, nodes, layers - np.count_nonzero(grouped), layers)
 

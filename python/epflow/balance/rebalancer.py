@@ -149,12 +149,14 @@ class Rebalancer(Router):
         deadline = Deadline(timeout)
         allgather = allgather_for_creation(peers, "create the rebalancer", deadline)
         native, all_slots, self.first_slot, self.local_slots = _native.rebalancer_create(
-            peers.rank, peers.ranks, allgather,
-            device.type, device.index or 0, layers, experts, identity_experts, slots, nodes,
-            ranks_alike, prefer, window, 0.95 if decay is None else decay, first,
-            resumed, staging_slots, groups, source, window if interval is None else interval,
-            layers_at_once, limit, min_gain, decay is not None, installs_only, handle_steps,
-            channel_bytes, timeout,
+            peers.rank, peers.ranks, allgather, backend=device.type, device=device.index or 0,
+            layers=layers, experts=experts, identity_experts=identity_experts, slots=slots,
+            nodes=nodes, ranks_alike=ranks_alike, prefer=prefer, window=window,
+            decay=0.95 if decay is None else decay, decayed=decay is not None, plan=first,
+            resumed_plan=resumed, staging_slots=staging_slots, groups=groups, source=source,
+            interval=window if interval is None else interval, layers_at_once=layers_at_once,
+            max_moved=limit, min_gain=min_gain, installs_only=installs_only,
+            handle_steps=handle_steps, channel_bytes=channel_bytes, timeout=timeout,
         )  # fmt: skip
         super().__init__(native, device, layers, experts, all_slots)
         self._deadline = deadline

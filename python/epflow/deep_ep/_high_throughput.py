@@ -135,7 +135,7 @@ def route(
     counts = []
     if exact:
         capacity, packed = _native.measure(
-            native, Shape(HIGH_THROUGHPUT, BY_TOKEN, tokens, topk, 1, 0, 0), None, ids
+            native, Shape(HIGH_THROUGHPUT, BY_TOKEN, tokens, topk, 1, 0, 0), None, ids=ids
         )
         counts = memoryview(packed).cast("i").tolist()
     shape = Shape(HIGH_THROUGHPUT, BY_TOKEN, tokens, topk, 1, capacity, 0)
@@ -156,8 +156,8 @@ def route(
         group._core.refuse("dispatch", HIGH_THROUGHPUT)
         raise
     _native.dispatch(
-        native, shape, memory, ids, weights, statistics, receipt, None,
-        x, scales, out, out_scales, 0, True,
+        native, shape, memory, ids=ids, weights=weights, statistics=statistics, receipt=receipt,
+        x=x, scales=scales, out=out, out_scales=out_scales, quantization=0, wait=True,
     )  # fmt: skip
 
     if given_ids is None:
@@ -184,8 +184,8 @@ def repeat(runtime: Runtime, rows: Rows, handle: Any, with_topk: bool) -> Rows:
         _refuse(runtime, handle, "cached_dispatch")
         raise
     _native.dispatch(
-        handle.group._native, shape, handle.memory, None, None, None, None, None,
-        x, scales, out, out_scales, 0, True,
+        handle.group._native, shape, handle.memory,
+        x=x, scales=scales, out=out, out_scales=out_scales, quantization=0, wait=True,
     )  # fmt: skip
     return out if out_scales is None else (out, out_scales)
 
@@ -212,6 +212,7 @@ def combine(
         shape = require_handle(handle).shape
         first, second = split_bias(bias)
         out = require_dimensions("x", x, 2, "[rows, hidden]").new_empty(shape.tokens, x.shape[1])
+        out_weights = None
         if weights is not None:
             require_dimensions("topk_weights", weights, 2, "[rows, k]")
             out_weights = weights.new_empty(shape.tokens, weights.shape[1])
@@ -219,14 +220,18 @@ def combine(
         for _ in range(1 if weights is None else 2):
             _refuse(runtime, handle, "combine")
         raise
-    step = (handle.group._native, shape, handle.memory)
-    if weights is None:
-        _native.combine(*step, x, None, None, False, False, first, second, out, True)
-        return out, None
-    # DeepEP sums every column of the weights, local or not, so they travel as rows of their own.
-    # On CUDA the peers learn late of a refusal, so this second step runs whatever the first did.
+    native = handle.group._native
     try:
-        _native.combine(*step, x, None, None, False, False, first, second, out, True)
+        _native.combine(
+            native, shape, handle.memory, rows=x, weighted=False, invariant=False,
+            first_addend=first, second_addend=second, out=out, wait=True,
+        )  # fmt: skip
     finally:
-        _native.combine(*step, weights, None, None, False, False, None, None, out_weights, True)
+        # DeepEP sums every column of the weights, local or not, so they travel as rows of their
+        # own. On CUDA the peers learn late of a refusal, so this step runs whatever the first did.
+        if weights is not None:
+            _native.combine(
+                native, shape, handle.memory, rows=weights, weighted=False, invariant=False,
+                out=out_weights, wait=True,
+            )  # fmt: skip
     return out, out_weights

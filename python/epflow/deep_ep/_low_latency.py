@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .._allocator import allocator_for
 from .._checks import require_dimensions, require_size
 from ..errors import ArgumentError, UnavailableError
 from ..group import Group
@@ -65,11 +66,13 @@ def staging_rows(handle: Handle) -> Tensor:
 
 
 def _hook(handle: Handle, is_combine: bool, *kept: object) -> Hook:
+    """`kept` holds the call's arrays, which must live until the receive half."""
+
     def receive() -> None:
         nonlocal kept
         plan = handle.plan
         plan.streams.stay()
-        _native.receive(plan.group._native, handle.shape, handle.memory, is_combine)
+        _native.receive(plan.group._native, handle.shape, handle.memory, poll=is_combine)
         kept = ()
 
     return receive
@@ -131,10 +134,11 @@ class LowLatency:
                 )
             else:
                 quantization, out, scales = 0, x.new_empty(local, capacity, hidden), None
-            memory = x.new_empty(memory_bytes, dtype=torch.uint8)
-            counts = x.new_empty(local, dtype=torch.int32)
-            sources = counts.new_empty(local, capacity)
-            ranges = x.new_empty(local, group.ranks, dtype=torch.int64)
+            allocate = allocator_for(x)
+            memory = allocate((memory_bytes,), (1,), torch.uint8)
+            counts = allocate((local,), (1,), torch.int32)
+            sources = allocate((local, capacity), (capacity, 1), torch.int32)
+            ranges = allocate((local, group.ranks), (group.ranks, 1), torch.int64)
         except Exception:
             streams.stay()
             group._core.refuse("dispatch", LOW_LATENCY)
@@ -147,16 +151,18 @@ class LowLatency:
         pairs = ranges.view(torch.int32)
         receipt = {"expert_counts": counts, "row_tokens": sources, "source_ranges": pairs}
         rows = out if scales is None else (out, scales)
-        arguments = (
-            group._native, shape, memory, ids, None, None, receipt, totals,
-            x, None, out, scales, quantization, not halved,
-        )  # fmt: skip
+
+        def send() -> object:
+            return _native.dispatch(
+                group._native, shape, memory, ids=ids, receipt=receipt, totals=totals,
+                x=x, out=out, out_scales=scales, quantization=quantization, wait=not halved,
+            )  # fmt: skip
+
         if asynchronous:
-            event = _run_aside(streams, _native.dispatch, arguments)
-            return rows, counts, handle, event, None
+            return rows, counts, handle, _run_aside(streams, send), None
         streams.stay()
-        copies = _native.dispatch(*arguments)
-        hook = _hook(handle, False, arguments, copies) if halved else None
+        copies = send()
+        hook = _hook(handle, False, send, copies) if halved else None
         return rows, counts, handle, EventOverlap(), hook
 
     def combine(
@@ -185,15 +191,17 @@ class LowLatency:
             self._refuse_combine(handle)
             raise
 
-        arguments = (
-            plan.group._native, handle.shape, handle.memory, x, weights, None, True, True,
-            None, None, out, not halved,
-        )  # fmt: skip
+        def send() -> object:
+            return _native.combine(
+                plan.group._native, handle.shape, handle.memory, rows=x, weights=weights,
+                weighted=True, invariant=True, out=out, wait=not halved,
+            )  # fmt: skip
+
         if asynchronous:
-            return out, _run_aside(plan.streams, _native.combine, arguments), None
+            return out, _run_aside(plan.streams, send), None
         plan.streams.stay()
-        copies = _native.combine(*arguments)
-        return out, EventOverlap(), _hook(handle, True, arguments, copies) if halved else None
+        copies = send()
+        return out, EventOverlap(), _hook(handle, True, send, copies) if halved else None
 
     def _refuse_combine(self, handle: object) -> None:
         if isinstance(handle, Handle):
@@ -203,6 +211,9 @@ class LowLatency:
             self._runtime.refuse("combine", LOW_LATENCY)
 
 
-def _run_aside(streams: Streams, call: Any, arguments: tuple[object, ...]) -> EventOverlap:
-    """The event keeps the arrays alive. Under graph capture, record_stream would pin them all."""
-    return EventOverlap(streams.run(None, True, call, *arguments)[1], arguments)
+def _run_aside(streams: Streams, send: Callable[[], object]) -> EventOverlap:
+    """The event keeps `send` alive, and with it the arrays.
+
+    Under graph capture, record_stream would pin them all.
+    """
+    return EventOverlap(streams.run(None, True, send)[1], (send,))

@@ -64,13 +64,13 @@ class UnevenPasses:
         self._thread = threading.Thread(
             target=self._serve_while_away, args=(stream,), name="epflow-experts", daemon=True
         )
-        group._server = self
+        group._core.server = self
         self._thread.start()
 
     def stop(self, interrupts: bool) -> None:
         self._stopped.set()
         if self._thread is not None:
-            self._group._server = None
+            self._group._core.server = None
             if interrupts:
                 self.interrupt()
             self._thread.join()
