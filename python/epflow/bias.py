@@ -5,16 +5,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from ._deadline import wait
-from ._step_gather import barrier
 from ._torch_private import is_in_backward
 from .bootstrap import Bootstrap
 from .errors import ArgumentError
 from .group import Group
+from .mesh.collectives import all_reduce
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -127,11 +125,8 @@ def sum_over_ranks(counts: Tensor, group: Group, what: str) -> Tensor:
         return parts.sum(0).to(counts.device)
     if group.mesh is None and group.ranks == 1:
         return counts
-    barrier(group, what)
-    for peers in [group.process_group] if group.mesh is None else group.mesh.get_all_groups():
-        work = dist.all_reduce(counts, group=peers, async_op=True)
-        wait(work, group._deadline, what)
-    return counts
+    peers = [group.process_group] if group.mesh is None else group.mesh.get_all_groups()
+    return all_reduce(counts, peers, group, what)
 
 
 @torch.no_grad()

@@ -27,6 +27,7 @@ from .ddp import divide_gradient, is_divided
 from .errors import MESH_ADVICE, ArgumentError
 from .group import Group
 from .marks import expert_parameters, group_of_experts, split_parameters
+from .mesh.collectives import all_reduce
 from .mesh.experts import sharded_experts
 from .mesh.state import gather_state, shard_state
 from .overwrites import trusted_load
@@ -88,10 +89,8 @@ def _share_overflow(model: nn.Module, group: Group) -> None:
     own = [each.grad for each in expert_parameters(model).values() if each.grad is not None]
     largest = torch.zeros((), dtype=torch.float32, device=group.device)
     largest += nn.utils.get_total_norm([each for each in own if each.numel()], torch.inf)
-    zero_or_nan = largest * 0
-    barrier(group, "compare the ranks' overflows")
-    work = dist.all_reduce(zero_or_nan, group=_process_group(group), async_op=True)
-    wait(work, group._deadline, "compare the ranks' overflows")
+    peers = [_process_group(group)]
+    zero_or_nan = all_reduce(largest * 0, peers, group, "compare the ranks' overflows")
     # An optimizer may hold only the experts, or only the other parameters.
     for gradients in (own, (each.grad for each in model.parameters())):
         first = next((each for each in gradients if each is not None and each.numel()), None)
@@ -155,9 +154,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
         elif parameter.grad is not None and (group.rank == 0 or id(parameter) in split):
             squares += torch.linalg.vector_norm(parameter.grad, dtype=torch.float32).square()
     if group.ranks > 1:
-        peers = _process_group(group)
-        barrier(group, "sum the gradients' norms")
-        wait(dist.all_reduce(squares, group=peers, async_op=True), group._deadline, "sum the norms")
+        all_reduce(squares, [_process_group(group)], group, "sum the norms")
     norm = squares.sqrt()
     nn.utils.clip_grads_with_norm_(model.parameters(), max_norm, norm)
     return norm

@@ -63,8 +63,8 @@ def _unflatten(flat: Tensor, bucket: Sequence[Tensor]) -> None:
 
 
 def _run(
-    start: Callable[[dist.ProcessGroup], Any], peers: Sequence[dist.ProcessGroup], group: Group,
-    what: str, deadline: Deadline,
+    start: Callable[[dist.ProcessGroup | None], Any], peers: Sequence[dist.ProcessGroup | None],
+    group: Group, what: str, deadline: Deadline,
 ) -> None:  # fmt: skip
     """Nothing that could fail, such as an allocation, stands between the barrier and the start."""
     barrier(group, what)
@@ -73,11 +73,11 @@ def _run(
 
 
 def all_reduce(
-    tensor: Tensor, peers: Sequence[dist.ProcessGroup], group: Group, what: str
+    tensor: Tensor, peers: Sequence[dist.ProcessGroup | None], group: Group, what: str
 ) -> Tensor:
-    """Sums in place."""
+    """Sums in place, over one process group after another. None is the default one."""
 
-    def start(each: dist.ProcessGroup) -> Any:
+    def start(each: dist.ProcessGroup | None) -> Any:
         return dist.all_reduce(tensor, group=each, async_op=True)
 
     _run(start, peers, group, what, group._deadline)
@@ -103,5 +103,5 @@ def broadcast(
         _unflatten(flat, bucket)
 
 
-def _start_broadcast(tensor: Tensor, peers: dist.ProcessGroup) -> Any:
+def _start_broadcast(tensor: Tensor, peers: dist.ProcessGroup | None) -> Any:
     return dist.broadcast(tensor, group=peers, group_src=0, async_op=True)
