@@ -27,14 +27,13 @@ from ..bootstrap import Peers
 from ..errors import MESH_ADVICE, ArgumentError, Error, MismatchError
 from ..group import Group
 from ..handle import Handle
+from ..marks import group_of_experts
 from .rebalancer import ByLayer, Rebalancer
 
 # True, or keywords of `Rebalancer` and "background".
 Rebalance: TypeAlias = bool | Mapping[str, Any]
 
 _MARK = "_epflow_live"
-# Where `training.mark_experts` keeps the group that a layer steps on.
-_GROUP_MARK = "_epflow_group"
 # A state dict's entry for the experts in this rank's slots.
 SLOTS_KEY = "slot_experts"
 # Optimizers whose step for an element depends on that element alone.
@@ -103,11 +102,12 @@ class LiveLayers:
 
     @property
     def _group(self) -> Group:
-        group: Group = getattr(self.modules[0], _GROUP_MARK)
+        group = group_of_experts(self.modules[0])
+        assert group is not None
         return group
 
     def follows(self, group: object) -> bool:
-        own = getattr(self.modules[0], _GROUP_MARK, None) if self.modules else None
+        own = group_of_experts(self.modules[0]) if self.modules else None
         return own is group and not self.rebalancer._closed
 
     def set_timeout(self, seconds: float) -> None:
