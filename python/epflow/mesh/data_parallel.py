@@ -119,9 +119,10 @@ class DataParallel:
     def _hook(self, parameters: Iterable[Tensor]) -> None:
         """A backward pass may cross no MoE layer, as that of a head on detached features does."""
         assert self.group.mesh is not None
+        key = int(self._key)  # a DynamicInt is slow to compare
         for parameter in parameters:
-            if getattr(parameter, _HOOK_MARK, None) != self._key and parameter.is_floating_point():
-                setattr(parameter, _HOOK_MARK, int(self._key))
+            if getattr(parameter, _HOOK_MARK, None) != key and parameter.is_floating_point():
+                setattr(parameter, _HOOK_MARK, key)
                 optimizers.note_averaged([parameter], self.group.mesh.size())
                 # A frozen parameter may be thawed later.
                 learns = parameter.requires_grad
