@@ -1,10 +1,14 @@
 """The package as installed, and the `epflow` command."""
 
+import ast
+import graphlib
 import importlib.resources
 import json
 import re
 import subprocess
 import sys
+from importlib.util import resolve_name
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +26,31 @@ def test_importing_and_info_leave_torch_alone():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert re.search(r"cuda +(available|missing: \w+)", done.stdout)
+
+
+def imports_by_module(folder, package):
+    """Also the imports in functions and under TYPE_CHECKING. A package stands for its __init__."""
+    for path in folder.iterdir():
+        if (path / "__init__.py").is_file():
+            yield from imports_by_module(path, f"{package}.{path.name}")
+        elif path.suffix == ".py":
+            named = []
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.ImportFrom):
+                    source = resolve_name("." * node.level + (node.module or ""), package)
+                    named += [(source, alias.name) for alias in node.names]
+            yield f"{package}.{path.stem}".removesuffix(".__init__"), named
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    imports = dict(imports_by_module(Path(epflow.__file__).parent, "epflow"))
+    modules = {*imports, "epflow._native"}
+    graph = {
+        module: {f"{at}.{name}" if f"{at}.{name}" in modules else at for at, name in named}
+        for module, named in imports.items()
+    }
+    assert "epflow._core" in graph["epflow.group"]
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_info_lists_the_device(device, capsys):
