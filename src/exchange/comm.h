@@ -91,8 +91,7 @@ typedef struct epf_comm {
     int32_t wide_end;        // the first expert that none of them holds
     uint32_t reciprocals[2]; // of the wide and narrow runs' lengths, for epf_rank_of
     int32_t max_tokens, max_topk, max_statistics;
-    int32_t
-        rows_per_token; // of a low-latency combine window: min(R, max_topk); invariant, max_topk
+    int32_t rows_per_token; // of an LL combine window: min(R, max_topk); invariant, max_topk
 } epf_comm;
 
 // ceil(2^24 / length) divides exactly, since both numbers are at most 2^12.
@@ -105,6 +104,12 @@ EPF_INLINE int epf_rank_of(const epf_comm *comm, int expert) {
     return (narrow ? comm->wide_ranks : 0) + (int)(within * reciprocal >> EPF_RECIPROCAL_SHIFT);
 }
 
+// -1 for an id that is not sent.
+EPF_INLINE int epf_destination_of(const epf_comm *comm, int id) {
+    int rank = epf_rank_of(comm, id);
+    return (unsigned)id < (unsigned)comm->experts ? rank : -1;
+}
+
 // Also right for `rank` equal to the number of ranks, which gives the number of experts.
 EPF_INLINE int epf_first_expert(const epf_comm *comm, int rank) {
     int narrow_ranks = rank > comm->wide_ranks ? rank - comm->wide_ranks : 0;
@@ -115,8 +120,13 @@ EPF_INLINE epf_state *epf_state_of(char *segment) {
     return (epf_state *)segment;
 }
 
-EPF_INLINE char *epf_peer(const epf_comm *comm, int rank) {
-    return ((char *const *)(comm->segment + comm->offsets.peers))[rank];
+EPF_INLINE epf_state *epf_own_state(const epf_comm *comm) {
+    return epf_state_of(comm->segment);
+}
+
+// For the links alone: each rank's segment as mapped here, or a dummy buffer.
+EPF_INLINE char *const *epf_mapped_segments(const epf_comm *comm) {
+    return (char *const *)(comm->segment + comm->offsets.peers);
 }
 
 EPF_INLINE epf_peer_health *epf_peer_health_of(const epf_comm *comm, int peer) {
@@ -127,35 +137,42 @@ EPF_INLINE bool epf_is_masked(const epf_comm *comm, int rank) {
     return epf_peer_health_of(comm, rank)->masked;
 }
 
-// Each of these returns an address in `segment`, which is this rank's or a peer's.
+// These give a place in this rank's segment. A link takes it to mean the same place in a peer's.
 
-EPF_INLINE epf_progress *epf_progress_of(const epf_comm *comm, char *segment, int source) {
-    return (epf_progress *)(segment + comm->offsets.progress) + source;
+EPF_INLINE int32_t *epf_histogram_of(const epf_comm *comm) {
+    return (int32_t *)(comm->segment + comm->offsets.histogram);
+}
+
+EPF_INLINE int32_t *epf_replies_of(const epf_comm *comm) {
+    return (int32_t *)(comm->segment + comm->offsets.replies);
+}
+
+EPF_INLINE epf_progress *epf_progress_of(const epf_comm *comm, int source) {
+    return (epf_progress *)(comm->segment + comm->offsets.progress) + source;
 }
 
 EPF_INLINE int64_t epf_ring_place(const epf_comm *comm, uint64_t step, int source) {
     return (int)(step % EPF_RING) * comm->ranks + source;
 }
 
-EPF_INLINE epf_summary *epf_summary_of(const epf_comm *comm, char *segment, uint64_t step,
-                                       int source) {
-    return (epf_summary *)(segment + comm->offsets.summaries) + epf_ring_place(comm, step, source);
+EPF_INLINE epf_summary *epf_summary_of(const epf_comm *comm, uint64_t step, int source) {
+    return (epf_summary *)(comm->segment + comm->offsets.summaries) +
+           epf_ring_place(comm, step, source);
 }
 
-EPF_INLINE int32_t *epf_counts_of(const epf_comm *comm, char *segment, uint64_t step, int source) {
-    return (int32_t *)(segment + comm->offsets.counts) +
+EPF_INLINE int32_t *epf_counts_of(const epf_comm *comm, uint64_t step, int source) {
+    return (int32_t *)(comm->segment + comm->offsets.counts) +
            epf_ring_place(comm, step, source) * comm->max_local_experts;
 }
 
-EPF_INLINE int32_t *epf_statistics_of(const epf_comm *comm, char *segment, uint64_t step,
-                                      int source) {
-    return (int32_t *)(segment + comm->offsets.statistics) +
+EPF_INLINE int32_t *epf_statistics_of(const epf_comm *comm, uint64_t step, int source) {
+    return (int32_t *)(comm->segment + comm->offsets.statistics) +
            epf_ring_place(comm, step, source) * comm->max_statistics;
 }
 
-EPF_INLINE uint64_t *epf_round_flag(const epf_comm *comm, char *segment, int channel, int source) {
-    return (uint64_t *)(segment + comm->offsets.round_flags) + (int64_t)channel * comm->ranks +
-           source;
+EPF_INLINE uint64_t *epf_round_flag(const epf_comm *comm, int channel, int source) {
+    return (uint64_t *)(comm->segment + comm->offsets.round_flags) +
+           (int64_t)channel * comm->ranks + source;
 }
 
 // A window has a slot for each row that can arrive. A call packs its slots at its own row size,
@@ -169,16 +186,27 @@ EPF_INLINE int32_t epf_combine_slots(const epf_comm *comm) {
     return comm->max_tokens * comm->rows_per_token;
 }
 
-EPF_INLINE int64_t epf_metadata_offset(const epf_comm *comm, int parity) {
-    return parity ? comm->offsets.metadata[1] : comm->offsets.metadata[0];
+EPF_INLINE uint64_t *epf_dispatch_flags_of(const epf_comm *comm, int parity) {
+    int32_t first = parity * epf_dispatch_slots(comm);
+    return (uint64_t *)(comm->segment + comm->offsets.dispatch_flags) + first;
 }
 
-EPF_INLINE int64_t epf_dispatch_rows_offset(const epf_comm *comm, int parity) {
-    return parity ? comm->offsets.dispatch_rows[1] : comm->offsets.dispatch_rows[0];
+EPF_INLINE uint64_t *epf_combine_flag_of(const epf_comm *comm, int parity, int token, int ordinal) {
+    int32_t slot = (parity * comm->max_tokens + token) * comm->rows_per_token + ordinal;
+    return (uint64_t *)(comm->segment + comm->offsets.combine_flags) + slot;
 }
 
-EPF_INLINE int64_t epf_combine_rows_offset(const epf_comm *comm, int parity) {
-    return parity ? comm->offsets.combine_rows[1] : comm->offsets.combine_rows[0];
+EPF_INLINE char *epf_metadata_of(const epf_comm *comm, int parity) {
+    return comm->segment + (parity ? comm->offsets.metadata[1] : comm->offsets.metadata[0]);
+}
+
+EPF_INLINE char *epf_dispatch_rows_of(const epf_comm *comm, int parity) {
+    return comm->segment +
+           (parity ? comm->offsets.dispatch_rows[1] : comm->offsets.dispatch_rows[0]);
+}
+
+EPF_INLINE char *epf_combine_rows_of(const epf_comm *comm, int parity) {
+    return comm->segment + (parity ? comm->offsets.combine_rows[1] : comm->offsets.combine_rows[0]);
 }
 
 // The bytes of one of a channel's buffers in the high-throughput window.

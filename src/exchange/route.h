@@ -15,12 +15,11 @@ typedef struct __attribute__((aligned(16))) epf_route_header {
 
 // One top-k entry of one of this rank's tokens.
 typedef struct __attribute__((aligned(16))) epf_choice {
-    int16_t expert;  // -1 for none; an identity expert keeps its id
-    uint8_t ordinal; // of the expert's rank, among the token's ranks in ascending order
-    uint8_t
-        first_on_rank; // set in the token's first entry for that rank; 0 if the choice is not sent
-    int32_t position;  // of the token, among own tokens for that rank
-    int32_t index;     // among own choices of that expert
+    int16_t expert;        // -1 for none; an identity expert keeps its id
+    uint8_t ordinal;       // of the expert's rank, among the token's ranks in ascending order
+    uint8_t first_on_rank; // set in the token's first entry for each rank that it is sent to
+    int32_t position;      // of the token, among own tokens for that rank
+    int32_t index;         // among own choices of that expert
     float weight;
 } epf_choice;
 
@@ -63,6 +62,14 @@ typedef struct epf_route {
     int32_t *listed_ids;
     float *listed_weights;
 } epf_route;
+
+EPF_INLINE const epf_choice *epf_choices_of(const epf_route *route, int64_t token) {
+    return route->choices + token * route->topk;
+}
+
+EPF_INLINE const epf_recv_choice *epf_recv_choices_of(const epf_route *route, int64_t recv_token) {
+    return route->recv_choices + recv_token * route->topk;
+}
 
 EPF_INLINE bool epf_route_is_filled(const epf_route *route, epf_route_header header,
                                     uint64_t first_step) {

@@ -69,14 +69,6 @@ EPF_INLINE char *epf_scale_row(const epf_scales *scales, int32_t row) {
     return epf_expert_scale_row(scales, scales->expert_rows ? row / scales->expert_rows : 0, row);
 }
 
-// The scales of a zero-copy descriptor from the rank that has `segment`.
-EPF_INLINE epf_scales epf_zero_copy_scales(const epf_zero_copy *zero_copy, char *segment) {
-    epf_scales scales = {zero_copy->scales ? segment + zero_copy->scales : NULL,
-                         zero_copy->scale_row_stride, zero_copy->scale_column_stride,
-                         zero_copy->scale_expert_stride, (int32_t)zero_copy->expert_rows};
-    return scales;
-}
-
 // Writes the metadata that a token takes to `rank`, where `first_choice` is its first entry.
 EPF_INLINE void epf_fill_meta(const epf_comm *comm, const epf_choice *choices, int topk,
                               int32_t token, const epf_choice *first_choice, int rank,

@@ -42,7 +42,7 @@ static epf_status write_masks(const epf_group *group) {
     for (int rank = 0; rank < comm->ranks; rank++) {
         if (!group->recovery->masked[rank])
             continue;
-        EPF_TRY(platform->copy(epf_progress_of(comm, comm->segment, rank), &ahead, sizeof ahead));
+        EPF_TRY(platform->copy(epf_progress_of(comm, rank), &ahead, sizeof ahead));
         EPF_TRY(platform->copy(epf_peer_health_of(comm, rank), &masked, sizeof masked));
         EPF_TRY(platform->copy(&epf_state_of(comm->segment)->masks, &masked.masked,
                                sizeof masked.masked));

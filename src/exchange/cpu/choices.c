@@ -4,12 +4,8 @@
 
 static const epf_choice no_choice = {.expert = EPF_NO_EXPERT};
 
-static int32_t *expert_histogram(const epf_comm *comm) {
-    return (int32_t *)(comm->segment + comm->offsets.histogram);
-}
-
 static int32_t *rank_histogram(const epf_comm *comm) {
-    return expert_histogram(comm) + comm->experts;
+    return epf_histogram_of(comm) + comm->experts;
 }
 
 static void read_list(const epf_step_ctx *ctx, const epf_routing *routing, int64_t token,
@@ -55,7 +51,7 @@ static void number_choices(const epf_comm *comm, int topk, epf_choice *choices) 
     int distinct_count = 0;
     for (int k = 0; k < topk; k++) {
         epf_choice *choice = &choices[k];
-        ranks[k] = epf_is_sent(comm, choice) ? epf_rank_of(comm, choice->expert) : -1;
+        ranks[k] = epf_destination_of(comm, choice->expert);
         if (ranks[k] < 0)
             continue;
         bool seen = false;
@@ -67,7 +63,7 @@ static void number_choices(const epf_comm *comm, int topk, epf_choice *choices) 
         }
         choice->first_on_rank = !seen;
         choice->position = rank_histogram(comm)[ranks[k]] - 1;
-        choice->index = expert_histogram(comm)[choice->expert]++;
+        choice->index = epf_histogram_of(comm)[choice->expert]++;
     }
     for (int k = 0; k < topk; k++)
         for (int at = 0; at < distinct_count; at++)
@@ -77,7 +73,7 @@ static void number_choices(const epf_comm *comm, int topk, epf_choice *choices) 
 void epf_number_choices(const epf_step_ctx *ctx, const epf_routing *routing) {
     const epf_comm *comm = ctx->comm;
     const epf_route *route = ctx->route;
-    memset(expert_histogram(comm), 0, (size_t)(comm->experts + comm->ranks) * sizeof(int32_t));
+    memset(epf_histogram_of(comm), 0, (size_t)(comm->experts + comm->ranks) * sizeof(int32_t));
     for (int64_t token = 0; token < route->tokens; token++) {
         epf_choice unstored[EPF_MAX_TOPK];
         epf_choice *choices = route->header ? route->choices + token * route->topk : unstored;
@@ -96,11 +92,11 @@ void epf_post_counts(const epf_step_ctx *ctx, int peer, const epf_routing *routi
     const int64_t bytes = sizeof(int32_t);
     uint64_t step_id = ctx->counter.step;
     int first = epf_first_expert(comm, peer);
-    epf_link_put(ctx->step, peer, epf_counts_of(comm, comm->segment, step_id, comm->rank),
-                 expert_histogram(comm) + first,
-                 (epf_first_expert(comm, peer + 1) - first) * bytes);
-    epf_link_put(ctx->step, peer, epf_statistics_of(comm, comm->segment, step_id, comm->rank),
-                 routing->statistics, routing->statistics_count * bytes);
+    epf_link_write(ctx->step, peer, epf_counts_of(comm, step_id, comm->rank),
+                   epf_histogram_of(comm) + first,
+                   (epf_first_expert(comm, peer + 1) - first) * bytes);
+    epf_link_write(ctx->step, peer, epf_statistics_of(comm, step_id, comm->rank),
+                   routing->statistics, routing->statistics_count * bytes);
     epf_post_summary(ctx, peer, rank_histogram(comm)[peer], NULL);
 }
 
@@ -116,8 +112,9 @@ void epf_send_metadata(const epf_step_ctx *ctx, const epf_round *round, int32_t 
             if (!choices[k].first_on_rank)
                 continue;
             int peer = epf_rank_of(comm, choices[k].expert);
-            epf_fill_meta(comm, choices, route->topk, (int32_t)token, &choices[k], peer,
-                          epf_link_outgoing(ctx->step, peer, part + sent[peer]++ * bytes, bytes));
+            epf_fill_meta(
+                comm, choices, route->topk, (int32_t)token, &choices[k], peer,
+                epf_link_send_buffer(ctx->step, peer, part + sent[peer]++ * bytes, bytes));
         }
     }
 }

@@ -5,32 +5,6 @@
 // enough for one's writes to overlap the next one's reads.
 #define CHUNK 512
 
-typedef struct row_list {
-    int count;
-    epf_weighted_row rows[EPF_MAX_TOPK + 2]; // the choices, and the addends
-} row_list;
-
-static void append(row_list *list, const char *data, float weight) {
-    list->rows[list->count++] = (epf_weighted_row){data, weight};
-}
-
-// The terms of the one row that a received token sends home.
-static void list_local_rows(const epf_step_ctx *ctx, const epf_sum *sum, int32_t recv_token,
-                            row_list *list) {
-    const epf_route *route = ctx->route;
-    list->count = 0;
-    if (epf_rows_are_recv_tokens(ctx->step)) {
-        append(list, epf_row(sum->input, recv_token),
-               sum->weighted ? epf_recv_token_weight(route, recv_token) : 1.0f);
-        return;
-    }
-    const epf_recv_choice *recv_choices = epf_recv_choices_of(route, recv_token);
-    for (int k = 0; k < route->topk; k++)
-        if (recv_choices[k].row >= 0)
-            append(list, epf_row(sum->input, recv_choices[k].row),
-                   sum->weighted ? recv_choices[k].weight : 1.0f);
-}
-
 static char *slot_of(const epf_sum *sum, const epf_round *round, int64_t token, int slot) {
     return round->buffer + ((token - round->first) * sum->slots + slot) * sum->wire_bytes;
 }
@@ -43,20 +17,21 @@ static void send_recv_token(const epf_step_ctx *ctx, const epf_sum *sum, const e
         const epf_recv_choice *recv_choices = epf_recv_choices_of(ctx->route, number);
         for (int k = 0; k < ctx->route->topk; k++)
             if (recv_choices[k].row >= 0)
-                epf_link_put(step, recv_token.source, slot_of(sum, round, recv_token.token, k),
-                             epf_row(sum->input, recv_choices[k].row), sum->row_bytes);
+                epf_link_write(step, recv_token.source, slot_of(sum, round, recv_token.token, k),
+                               epf_row(sum->input, recv_choices[k].row), sum->row_bytes);
         return;
     }
     char *slot = slot_of(sum, round, recv_token.token, recv_token.ordinal);
     if (sum->verbatim) {
-        epf_link_put(step, recv_token.source, slot, epf_row(sum->input, number), sum->row_bytes);
+        epf_link_write(step, recv_token.source, slot, epf_row(sum->input, number), sum->row_bytes);
         return;
     }
-    row_list local;
-    list_local_rows(ctx, sum, number, &local);
+    epf_sum_terms local;
+    local.count = 0;
+    epf_add_local_terms(step, sum, number, &local);
     epf_cpu_row_kernels()->sum(sum->dtype, local.rows, local.count,
-                               epf_link_outgoing(step, recv_token.source, slot, sum->row_bytes), 0,
-                               sum->hidden);
+                               epf_link_send_buffer(step, recv_token.source, slot, sum->row_bytes),
+                               0, sum->hidden);
 }
 
 void epf_gather_send(const epf_step_ctx *ctx, const epf_sum *sum, const epf_round *round,
@@ -98,17 +73,17 @@ static const char *row_for(const epf_step_ctx *ctx, const epf_sum *sum, const ep
         return slot_of(sum, round, token, sum->invariant ? k : choice->ordinal);
     uint64_t bytes = (uint64_t)sum->row_bytes;
     epf_link_count(ctx->step, rank, (epf_traffic){.bytes = bytes, .remote_read_bytes = bytes});
-    return epf_link_in_place(ctx->step, rank) + zero_copy->rows +
+    return epf_link_peer_pointer(ctx->step, rank) + zero_copy->rows +
            epf_remote_row(ctx->step, rank, choice) * zero_copy->row_stride;
 }
 
-static void advance(row_list *list, int64_t bytes) {
+static void advance(epf_sum_terms *list, int64_t bytes) {
     for (int at = 0; at < list->count; at++)
         list->rows[at].data += bytes;
 }
 
 // If `local` has rows, the row of `home` numbered `own` stands for their rounded sum.
-static void sum_in_chunks(const epf_sum *sum, row_list *home, int own, row_list *local,
+static void sum_in_chunks(const epf_sum *sum, epf_sum_terms *home, int own, epf_sum_terms *local,
                           char *output, bool streamed) {
     _Alignas(64) char chunk[CHUNK * sizeof(float)];
     const epf_row_kernels *kernels = epf_cpu_row_kernels();
@@ -134,7 +109,7 @@ static void sum_token(const epf_step_ctx *ctx, const epf_sum *sum, const epf_rou
     const epf_route *route = ctx->route;
     const epf_choice *choices = epf_choices_of(route, token);
     const epf_choice *unsummed = NULL;
-    row_list home;
+    epf_sum_terms home;
     home.count = 0;
     for (int k = 0; !sum->invariant && k < route->topk; k++) {
         if (!choices[k].first_on_rank)
@@ -146,19 +121,20 @@ static void sum_token(const epf_step_ctx *ctx, const epf_sum *sum, const epf_rou
     }
     for (int k = 0; k < route->topk; k++) {
         if (sum->invariant && epf_is_sent(comm, &choices[k]))
-            append(&home, row_for(ctx, sum, round, token, k),
-                   sum->weighted ? epf_choice_weight(route, sum, token, k) : 1.0f);
+            epf_add_term(&home, row_for(ctx, sum, round, token, k),
+                         sum->weighted ? epf_choice_weight(route, sum, token, k) : 1.0f);
         else if (sum->identity.data && epf_is_identity(comm, &choices[k]))
-            append(&home, epf_row(sum->identity, token), epf_choice_weight(route, sum, token, k));
+            epf_add_term(&home, epf_row(sum->identity, token),
+                         epf_choice_weight(route, sum, token, k));
     }
     for (size_t at = 0; at < EPF_COUNT_OF(sum->addends); at++)
         if (sum->addends[at].data)
-            append(&home, epf_row(sum->addends[at], token), 1.0f);
+            epf_add_term(&home, epf_row(sum->addends[at], token), 1.0f);
 
-    row_list local;
+    epf_sum_terms local;
     local.count = 0;
     if (unsummed)
-        list_local_rows(ctx, sum, own_recv_token(ctx, unsummed), &local);
+        epf_add_local_terms(ctx->step, sum, own_recv_token(ctx, unsummed), &local);
     sum_in_chunks(sum, &home, unsummed ? unsummed->ordinal : 0, &local, epf_row(sum->output, token),
                   epf_outgrows_caches(route->tokens, sum->row_bytes));
 }

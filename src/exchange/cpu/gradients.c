@@ -3,7 +3,7 @@
 #include "exchange/cpu/steps.h"
 
 static int32_t recv_token_count(const epf_step *step) {
-    return epf_has_routing(step) ? step->route.header->received : 0;
+    return epf_handle_has_routing(step) ? step->route.header->received : 0;
 }
 
 epf_status epf_cpu_collect_row_weights(const epf_step *step, const float *row_weights,
@@ -84,7 +84,7 @@ static void identity_gradients_of(const epf_step *step, const epf_gradients *gra
 epf_status epf_cpu_identity_gradients(const epf_step *step, const epf_gradients *gradients,
                                       epf_stream stream) {
     (void)stream;
-    bool routed = epf_has_routing(step);
+    bool routed = epf_handle_has_routing(step);
     for (int64_t token = 0; token < step->route.tokens; token++)
         identity_gradients_of(step, gradients, routed, token);
     return EPF_OK;

@@ -31,12 +31,12 @@ static epf_round round_of(const epf_step_ctx *ctx, const round_plan *plan, int64
 
 static void signal_round(const epf_step_ctx *ctx, int peer, int64_t number) {
     const epf_comm *comm = ctx->comm;
-    epf_link_signal(ctx->step, peer, epf_round_flag(comm, comm->segment, 0, comm->rank),
+    epf_link_signal(ctx->step, peer, epf_round_flag(comm, 0, comm->rank),
                     epf_round_word(ctx->counter.step, number));
 }
 
 static bool has_sent_round(const epf_step_ctx *ctx, int source, int64_t number) {
-    const uint64_t *flag = epf_round_flag(ctx->comm, ctx->comm->segment, 0, source);
+    const uint64_t *flag = epf_round_flag(ctx->comm, 0, source);
     return epf_round_reached(epf_link_poll(flag), ctx->counter.step, number);
 }
 
@@ -90,20 +90,15 @@ typedef struct preparation {
     bool overflowed;
 } preparation;
 
-static int32_t *replies_of(const epf_comm *comm) {
-    return (int32_t *)(comm->segment + comm->offsets.replies);
-}
-
 // Tells each source where its rows and tokens begin here. The first round's flag covers this.
 static void send_replies(const epf_step_ctx *ctx) {
     const epf_comm *comm = ctx->comm;
     const int64_t bytes = sizeof(int32_t);
     for (int source = 0; source < comm->ranks; source++) {
-        epf_link_put(ctx->step, source, replies_of(comm) + comm->first_expert,
-                     epf_counts_of(comm, comm->segment, ctx->counter.step, source),
-                     comm->local_experts * bytes);
-        epf_link_put(ctx->step, source, replies_of(comm) + comm->experts + comm->rank,
-                     &ctx->route->source_starts[source], bytes);
+        epf_link_write(ctx->step, source, epf_replies_of(comm) + comm->first_expert,
+                       epf_counts_of(comm, ctx->counter.step, source), comm->local_experts * bytes);
+        epf_link_write(ctx->step, source, epf_replies_of(comm) + comm->experts + comm->rank,
+                       &ctx->route->source_starts[source], bytes);
     }
 }
 
@@ -115,7 +110,7 @@ static void send_metadata(const epf_step_ctx *ctx, const void *work, const epf_r
     epf_send_metadata(ctx, &metadata, sent);
     for (int peer = 0; peer < ctx->comm->ranks; peer++) {
         epf_meta_batch batch = {sent[peer], prepare->overflowed};
-        epf_link_put(ctx->step, peer, epf_part_of(round, ctx->comm->rank), &batch, sizeof batch);
+        epf_link_write(ctx->step, peer, epf_part_of(round, ctx->comm->rank), &batch, sizeof batch);
     }
 }
 
@@ -160,7 +155,7 @@ static bool exchange_metadata(const epf_step_ctx *ctx, const epf_receipt *receip
     plan.buffer_bytes = comm->ranks * plan.source_bytes;
     if (!run_rounds(ctx, &plan))
         return false;
-    memcpy(ctx->route->remote_rows, replies_of(comm),
+    memcpy(ctx->route->remote_rows, epf_replies_of(comm),
            (size_t)(comm->experts + comm->ranks) * sizeof(int32_t));
     return true;
 }

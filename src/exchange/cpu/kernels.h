@@ -3,18 +3,12 @@
 #define EPF_EXCHANGE_CPU_KERNELS_H
 
 #include "core/fp8.h"
-
-#include <epflow/exchange.h>
+#include "exchange/row_ref.h"
 
 // Which NaN an fp32 sum keeps depends on the instruction, so it is stored as the one CUDA makes.
 #define EPF_NAN_32 0x7fffffffu
 // A dot product keeps this many partial sums, element i going to sum i % EPF_DOT_LANES.
 #define EPF_DOT_LANES 64
-
-typedef struct epf_weighted_row {
-    const char *data;
-    float weight;
-} epf_weighted_row;
 
 // The first three work on the elements from `begin` up to `end`.
 typedef struct epf_row_kernels {

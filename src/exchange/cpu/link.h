@@ -13,8 +13,9 @@ static inline bool epf_link_is_internode(const epf_step *step, int peer) {
 
 // Gives memory to fill, and never to read, whose `bytes` stand at the peer's `place` by the time
 // that it sees our next signal. The peer may be this rank.
-void *epf_link_outgoing(const epf_step *step, int peer, void *place, int64_t bytes);
-void epf_link_put(const epf_step *step, int peer, void *place, const void *data, int64_t bytes);
+void *epf_link_send_buffer(const epf_step *step, int peer, void *place, int64_t bytes);
+// Copies `data` there.
+void epf_link_write(const epf_step *step, int peer, void *place, const void *data, int64_t bytes);
 
 // Releases `word` into the peer's `flag`, after all that we have sent to it or read from it.
 void epf_link_signal(const epf_step *step, int peer, uint64_t *flag, uint64_t word);
@@ -30,7 +31,7 @@ void epf_link_sleep(const epf_step *step, int peer, int64_t nanoseconds,
                     bool (*ready)(const void *context, int peer), const void *context);
 
 // The segment of a peer that uses zero-copy. The caller counts what it moves there.
-char *epf_link_in_place(const epf_step *step, int peer);
+char *epf_link_peer_pointer(const epf_step *step, int peer);
 void epf_link_count(const epf_step *step, int peer, epf_traffic traffic);
 
 #endif

@@ -3,23 +3,23 @@
 #include "exchange/cpu/rows.h"
 #include "exchange/cpu/steps.h"
 
-static epf_round whole_window(const epf_comm *comm, int64_t offset, int64_t token_bytes) {
-    return (epf_round){0, comm->max_tokens, comm->segment + offset, comm->max_tokens * token_bytes};
+static epf_round whole_window(const epf_comm *comm, char *window, int64_t token_bytes) {
+    return (epf_round){0, comm->max_tokens, window, comm->max_tokens * token_bytes};
 }
 
 static epf_round meta_window(const epf_step_ctx *ctx) {
-    return whole_window(ctx->comm, epf_metadata_offset(ctx->comm, epf_counter_parity(ctx->counter)),
+    return whole_window(ctx->comm, epf_metadata_of(ctx->comm, epf_counter_parity(ctx->counter)),
                         epf_meta_bytes(ctx->route->topk));
 }
 
 static epf_round dispatch_window(const epf_step_ctx *ctx, const epf_payload *payload) {
-    int64_t offset = epf_dispatch_rows_offset(ctx->comm, epf_counter_parity(ctx->counter));
-    return whole_window(ctx->comm, offset, payload->wire_bytes);
+    char *rows = epf_dispatch_rows_of(ctx->comm, epf_counter_parity(ctx->counter));
+    return whole_window(ctx->comm, rows, payload->wire_bytes);
 }
 
 static epf_round combine_window(const epf_step_ctx *ctx) {
-    int64_t offset = epf_combine_rows_offset(ctx->comm, epf_counter_parity(ctx->counter));
-    return whole_window(ctx->comm, offset, 0);
+    char *rows = epf_combine_rows_of(ctx->comm, epf_counter_parity(ctx->counter));
+    return whole_window(ctx->comm, rows, 0);
 }
 
 epf_status epf_cpu_ll_dispatch_send(const epf_step *step, const epf_routing *routing,
@@ -35,7 +35,7 @@ epf_status epf_cpu_ll_dispatch_send(const epf_step *step, const epf_routing *rou
         epf_send_metadata(&ctx, &metadata, sent);
     }
     epf_round rows = dispatch_window(&ctx, payload);
-    if (step->routes || epf_has_routing(step))
+    if (epf_has_routing(&ctx))
         epf_scatter_send(&ctx, payload, &rows);
     for (int nth = 0; nth < step->comm.ranks; nth++) {
         int peer = epf_nth_peer(&step->comm, nth);
@@ -85,7 +85,7 @@ epf_status epf_cpu_ll_combine_send(const epf_step *step, const epf_sum *sum, epf
     epf_round rows = combine_window(&ctx);
     for (int nth = 0; nth < step->comm.ranks; nth++) {
         int home = epf_nth_peer(&step->comm, nth);
-        if (epf_has_routing(step))
+        if (epf_has_routing(&ctx))
             epf_gather_send(&ctx, sum, &rows, home);
         epf_post_summary(&ctx, home, 0, NULL);
     }

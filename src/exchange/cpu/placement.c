@@ -4,7 +4,7 @@
 #include "exchange/cpu/routing.h"
 
 static int32_t *counts_from(const epf_step_ctx *ctx, int source) {
-    return epf_counts_of(ctx->comm, ctx->comm->segment, ctx->counter.step, source);
+    return epf_counts_of(ctx->comm, ctx->counter.step, source);
 }
 
 static int32_t tokens_from(const epf_step_ctx *ctx, int source) {
@@ -178,7 +178,7 @@ static void describe_extras(const epf_step_ctx *ctx, bool filled, const epf_rece
             describe_ranges(ctx, source, receipt->source_ranges);
         if (receipt->statistics)
             memcpy(receipt->statistics + source * statistics_count,
-                   epf_statistics_of(comm, comm->segment, ctx->counter.step, source),
+                   epf_statistics_of(comm, ctx->counter.step, source),
                    (size_t)statistics_count * sizeof(int32_t));
     }
 }

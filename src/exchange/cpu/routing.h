@@ -4,15 +4,6 @@
 
 #include "exchange/cpu/step_ctx.h"
 
-static inline const epf_choice *epf_choices_of(const epf_route *route, int64_t token) {
-    return route->choices + token * route->topk;
-}
-
-static inline const epf_recv_choice *epf_recv_choices_of(const epf_route *route,
-                                                         int64_t recv_token) {
-    return route->recv_choices + recv_token * route->topk;
-}
-
 static inline bool epf_is_sent(const epf_comm *comm, const epf_choice *choice) {
     return choice->expert >= 0 && choice->expert < comm->experts;
 }

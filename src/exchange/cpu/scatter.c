@@ -1,17 +1,6 @@
 // Dispatch's rows: quantised once, sent once to each rank, and expanded there.
 #include "exchange/cpu/rows.h"
 
-static epf_row_ref in_arrays(const epf_payload *payload, epf_rows rows, const epf_scales *scales,
-                             int32_t row) {
-    return (epf_row_ref){payload->data_bytes ? epf_row(rows, row) : NULL,
-                         payload->scale_count ? epf_scale_row(scales, row) : NULL,
-                         scales->column_stride, false};
-}
-
-static epf_row_ref in_input(const epf_payload *payload, int32_t token) {
-    return in_arrays(payload, payload->input, &payload->input_scales, token);
-}
-
 // Judged by the rows that a rank sends, which are about as many as it receives.
 bool epf_streams_output(const epf_step_ctx *ctx, const epf_payload *payload) {
     int64_t copies = epf_rows_are_recv_tokens(ctx->step)
@@ -20,21 +9,10 @@ bool epf_streams_output(const epf_step_ctx *ctx, const epf_payload *payload) {
     return epf_outgrows_caches(ctx->route->header->most_tokens * copies, payload->data_bytes);
 }
 
-static epf_row_ref in_output(const epf_step_ctx *ctx, const epf_payload *payload, int32_t row) {
-    epf_row_ref place = in_arrays(payload, payload->output, &payload->output_scales, row);
-    place.streamed = epf_streams_output(ctx, payload);
-    return place;
-}
-
-static epf_row_ref in_zero_copy(const epf_payload *payload, char *segment,
-                                const epf_zero_copy *zero_copy, int32_t row) {
-    epf_scales scales = epf_zero_copy_scales(zero_copy, segment);
-    return in_arrays(payload, (epf_rows){segment + zero_copy->rows, zero_copy->row_stride}, &scales,
-                     row);
-}
-
-static epf_row_ref on_wire(const epf_payload *payload, char *place) {
-    return (epf_row_ref){place, place + payload->scales_offset, payload->scale_bytes, false};
+static void copy_to_output(const epf_step_ctx *ctx, const epf_payload *payload, int32_t row,
+                           epf_row_ref from) {
+    epf_copy_row_and_scales(payload, epf_output_row(payload, row), from,
+                            epf_streams_output(ctx, payload));
 }
 
 static int64_t scales_bytes(const epf_payload *payload) {
@@ -47,11 +25,12 @@ EPF_SPECIALIZED void copy_strided_scales(size_t bytes, int64_t count, epf_row_re
         memcpy(to.scales + at * to.scale_stride, from.scales + at * from.scale_stride, bytes);
 }
 
-void epf_copy_row_and_scales(const epf_payload *payload, epf_row_ref to, epf_row_ref from) {
-    if (to.data && from.data && to.streamed)
-        epf_cpu_row_kernels()->stream(to.data, from.data, payload->data_bytes);
-    else if (to.data && from.data)
-        memcpy(to.data, from.data, (size_t)payload->data_bytes);
+void epf_copy_row_and_scales(const epf_payload *payload, epf_row_ref to, epf_row_ref from,
+                             bool streamed) {
+    if (to.row && from.row && streamed)
+        epf_cpu_row_kernels()->stream(to.row, from.row, payload->data_bytes);
+    else if (to.row && from.row)
+        memcpy(to.row, from.row, (size_t)payload->data_bytes);
     if (!to.scales || !from.scales)
         return;
     if (to.scale_stride == payload->scale_bytes && from.scale_stride == payload->scale_bytes)
@@ -65,12 +44,12 @@ void epf_copy_row_and_scales(const epf_payload *payload, epf_row_ref to, epf_row
 }
 
 epf_row_ref epf_quantize_token(const epf_payload *payload, int32_t token, char *place) {
-    epf_row_ref codes = on_wire(payload, place);
+    epf_row_ref codes = epf_window_row(payload, place);
     // Exponent bytes may not fill their last word.
     memset(codes.scales + scales_bytes(payload) - payload->scale_bytes, 0,
            (size_t)payload->scale_bytes);
     epf_cpu_row_kernels()->quantize(payload->dtype, payload->quantization,
-                                    epf_row(payload->input, token), (uint8_t *)codes.data,
+                                    epf_row(payload->input, token), (uint8_t *)codes.row,
                                     codes.scales, 0, payload->hidden);
     return codes;
 }
@@ -79,13 +58,13 @@ epf_row_ref epf_quantize_token(const epf_payload *payload, int32_t token, char *
 static void deliver(const epf_step_ctx *ctx, const epf_payload *payload, int32_t recv_token,
                     epf_row_ref row) {
     if (epf_rows_are_recv_tokens(ctx->step)) {
-        epf_copy_row_and_scales(payload, in_output(ctx, payload, recv_token), row);
+        copy_to_output(ctx, payload, recv_token, row);
         return;
     }
     const epf_recv_choice *recv_choices = epf_recv_choices_of(ctx->route, recv_token);
     for (int k = 0; k < ctx->route->topk; k++)
         if (recv_choices[k].row >= 0)
-            epf_copy_row_and_scales(payload, in_output(ctx, payload, recv_choices[k].row), row);
+            copy_to_output(ctx, payload, recv_choices[k].row, row);
 }
 
 // The source has written the row of the received token's first local choice.
@@ -94,8 +73,7 @@ static void expand(const epf_step_ctx *ctx, const epf_payload *payload, int32_t 
     int32_t written = -1;
     for (int k = 0; k < ctx->route->topk; k++) {
         if (recv_choices[k].row >= 0 && written >= 0)
-            epf_copy_row_and_scales(payload, in_output(ctx, payload, recv_choices[k].row),
-                                    in_output(ctx, payload, written));
+            copy_to_output(ctx, payload, recv_choices[k].row, epf_output_row(payload, written));
         else if (recv_choices[k].row >= 0)
             written = recv_choices[k].row;
     }
@@ -107,16 +85,16 @@ static void send_to_peer(const epf_step_ctx *ctx, const epf_payload *payload, in
     const epf_zero_copy *zero_copy = epf_zero_copy_of(ctx, peer);
     epf_traffic traffic = {.dispatch_rows = payload->data_bytes > 0};
     if (zero_copy) {
-        traffic.bytes = (uint64_t)(payload->data_bytes + scales_bytes(payload));
-        epf_row_ref target = in_zero_copy(payload, epf_link_in_place(step, peer), zero_copy,
-                                          epf_remote_row(step, peer, first_choice));
-        target.streamed = epf_streams_output(ctx, payload);
-        epf_copy_row_and_scales(payload, target, row);
+        traffic.bytes = (uint64_t)epf_payload_bytes(payload);
+        epf_row_ref to = epf_zero_copy_row(payload, zero_copy, epf_link_peer_pointer(step, peer),
+                                           epf_remote_row(step, peer, first_choice));
+        epf_copy_row_and_scales(payload, to, row, epf_streams_output(ctx, payload));
     } else {
         int64_t bytes = payload->scale_count ? payload->scales_offset + scales_bytes(payload)
                                              : payload->data_bytes;
-        epf_copy_row_and_scales(payload,
-                                on_wire(payload, epf_link_outgoing(step, peer, place, bytes)), row);
+        epf_copy_row_and_scales(
+            payload, epf_window_row(payload, epf_link_send_buffer(step, peer, place, bytes)), row,
+            false);
     }
     epf_link_count(step, peer, traffic);
 }
@@ -144,7 +122,7 @@ static void send_token(const epf_step_ctx *ctx, const epf_payload *payload, char
         if (!read)
             row = payload->quantization
                       ? epf_quantize_token(payload, token, part + sent[comm->rank] * wire_bytes)
-                      : in_input(payload, token);
+                      : epf_input_row(payload, token);
         read = true;
 
         if (peer != comm->rank)
@@ -182,10 +160,10 @@ static void receive_from(const epf_step_ctx *ctx, const epf_payload *payload,
             expand(ctx, payload, recv_token);
         else if (own && !payload->quantization)
             deliver(ctx, payload, recv_token,
-                    in_input(payload, route->recv_tokens[recv_token].token));
+                    epf_input_row(payload, route->recv_tokens[recv_token].token));
         else
             deliver(ctx, payload, recv_token,
-                    on_wire(payload, internode_row ? internode_row : place));
+                    epf_window_row(payload, internode_row ? internode_row : place));
         place += payload->wire_bytes;
     }
 }
@@ -197,20 +175,20 @@ void epf_scatter_receive(const epf_step_ctx *ctx, const epf_payload *payload,
     epf_end_streaming();
 }
 
-static void zero_row(const epf_step_ctx *ctx, const epf_payload *payload, int32_t row) {
-    epf_row_ref gap = in_output(ctx, payload, row);
-    if (gap.data)
-        memset(gap.data, 0, (size_t)payload->data_bytes);
+static void zero_row(const epf_payload *payload, int32_t row) {
+    epf_row_ref gap = epf_output_row(payload, row);
+    if (gap.row)
+        memset(gap.row, 0, (size_t)payload->data_bytes);
     for (int64_t at = 0; gap.scales && at < payload->scale_count; at++)
         memset(gap.scales + at * gap.scale_stride, 0, (size_t)payload->scale_bytes);
 }
 
 void epf_zero_gaps(const epf_step_ctx *ctx, const epf_payload *payload) {
     const epf_route *route = ctx->route;
-    if (route->layout != EPF_LAYOUT_PACKED || ctx->step->by_recv_token)
+    if (!epf_has_gaps(ctx->step))
         return;
     for (int local = 0; local < ctx->comm->local_experts; local++)
         for (int32_t row = route->expert_starts[local] + route->expert_counts[local];
              row < route->expert_starts[local + 1]; row++)
-            zero_row(ctx, payload, row);
+            zero_row(payload, row);
 }

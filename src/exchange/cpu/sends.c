@@ -64,7 +64,7 @@ epf_status epf_cpu_describe_sends(const epf_step *step, const epf_receipt *recei
                                   epf_stream stream) {
     (void)stream;
     describe_nothing(step, receipt);
-    if (!epf_has_routing(step))
+    if (!epf_handle_has_routing(step))
         return EPF_OK;
 
     int32_t offsets[EPF_MAX_RANKS + 1] = {0};

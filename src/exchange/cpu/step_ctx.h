@@ -3,13 +3,7 @@
 #define EPF_EXCHANGE_CPU_STEP_CTX_H
 
 #include "exchange/cpu/link.h"
-
-typedef struct epf_step_ctx {
-    const epf_step *step;
-    const epf_comm *comm;
-    const epf_route *route;
-    epf_step_counter counter;
-} epf_step_ctx;
+#include "exchange/handshake.h"
 
 // The tokens from `first` up to `end`, of every rank, and the buffer through which they pass. A
 // low-latency step has one such round, and a high-throughput step any number.
@@ -43,13 +37,6 @@ void epf_post_summary(const epf_step_ctx *ctx, int peer, int32_t tokens,
 // Waits for every rank's summary. False, on all ranks alike, if the step cannot go on.
 bool epf_await_summaries(const epf_step_ctx *ctx);
 
-static inline const epf_summary *epf_summary_from(const epf_step_ctx *ctx, int source) {
-    return epf_summary_of(ctx->comm, ctx->comm->segment, ctx->counter.step, source);
-}
-
-// Whether the handle holds a routing.
-bool epf_has_routing(const epf_step *step);
-
 // ---- wait.c ----
 
 void epf_report(const epf_step_ctx *ctx, epf_fault_kind kind, int64_t rank, int64_t first,
@@ -62,7 +49,7 @@ typedef bool (*epf_condition)(const epf_step_ctx *ctx, int source, int64_t argum
 bool epf_await(const epf_step_ctx *ctx, epf_condition condition, int64_t argument);
 
 static inline bool epf_is_broken(const epf_comm *comm) {
-    return __atomic_load_n(&epf_state_of(comm->segment)->broken, __ATOMIC_RELAXED);
+    return __atomic_load_n(&epf_own_state(comm)->broken, __ATOMIC_RELAXED);
 }
 
 #endif

@@ -15,7 +15,7 @@ void epf_report(const epf_step_ctx *ctx, epf_fault_kind kind, int64_t rank, int6
                 int64_t second) {
     // Released, so that a peer's host that sees it also sees whom we found silent.
     if (epf_fault_is_sticky(kind) && !epf_is_broken(ctx->comm))
-        __atomic_store_n(&epf_state_of(ctx->comm->segment)->broken, 1 + kind, __ATOMIC_RELEASE);
+        __atomic_store_n(&epf_own_state(ctx->comm)->broken, 1 + kind, __ATOMIC_RELEASE);
     epf_fault *fault = &ctx->comm->monitor->faults[kind];
     if (__atomic_load_n(&fault->step, __ATOMIC_ACQUIRE))
         return;

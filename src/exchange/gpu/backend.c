@@ -16,18 +16,9 @@ epf_status epf_cuda_supports_pdl(bool *can) {
 
 epf_status epf_cuda_exchange_preload(void) {
     const epf_kernel_list lists[] = {
-        epf_ll_dispatch_send_kernels,
-        epf_ll_dispatch_receive_kernels,
-        epf_ll_combine_send_kernels,
-        epf_ll_combine_receive_kernels,
-        epf_map_kernels,
-        epf_ht_number_kernels,
-        epf_ht_open_kernels,
-        epf_ht_prepare_kernels,
-        epf_ht_dispatch_kernels,
-        epf_ht_combine_kernels,
-        epf_sends_kernels,
-        epf_gradient_kernels,
+        epf_ll_kernels,         epf_map_kernels,        epf_ht_number_kernels,
+        epf_ht_open_kernels,    epf_ht_prepare_kernels, epf_ht_dispatch_kernels,
+        epf_ht_combine_kernels, epf_sends_kernels,      epf_gradient_kernels,
         epf_network_kernels,
     };
     int shared_bytes = 0;

@@ -12,6 +12,7 @@ constexpr int WARPS = THREADS / WARP;
 #define EPF_KERNEL static __global__ __launch_bounds__(THREADS, 1) void
 // Lets a kernel pass its argument's address on without copying it to local memory.
 #define EPF_ARGUMENT const __grid_constant__
+#define EPF_MEMBER __device__ __forceinline__
 #define EPF_COLD static __device__ __noinline__ __attribute__((unused))
 
 // Most loops here run once or twice. Unrolled, they would triple the kernels' size, and a kernel
@@ -20,6 +21,9 @@ constexpr int WARPS = THREADS / WARP;
     _Pragma("unroll 1") for (auto index = (first); index < (end); index += (stride))
 #define FOR_LANES(index, end) FOR_EVERY (index, lane_id(), end, WARP)
 #define FOR_THREADS(index, end) FOR_EVERY (index, (int)threadIdx.x, end, THREADS)
+#define FOR_SET_LANES(lane, mask)                                                                  \
+    _Pragma("unroll 1") for (lane_mask left = (mask), lane; lane = lowest_lane(left), left;        \
+                             left &= left - 1)
 
 // Work is assigned from the first warp and block on, so the last ones do the bookkeeping.
 EPF_DEVICE bool is_last_warp() {
@@ -122,7 +126,8 @@ EPF_DEVICE int find_range(const int32_t *starts, int count, int value) {
     int run = -1, first = 0;
 #pragma unroll 1
     do {
-        run += __popc(warp_ballot(first + lane_id() < count && starts[first + lane_id()] <= value));
+        run += count_lanes(
+            warp_ballot(first + lane_id() < count && starts[first + lane_id()] <= value));
         first += WARP;
     } while (first < count);
     return run;

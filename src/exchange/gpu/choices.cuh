@@ -1,6 +1,6 @@
 // Numbering a rank's own choices (top-k entries): each gets its token's `position` among the tokens
 // for its rank, and its `index` among the choices of its expert, with no atomic deciding an order.
-// Each warp handles 32 / K tokens, one lane for each top-k entry.
+// Each warp handles WARP / K tokens, one lane for each top-k entry.
 //
 // A block numbers a range of tokens. In low latency it counts all the choices before that range
 // itself, which costs less than waiting for the other blocks' counts. `histogram` is [experts + R]
@@ -8,7 +8,7 @@
 #ifndef EPF_EXCHANGE_GPU_CHOICES_CUH
 #define EPF_EXCHANGE_GPU_CHOICES_CUH
 
-#include "exchange/gpu/step_ctx.cuh"
+#include "exchange/gpu/handshake.cuh"
 
 struct lane_map {
     int warp_tokens;
@@ -24,7 +24,7 @@ EPF_DEVICE lane_map map_lanes(int topk) {
 }
 
 // The lanes that hold this lane's token.
-EPF_DEVICE unsigned token_lanes(lane_map map, int topk) {
+EPF_DEVICE lane_mask token_lanes(lane_map map, int topk) {
     return ALL_LANES >> (WARP - topk) << (lane_id() - map.column);
 }
 
@@ -79,12 +79,6 @@ EPF_DEVICE raw_choice load_choice(const epf_routing *routing, int token, int col
     return given;
 }
 
-// -1 for an id that is not sent.
-EPF_DEVICE int destination_of(const epf_comm *comm, int id) {
-    int rank = epf_rank_of(comm, id);
-    return (unsigned)id < (unsigned)comm->experts ? rank : -1;
-}
-
 // The id as a choice holds it; one out of range is reported.
 EPF_DEVICE int checked_id(const epf_step *step, const epf_routing *routing, raw_id id, int token) {
     const epf_comm *comm = &step->comm;
@@ -100,30 +94,31 @@ EPF_DEVICE int checked_id(const epf_step *step, const epf_routing *routing, raw_
 
 // The lanes whose destination is the same as this lane's, and those where it is lower.
 struct lanes_by_rank {
-    unsigned same, lower;
+    lane_mask same, lower;
 };
 
 // `rank` is below `ranks`. A lane where it is -1 gets no lanes, and is among no other's.
 EPF_DEVICE lanes_by_rank compare_ranks(int rank, int ranks) {
-    unsigned differing = 0, lower = 0;
+    lane_mask differing = 0, lower = 0;
 #pragma unroll 1
     for (int bit = 1; bit < ranks; bit *= 2) {
-        unsigned own = rank & bit ? ALL_LANES : 0, differs = warp_ballot(own) ^ own;
+        lane_mask own = rank & bit ? ALL_LANES : 0, differs = warp_ballot(own) ^ own;
         lower = (lower & ~differs) | (own & differs);
         differing |= differs;
     }
-    unsigned sent = warp_ballot(rank >= 0) & (rank >= 0 ? ALL_LANES : 0);
+    lane_mask sent = warp_ballot(rank >= 0) & (rank >= 0 ? ALL_LANES : 0);
     return {sent & ~differing, sent & lower};
 }
 
 // Whether the lane is its token's first with that destination.
 EPF_DEVICE bool is_first_on_rank(lane_map map, int topk, lanes_by_rank lanes) {
-    return (lanes.same & token_lanes(map, topk)) << (WARP - 1 - lane_id()) == 1u << (WARP - 1);
+    return (lanes.same & token_lanes(map, topk)) << (WARP - 1 - lane_id()) == lane_mask(1)
+                                                                                  << (WARP - 1);
 }
 
 EPF_DEVICE void count_choice(const epf_comm *comm, lane_map map, int topk, int id,
                              int32_t *histogram) {
-    int rank = destination_of(comm, id);
+    int rank = epf_destination_of(comm, id);
     bool first_on_rank = is_first_on_rank(map, topk, compare_ranks(rank, comm->ranks));
     if (rank >= 0)
         atomicAdd(&histogram[id], 1);
@@ -183,18 +178,18 @@ EPF_DEVICE warp_choice number_in_warp(const epf_step *step, const epf_routing *r
                                       lane_map map, raw_choice given, int token) {
     int topk = step->route.topk;
     int expert = checked_id(step, routing, given.id, token);
-    int rank = destination_of(&step->comm, expert);
-    unsigned same_expert = warp_match(expert);
+    int rank = epf_destination_of(&step->comm, expert);
+    lane_mask same_expert = warp_match(expert);
     lanes_by_rank lanes = compare_ranks(rank, step->comm.ranks);
     bool first_on_rank = is_first_on_rank(map, topk, lanes);
-    unsigned firsts = warp_ballot(first_on_rank), same_rank = lanes.same & firsts;
-    unsigned columns = token_lanes(map, topk);
-    unsigned earlier_tokens = (1u << (lane_id() - map.column)) - 1;
+    lane_mask firsts = warp_ballot(first_on_rank), same_rank = lanes.same & firsts;
+    lane_mask columns = token_lanes(map, topk);
+    lane_mask earlier_tokens = lanes_below(lane_id() - map.column);
     epf_choice choice = {(int16_t)expert,
-                         (uint8_t)__popc(lanes.lower & firsts & columns),
+                         (uint8_t)count_lanes(lanes.lower & firsts & columns),
                          first_on_rank,
-                         __popc(same_rank & earlier_tokens),
-                         __popc(same_expert & lanes_below()),
+                         count_lanes(same_rank & earlier_tokens),
+                         count_lanes(same_expert & lanes_below()),
                          given.weight};
     return {choice, rank, rank >= 0 && same_expert >> lane_id() == 1,
             first_on_rank && same_rank >> lane_id() == 1};

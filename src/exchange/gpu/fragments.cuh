@@ -6,33 +6,13 @@
 #define EPF_EXCHANGE_GPU_FRAGMENTS_CUH
 
 #include "exchange/gpu/vectors.cuh"
+#include "exchange/row_ref.h"
 
-// A row and its scales.
-struct row_ref {
-    char *row, *scales;
-    int64_t scale_stride;
-};
-
-EPF_DEVICE row_ref array_row(epf_rows rows, const epf_scales *scales, int row) {
-    return {epf_row(rows, row), epf_scale_row(scales, row), scales->column_stride};
-}
-
-EPF_DEVICE row_ref input_row(const epf_payload *payload, int token) {
+// epf_input_row without its tests and its division, which the low-latency send cannot afford.
+EPF_DEVICE epf_row_ref unchecked_input_row(const epf_payload *payload, int token) {
     const epf_scales *scales = &payload->input_scales;
     return {epf_row(payload->input, token), scales->data + token * scales->row_stride,
             scales->column_stride};
-}
-
-EPF_DEVICE row_ref output_row(const epf_payload *payload, int row) {
-    return array_row(payload->output, &payload->output_scales, row);
-}
-
-EPF_DEVICE row_ref window_row(const epf_payload *payload, char *row) {
-    return {row, row + payload->scales_offset, payload->scale_bytes};
-}
-
-EPF_DEVICE int payload_bytes(const epf_payload *payload) {
-    return payload->data_bytes + payload->scale_count * payload->scale_bytes;
 }
 
 template <int VECTORS>
@@ -85,7 +65,7 @@ EPF_DEVICE int part_offset(int part, int vectors) {
 }
 
 template <epf_dtype FORM, bool ALIGNED, int LOADS, reading READING = READ_ONCE>
-EPF_DEVICE fragment<LOADS> load_fragment(const epf_payload *payload, row_ref from, int part) {
+EPF_DEVICE fragment<LOADS> load_fragment(const epf_payload *payload, epf_row_ref from, int part) {
     // A lane loads the RUN neighbouring vectors that make one vector of FP8 values.
     constexpr int RUN = ELEMENT_BYTES<FORM>;
     int row_bytes = FORM == EPF_BYTE ? payload->data_bytes : payload->input_bytes;
@@ -168,7 +148,8 @@ EPF_DEVICE fragment<STORES<FORM, LOADS>> encode_fragment(const epf_payload *payl
 
 template <epf_dtype FORM, bool ALIGNED, int LOADS>
 EPF_DEVICE void store_fragment(const epf_payload *payload,
-                               const fragment<STORES<FORM, LOADS>> *encoded, int part, row_ref to) {
+                               const fragment<STORES<FORM, LOADS>> *encoded, int part,
+                               epf_row_ref to) {
     constexpr int VECTORS = STORES<FORM, LOADS>;
     int first = part_offset(part, VECTORS) + lane_id() * VECTOR;
 #pragma unroll
@@ -182,11 +163,6 @@ EPF_DEVICE void store_fragment(const epf_payload *payload,
                     FORM == EPF_BYTE ? payload->scale_bytes : 4, encoded->scale);
 }
 
-EPF_INLINE bool has_gaps(const epf_step *step) {
-    return step->route.layout == EPF_LAYOUT_PACKED && step->route.alignment > 1 &&
-           !step->by_recv_token;
-}
-
 // The first `warps` warps of each block zero the packed layout's alignment gaps.
 template <bool ALIGNED>
 EPF_COLD void zero_gaps(const epf_comm *comm, const epf_payload *payload,
@@ -197,7 +173,7 @@ EPF_COLD void zero_gaps(const epf_comm *comm, const epf_payload *payload,
         int end = expert_starts[expert + 1];
         int64_t row = (int64_t)expert_starts[expert] + expert_counts[expert] + skipped;
         for (; row < end; row += grid_warps) {
-            row_ref gap = output_row(payload, (int)row);
+            epf_row_ref gap = epf_output_row(payload, (int)row);
             warp_zero_row<ALIGNED>(gap.row, payload->data_bytes);
             FOR_LANES (scale, payload->scale_count)
                 store_scale(gap.scales + scale * gap.scale_stride, payload->scale_bytes, 0);

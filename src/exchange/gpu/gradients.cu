@@ -60,8 +60,8 @@ EPF_KERNEL row_gradients(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_gradients 
         if (gradients.weights_in_values && recv_choice.row >= 0)
             recv_choice.weight = *value;
         float result = 0.0f;
-        for (unsigned local = warp_ballot(recv_choice.row >= 0); local;) {
-            unsigned sharing = by_token ? local : local & -local;
+        for (lane_mask local = warp_ballot(recv_choice.row >= 0); local;) {
+            lane_mask sharing = by_token ? local : local & -local;
             int row = warp_shuffle(recv_choice.row, lowest_lane(sharing));
             char *gradient = epf_row(gradients.grad_input, row);
             float dot = dot_and_scale<DTYPE, ALIGNED>(gradient, epf_row(gradients.sum.input, row),
@@ -84,7 +84,7 @@ EPF_KERNEL identity_gradients(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_gradi
     for (int64_t token = grid_warp(); token < route->tokens; token += grid_warps()) {
         epf_choice choice = routed ? weighed_choice(route, sum, (int)token) : no_choice();
         bool identity = choice.expert >= step.comm.experts;
-        unsigned identities = warp_ballot(identity);
+        lane_mask identities = warp_ballot(identity);
         char *scaled =
             gradients.grad_identity.data ? epf_row(gradients.grad_identity, token) : NULL;
         float dot = 0.0f;

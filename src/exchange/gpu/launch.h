@@ -95,10 +95,9 @@ epf_status epf_cuda_row_gradients(const epf_step *step, const epf_gradients *gra
 epf_status epf_cuda_identity_gradients(const epf_step *step, const epf_gradients *gradients,
                                        epf_stream stream);
 
-extern const epf_kernel_list epf_ll_dispatch_send_kernels, epf_ll_dispatch_receive_kernels,
-    epf_ll_combine_send_kernels, epf_ll_combine_receive_kernels, epf_map_kernels,
-    epf_ht_number_kernels, epf_ht_open_kernels, epf_ht_prepare_kernels, epf_ht_dispatch_kernels,
-    epf_ht_combine_kernels, epf_sends_kernels, epf_gradient_kernels, epf_network_kernels;
+extern const epf_kernel_list epf_ll_kernels, epf_map_kernels, epf_ht_number_kernels,
+    epf_ht_open_kernels, epf_ht_prepare_kernels, epf_ht_dispatch_kernels, epf_ht_combine_kernels,
+    epf_sends_kernels, epf_gradient_kernels, epf_network_kernels;
 
 EPF_END_C
 #endif

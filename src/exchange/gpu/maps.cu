@@ -17,7 +17,7 @@ EPF_DEVICE int chosen_in_map(const epf_step *step, const epf_routing *routing, i
         }
 #pragma unroll
         for (int at = 0; at < IN_FLIGHT; at++)
-            for (unsigned set = warp_ballot(marks[at]); set; set &= set - 1)
+            for (lane_mask set = warp_ballot(marks[at]); set; set &= set - 1)
                 if (found++ == lane_id())
                     id = first + at * WARP + lowest_lane(set);
     }
@@ -61,11 +61,11 @@ EPF_KERNEL count_choices(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_routing ro
     }
     __syncthreads();
     FOR_THREADS (cell, histogram_bins(comm))
-        atomicAdd((int32_t *)(comm->segment + comm->offsets.histogram) + cell, histogram[cell]);
+        atomicAdd(epf_histogram_of(comm) + cell, histogram[cell]);
 }
 
 EPF_KERNEL clear_counts(EPF_ARGUMENT epf_step step) {
-    clear_histogram(&step.comm, (int32_t *)(step.comm.segment + step.comm.offsets.histogram));
+    clear_histogram(&step.comm, epf_histogram_of(&step.comm));
 }
 
 static const void *const kernels[] = {(const void *)list_map, (const void *)count_choices,

@@ -3,7 +3,8 @@
 #ifndef EPF_EXCHANGE_GPU_RECV_TOKENS_CUH
 #define EPF_EXCHANGE_GPU_RECV_TOKENS_CUH
 
-#include "exchange/gpu/step_ctx.cuh"
+#include "exchange/gpu/handshake.cuh"
+#include "exchange/row_ref.h"
 
 // In shared memory. Every block works them out for itself from the sources' counts.
 struct recv_tables {
@@ -57,7 +58,7 @@ EPF_DEVICE int32_t start_experts(const epf_step *step, recv_tables tables) {
 EPF_DEVICE bool place_experts(const epf_step *step, uint64_t step_id, recv_tables tables) {
     constexpr int AT_ONCE = 8;
     const epf_comm *comm = &step->comm;
-    const int32_t *counts = opaque_pointer(epf_counts_of(comm, comm->segment, step_id, 0));
+    const int32_t *counts = opaque_pointer(epf_counts_of(comm, step_id, 0));
     unsigned stride = comm->max_local_experts, cells = count_cells(comm);
     FOR_LANES (expert, comm->local_experts) {
         int32_t total = 0;
@@ -94,11 +95,6 @@ EPF_COLD void clear_tables(const epf_step *step) {
     warp_sync();
     start_experts(step, tables);
     warp_sync();
-}
-
-// Whether a step has one row for each received token, at that token's index.
-EPF_INLINE bool rows_are_recv_tokens(const epf_step *step) {
-    return step->by_recv_token || step->route.layout == EPF_LAYOUT_BY_TOKEN;
 }
 
 EPF_DEVICE epf_topk_meta load_entry(const char *meta, int column) {
@@ -204,8 +200,7 @@ EPF_COLD void record_in_grid(const epf_step *step, const epf_receipt *receipt, i
     FOR_EVERY (at, (int64_t)thread,
                receipt->statistics ? (int64_t)comm->ranks * statistics_count : 0,
                grid_warps * WARP) {
-        const int32_t *from =
-            epf_statistics_of(comm, comm->segment, step_id, (int)(at / statistics_count));
+        const int32_t *from = epf_statistics_of(comm, step_id, (int)(at / statistics_count));
         receipt->statistics[at] = step_id ? from[at % statistics_count] : 0;
     }
 }

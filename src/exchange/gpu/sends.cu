@@ -20,7 +20,7 @@ EPF_DEVICE void describe_token(const epf_step *step, const epf_receipt *receipt,
         store_if_given(receipt->token_rows, ranks_row + rank, -1);
     }
     if (receipt->lost_choices && lane_id() < step->route.topk) {
-        int rank = destination_of(comm, choice.expert);
+        int rank = epf_destination_of(comm, choice.expert);
         receipt->lost_choices[(int64_t)token * step->route.topk + lane_id()] =
             rank >= 0 && epf_is_masked(comm, rank);
     }

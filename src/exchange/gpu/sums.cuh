@@ -59,10 +59,10 @@ EPF_DEVICE void store_total(const part_total<DTYPE, VECTORS> *total, char *row, 
 }
 
 // The weight of a by-token row: that of the `lanes`, summed in their order.
-EPF_DEVICE float sum_of_weights(unsigned lanes, float weight) {
+EPF_DEVICE float sum_of_weights(lane_mask lanes, float weight) {
     float total = 0.0f;
-    for (; lanes; lanes &= lanes - 1)
-        total += warp_shuffle(weight, lowest_lane(lanes));
+    FOR_SET_LANES (lane, lanes)
+        total += warp_shuffle(weight, lane);
     return total;
 }
 
@@ -88,14 +88,14 @@ EPF_DEVICE char *returned_row(const epf_sum *sum, epf_choice choice, char *slots
 }
 
 struct home_rows {
-    unsigned returned, identities; // the lanes that have one
-    int count;                     // with the addends
+    lane_mask returned, identities; // the lanes that have one
+    int count;                      // with the addends
 };
 
 EPF_DEVICE home_rows find_home_rows(const epf_comm *comm, const epf_sum *sum, epf_choice choice) {
     home_rows rows = {warp_ballot(brings_row(comm, sum, choice)),
                       warp_ballot(sum->identity.data && choice.expert >= comm->experts)};
-    rows.count = __popc(rows.returned | rows.identities) + (sum->addends[0].data != NULL) +
+    rows.count = count_lanes(rows.returned | rows.identities) + (sum->addends[0].data != NULL) +
                  (sum->addends[1].data != NULL);
     return rows;
 }
@@ -104,17 +104,17 @@ EPF_DEVICE home_rows find_home_rows(const epf_comm *comm, const epf_sum *sum, ep
 // brings.
 EPF_DEVICE void list_home_rows(const epf_sum *sum, int token, epf_choice choice, home_rows rows,
                                const char *row, summand *list) {
-    unsigned lanes = rows.returned | rows.identities;
+    lane_mask lanes = rows.returned | rows.identities;
     bool identity = rows.identities >> lane_id() & 1;
-    int place =
-        identity ? __popc(rows.returned) + __popc(rows.identities & lanes_below()) : choice.ordinal;
+    int place = identity ? count_lanes(rows.returned) + count_lanes(rows.identities & lanes_below())
+                         : choice.ordinal;
     if (sum->invariant)
-        place = __popc(lanes & lanes_below());
+        place = count_lanes(lanes & lanes_below());
     if (lanes >> lane_id() & 1)
         list[place] = {identity ? epf_row(sum->identity, token) : row,
                        identity || (sum->invariant && sum->weighted) ? choice.weight : 1.0f,
                        place == rows.count - 1 ? 0 : -1};
-    place = __popc(lanes) + lane_id();
+    place = count_lanes(lanes) + lane_id();
     if (place < rows.count)
         list[place] = {
             epf_row(lane_id() || !sum->addends[0].data ? sum->addends[1] : sum->addends[0], token),

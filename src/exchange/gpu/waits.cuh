@@ -9,13 +9,9 @@ constexpr uint64_t LOOK_INTERVAL_NS = 1 << 20;
 // A wait counts its time as it goes, so that its end is not held up, and a short one costs nothing.
 constexpr uint64_t COUNT_INTERVAL_NS = 10000;
 
-EPF_DEVICE epf_state *own_state(const epf_comm *comm) {
-    return epf_state_of(comm->segment);
-}
-
 // `broken` holds 1 + the kind of the first sticky fault.
 EPF_DEVICE void break_group(const epf_comm *comm, epf_fault_kind kind) {
-    atomicCAS(&own_state(comm)->broken, 0u, 1u + kind);
+    atomicCAS(&epf_own_state(comm)->broken, 0u, 1u + kind);
 }
 
 // Any number of threads may report the same kind; the first of a step fills the record.
@@ -24,7 +20,7 @@ EPF_COLD void report_fault(const epf_comm *comm, uint64_t step, epf_fault_kind k
     if (epf_fault_is_sticky(kind))
         break_group(comm, kind);
     epf_fault *fault = &comm->monitor->faults[kind];
-    if (atomicExch((unsigned long long *)&own_state(comm)->reported[kind], step) == step ||
+    if (atomicExch((unsigned long long *)&epf_own_state(comm)->reported[kind], step) == step ||
         load_acquire(&fault->step) != 0)
         return;
     fault->rank = rank;
@@ -35,7 +31,7 @@ EPF_COLD void report_fault(const epf_comm *comm, uint64_t step, epf_fault_kind k
 }
 
 EPF_DEVICE bool must_give_up(const epf_comm *comm, uint64_t step, int awaited, uint64_t waited_ns) {
-    uint32_t broken = load_relaxed(&own_state(comm)->broken);
+    uint32_t broken = load_relaxed(&epf_own_state(comm)->broken);
     if (!broken && load_relaxed(&comm->monitor->aborted)) {
         report_fault(comm, step, EPF_FAULT_ABORTED, comm->rank, 0, 0);
         return true;

@@ -9,15 +9,6 @@
 // A message of about this size is still in a cache when the transport or its reader comes to it.
 #define MESSAGE_BYTES (256 << 10)
 
-static epf_step_ctx step_ctx_of(const epf_stage_ctx *ctx) {
-    return (epf_step_ctx){
-        .step = ctx->step, .comm = ctx->comm, .route = ctx->route, .counter = ctx->counter};
-}
-
-static epf_row_ref row_ref_of(epf_stage_row ref, bool streamed) {
-    return (epf_row_ref){ref.row, ref.scales, ref.scale_stride, streamed};
-}
-
 static void copy_row(const epf_stage_ctx *ctx, int group, int64_t item, bool streams) {
     const epf_payload *payload = &ctx->args->payload;
     epf_row_copy copy;
@@ -26,26 +17,20 @@ static void copy_row(const epf_stage_ctx *ctx, int group, int64_t item, bool str
         return;
     epf_row_ref from = copy.from_input && payload->quantization
                            ? epf_quantize_token(payload, (int32_t)item, ctx->args->scratch)
-                           : row_ref_of(copy.from, false);
+                           : copy.from;
     for (int at = 0; at < copy.count; at++)
-        epf_copy_row_and_scales(payload, row_ref_of(copy.to[at], streams && copy.final >> at & 1),
-                                from);
+        epf_copy_row_and_scales(payload, copy.to[at], from, streams && copy.final >> at & 1);
 }
 
 static void sum_rows(const epf_stage_ctx *ctx, int group, int64_t item) {
     const epf_sum *sum = &ctx->args->sum;
     epf_row_sum total;
-    epf_weighted_row rows[EPF_COUNT_OF(total.rows)];
     epf_stage_sum(ctx, group, item, &total);
-    if (!total.to)
-        return;
-    if (total.copies) {
-        memcpy(total.to, total.rows[0].row, (size_t)sum->row_bytes);
-        return;
-    }
-    for (int at = 0; at < total.count; at++)
-        rows[at] = (epf_weighted_row){total.rows[at].row, total.rows[at].weight};
-    epf_cpu_row_kernels()->sum(sum->dtype, rows, total.count, total.to, 0, sum->hidden);
+    if (total.to && total.copies)
+        memcpy(total.to, total.terms.rows[0].data, (size_t)sum->row_bytes);
+    else if (total.to)
+        epf_cpu_row_kernels()->sum(sum->dtype, total.terms.rows, total.terms.count, total.to, 0,
+                                   sum->hidden);
 }
 
 static epf_status run(const epf_step *step, const epf_stage_args *args, int64_t about,
@@ -53,7 +38,7 @@ static epf_status run(const epf_step *step, const epf_stage_args *args, int64_t 
     (void)about;
     (void)stream;
     epf_stage_ctx ctx = epf_make_stage_ctx(step, args);
-    epf_step_ctx step_ctx = step_ctx_of(&ctx);
+    epf_step_ctx step_ctx = epf_step_ctx_of(&ctx);
     bool streams = step->kind == EPF_STEP_HT_DISPATCH && args->stage >= EPF_STAGE_PACK_ROWS &&
                    epf_streams_output(&step_ctx, &args->payload);
     for (int group = 0, groups = epf_stage_groups(&ctx); group < groups; group++) {
@@ -74,12 +59,9 @@ static epf_status run(const epf_step *step, const epf_stage_args *args, int64_t 
 
 static epf_status choose(const epf_step *step, const epf_routing *routing, epf_stream stream) {
     (void)stream;
-    epf_step_counter counter =
-        epf_counter_advance(epf_state_of(step->comm.segment)->counters[0], step->kind);
-    epf_number_choices(
-        &(epf_step_ctx){
-            .step = step, .comm = &step->comm, .route = &step->route, .counter = counter},
-        routing);
+    epf_step_ctx step_ctx = epf_make_step_ctx(
+        step, epf_counter_advance(epf_own_state(&step->comm)->counters[0], step->kind));
+    epf_number_choices(&step_ctx, routing);
     return EPF_OK;
 }
 
@@ -95,12 +77,12 @@ static epf_status open_step(const epf_step *step, const epf_routing *routing,
         else
             epf_post_summary(&step_ctx, peer, 0, zero_copy);
     }
-    epf_state_of(step->comm.segment)->opened = ready && epf_await_summaries(&step_ctx);
+    epf_own_state(&step->comm)->opened = ready && epf_await_summaries(&step_ctx);
     return EPF_OK;
 }
 
 static bool has_reached_barrier(const epf_step_ctx *step_ctx, int source, int64_t round) {
-    const uint64_t *flag = epf_round_flag(step_ctx->comm, step_ctx->comm->segment, 0, source);
+    const uint64_t *flag = epf_round_flag(step_ctx->comm, 0, source);
     return epf_link_is_internode(step_ctx->step, source) ||
            epf_round_reached(epf_link_poll(flag), step_ctx->counter.step, round);
 }
@@ -110,12 +92,12 @@ static epf_status node_barrier(const epf_step *step, const epf_stage_args *args,
     (void)stream;
     const epf_comm *comm = &step->comm;
     epf_stage_ctx ctx = epf_make_stage_ctx(step, args);
-    epf_step_ctx step_ctx = step_ctx_of(&ctx);
+    epf_step_ctx step_ctx = epf_step_ctx_of(&ctx);
     if (!ctx.live)
         return EPF_OK;
     const int32_t *node = args->map.ranks_by_node + args->map.node_starts[args->map.node];
     for (int at = 0; at < args->map.node_size; at++)
-        epf_link_signal(step, node[at], epf_round_flag(comm, comm->segment, 0, comm->rank),
+        epf_link_signal(step, node[at], epf_round_flag(comm, 0, comm->rank),
                         epf_round_word(ctx.counter.step, args->round));
     epf_await(&step_ctx, has_reached_barrier, args->round);
     return EPF_OK;
@@ -125,13 +107,13 @@ static epf_status reply(const epf_step *step, const epf_stage_args *args, epf_st
     (void)stream;
     const epf_comm *comm = &step->comm;
     epf_stage_ctx ctx = epf_make_stage_ctx(step, args);
-    epf_step_ctx step_ctx = step_ctx_of(&ctx);
+    epf_step_ctx step_ctx = epf_step_ctx_of(&ctx);
     bool fits = ctx.live && epf_place_rows(&step_ctx);
     for (int source = 0; ctx.live && source < comm->ranks; source++) {
         epf_round_header *header = (epf_round_header *)epf_metadata_to(comm, args, source);
         header->overflowed = !fits;
         header->first_recv_token = step->route.source_starts[source];
-        memcpy(header + 1, epf_counts_of(comm, comm->segment, ctx.counter.step, source),
+        memcpy(header + 1, epf_counts_of(comm, ctx.counter.step, source),
                (size_t)comm->local_experts * sizeof(int32_t));
     }
     return EPF_OK;
@@ -142,7 +124,7 @@ static epf_status receive_metadata(const epf_step *step, const epf_stage_args *a
     (void)stream;
     const int32_t *starts = step->route.source_starts;
     epf_stage_ctx ctx = epf_make_stage_ctx(step, args);
-    epf_step_ctx step_ctx = step_ctx_of(&ctx);
+    epf_step_ctx step_ctx = epf_step_ctx_of(&ctx);
     for (int source = 0; ctx.live && source < step->comm.ranks; source++)
         epf_receive_metadata(
             &step_ctx, source, epf_metadata_from(&step->comm, args, source) + args->prefix_bytes,
@@ -154,7 +136,7 @@ static epf_status end_routing(const epf_step *step, const epf_stage_args *args,
                               const epf_receipt *receipt, epf_stream stream) {
     (void)stream;
     epf_stage_ctx ctx = epf_make_stage_ctx(step, args);
-    epf_step_ctx step_ctx = step_ctx_of(&ctx);
+    epf_step_ctx step_ctx = epf_step_ctx_of(&ctx);
     epf_end_routing(&step_ctx, ctx.live, receipt, args->statistics_count);
     return EPF_OK;
 }
@@ -162,7 +144,7 @@ static epf_status end_routing(const epf_step *step, const epf_stage_args *args,
 static epf_status zero_gaps(const epf_step *step, const epf_stage_args *args, epf_stream stream) {
     (void)stream;
     epf_stage_ctx ctx = epf_make_stage_ctx(step, args);
-    epf_step_ctx step_ctx = step_ctx_of(&ctx);
+    epf_step_ctx step_ctx = epf_step_ctx_of(&ctx);
     if (ctx.live)
         epf_zero_gaps(&step_ctx, &args->payload);
     return EPF_OK;

@@ -33,10 +33,6 @@ EPF_COLD void plan_copy(const epf_stage_ctx *ctx, int group, int64_t item, epf_r
     epf_stage_copy(ctx, group, item, copy);
 }
 
-EPF_DEVICE row_ref row_ref_of(epf_stage_row ref) {
-    return {ref.row, ref.scales, ref.scale_stride};
-}
-
 template <epf_dtype FORM, bool ALIGNED>
 EPF_KERNEL copy_rows(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_stage_args args) {
     __shared__ epf_row_copy copies[WARPS];
@@ -50,12 +46,10 @@ EPF_KERNEL copy_rows(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_stage_args arg
             plan_copy(&ctx, group, item, copy);
         warp_sync();
         FOR_EVERY (part, 0, copy->count ? parts : 0, 1) {
-            auto loaded =
-                load_fragment<FORM, ALIGNED, LOADS>(payload, row_ref_of(copy->from), part);
+            auto loaded = load_fragment<FORM, ALIGNED, LOADS>(payload, copy->from, part);
             auto encoded = encode_fragment<FORM, LOADS>(payload, &loaded, part);
             FOR_EVERY (at, 0, copy->count, 1)
-                store_fragment<FORM, ALIGNED, LOADS>(payload, &encoded, part,
-                                                     row_ref_of(copy->to[at]));
+                store_fragment<FORM, ALIGNED, LOADS>(payload, &encoded, part, copy->to[at]);
         }
     });
 }
@@ -80,10 +74,11 @@ EPF_KERNEL sum_rows(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_stage_args args
             part_total<DTYPE, SUM_VECTORS> total;
             // A sum that starts at -0 changes no bit of its one row.
             start_total(&total, plan->copies ? -0.0f : 0.0f);
-            FOR_EVERY (at, 0, plan->count, 1) {
+            FOR_EVERY (at, 0, plan->terms.count, 1) {
                 uint4 loaded[SUM_VECTORS];
-                load_part<ALIGNED, SUM_VECTORS>(loaded, plan->rows[at].row, offset, row_bytes);
-                add_to_total(&total, plan->rows[at].weight, loaded);
+                load_part<ALIGNED, SUM_VECTORS>(loaded, plan->terms.rows[at].data, offset,
+                                                row_bytes);
+                add_to_total(&total, plan->terms.rows[at].weight, loaded);
             }
             store_total<ALIGNED>(&total, plan->to, offset, row_bytes);
         }
@@ -100,12 +95,12 @@ EPF_KERNEL node_barrier(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_stage_args 
         return;
     release_fence();
     FOR_THREADS (at, args.map.node_size)
-        store_relaxed(epf_round_flag(comm, epf_peer(comm, node[at]), 0, comm->rank),
-                      epf_round_word(step_id, args.round));
+        mapped_link<false>{&step}.signal(node[at], epf_round_flag(comm, 0, comm->rank),
+                                         epf_round_word(step_id, args.round));
     __syncthreads();
     spin_state wait = {};
     FOR_THREADS (at, args.map.node_size) {
-        const uint64_t *flag = epf_round_flag(comm, comm->segment, 0, node[at]);
+        const uint64_t *flag = epf_round_flag(comm, 0, node[at]);
         while (!epf_round_reached(load_acquire(flag), step_id, args.round))
             if (!keep_waiting(&wait, comm, step_id, node[at]))
                 return;
@@ -119,7 +114,8 @@ EPF_DEVICE bool fill_tables(const epf_stage_ctx *ctx, recv_tables tables) {
     bool fits = true;
     if (warp_id() == 0) {
         FOR_LANES (source, ctx->comm->ranks)
-            tables.source_starts[source] = epf_summary_tokens(epf_ctx_summary(ctx, source)->flag);
+            tables.source_starts[source] =
+                epf_summary_tokens(epf_summary_of(ctx->comm, ctx->counter.step, source)->flag);
         warp_prefix_sum(tables.source_starts, ctx->comm->ranks);
         fits = place_experts(ctx->step, ctx->counter.step, tables);
     }
@@ -260,9 +256,9 @@ static epf_status end_routing(const epf_step *step, const epf_stage_args *args,
 static epf_status zero_step_gaps(const epf_step *step, const epf_stage_args *args,
                                  epf_stream stream) {
     const void *arguments[] = {step, args};
-    return has_gaps(step) ? epf_launch(kernels.gaps[args->payload.aligned], step, step->blocks, 0,
-                                       arguments, stream)
-                          : EPF_OK;
+    return epf_has_gaps(step) ? epf_launch(kernels.gaps[args->payload.aligned], step, step->blocks,
+                                           0, arguments, stream)
+                              : EPF_OK;
 }
 
 // With unified addressing, which every supported GPU has, the device uses the host's address.

@@ -27,8 +27,8 @@ EPF_STAGE const epf_message_header *epf_header_from(const epf_stage_ctx *ctx, in
 // Whether the source's body has come, and has this step's form.
 EPF_STAGE bool epf_has_body(const epf_stage_ctx *ctx, int source) {
     const epf_message_header *header = epf_header_from(ctx, source);
-    return header->step == ctx->counter.step && !header->refused &&
-           header->signature == epf_signature(ctx->step->signature, ctx->counter);
+    return header->key.step == ctx->counter.step && !header->refused &&
+           header->key.signature == epf_signature(ctx->step->signature, ctx->counter);
 }
 
 // ---- Headers. An item is a cache line of counts and one of statistics; item 0 is the header too
@@ -38,8 +38,8 @@ EPF_STAGE bool epf_has_body(const epf_stage_ctx *ctx, int source) {
 // The latest step that a rank of this node has begun. It guards no data: it only tells, after a
 // time-out, whether a silent rank of another node was merely waiting for that one. Rounds use
 // channel 0 alone.
-EPF_STAGE uint64_t *epf_latest_step_of(const epf_comm *comm, char *segment, int rank) {
-    return epf_round_flag(comm, segment, 1, rank);
+EPF_STAGE uint64_t *epf_latest_step_of(const epf_comm *comm, int rank) {
+    return epf_round_flag(comm, 1, rank);
 }
 
 EPF_STAGE epf_items epf_header_items(const epf_stage_ctx *ctx, int rank) {
@@ -57,30 +57,26 @@ EPF_STAGE void epf_copy_line(int32_t *to, const int32_t *from, int item, int cou
         to[at] = from ? from[at] : 0;
 }
 
-EPF_STAGE uint64_t epf_own_detail(const epf_stage_ctx *ctx) {
-    if (ctx->step->routes)
-        return (uint64_t)ctx->route->tokens;
-    return epf_ctx_is_routed(ctx) ? epf_handle_detail(ctx->route->header->step) : EPF_NO_ROUTING;
-}
-
 EPF_STAGE void epf_write_header(const epf_stage_ctx *ctx, int rank, const int32_t *histogram) {
     const epf_stage_args *args = ctx->args;
     epf_message_header *header = &args->mailboxes.out_headers[rank];
     // An abandoned put may still be reading the header, and must find it intact or marked invalid.
     if (ctx->broken && args->mailboxes.second_set) {
-        header->step = 0;
+        header->key.step = 0;
         return;
     }
     bool takes_part = !ctx->broken && !args->refuses;
     bool low_latency = ctx->step->kind == EPF_STEP_LL_DISPATCH;
     int32_t tokens = 0;
-    if (takes_part && low_latency && epf_ctx_is_routed(ctx))
+    if (takes_part && low_latency && epf_stage_has_routing(ctx))
         tokens = ctx->route->send_counts[rank];
     else if (takes_part && ctx->step->routes)
         tokens = histogram[ctx->comm->experts + rank];
-    header->step = ctx->broken ? 0 : ctx->counter.step;
-    header->signature = epf_signature(ctx->step->signature, ctx->counter);
-    header->detail = takes_part ? epf_own_detail(ctx) : 0;
+    epf_step_ctx step_ctx =
+        takes_part ? epf_load_step_ctx(ctx->step, ctx->counter) : epf_step_ctx_of(ctx);
+    header->key = epf_own_key(&step_ctx);
+    if (ctx->broken)
+        header->key.step = 0;
     header->body_bytes =
         (uint64_t)args->prefix_bytes + (uint64_t)tokens * (uint64_t)args->record_bytes;
     header->padded_bytes = args->padded_bytes;
@@ -90,10 +86,10 @@ EPF_STAGE void epf_write_header(const epf_stage_ctx *ctx, int rank, const int32_
 
 EPF_STAGE void epf_write_headers(const epf_stage_ctx *ctx, int rank, int item) {
     const epf_comm *comm = ctx->comm;
-    const int32_t *histogram = (const int32_t *)(comm->segment + comm->offsets.histogram);
+    const int32_t *histogram = epf_histogram_of(comm);
     if (!epf_is_internode(ctx->map, rank)) {
-        epf_stage_store(epf_latest_step_of(comm, epf_peer(comm, rank), comm->rank),
-                        ctx->counter.step);
+        int64_t offset = (char *)epf_latest_step_of(comm, comm->rank) - comm->segment;
+        epf_stage_store((uint64_t *)(epf_node_segment(comm, rank) + offset), ctx->counter.step);
         return;
     }
     if (item == 0)
@@ -117,15 +113,12 @@ EPF_STAGE void epf_read_header(const epf_stage_ctx *ctx, int source) {
     uint64_t step_id = ctx->counter.step;
     // A padded body went to a rank that will not receive it, so the two are out of step for good.
     bool stranded = header->refused && ctx->args->padded_bytes;
-    if (header->step != step_id || stranded) {
+    if (header->key.step != step_id || stranded) {
         epf_report_lost(ctx, source);
     } else if (header->refused) {
-        epf_progress_of(comm, comm->segment, source)->refused = step_id;
+        epf_progress_of(comm, source)->refused = step_id;
     } else {
-        epf_summary *summary = epf_summary_of(comm, comm->segment, step_id, source);
-        summary->signature = epf_with_step(step_id, header->signature);
-        summary->detail = epf_with_step(step_id, header->detail);
-        summary->flag = epf_summary_flag(step_id, header->tokens);
+        *epf_summary_of(comm, step_id, source) = epf_make_summary(header->key, header->tokens);
     }
 }
 
@@ -136,9 +129,9 @@ EPF_STAGE void epf_read_headers(const epf_stage_ctx *ctx, int source, int item) 
     if (!ctx->step->routes || !epf_has_body(ctx, source))
         return;
     const int32_t *prefix = (const int32_t *)epf_inbox(ctx, source);
-    epf_copy_line(epf_counts_of(comm, comm->segment, ctx->counter.step, source), prefix, item,
+    epf_copy_line(epf_counts_of(comm, ctx->counter.step, source), prefix, item,
                   comm->local_experts);
-    epf_copy_line(epf_statistics_of(comm, comm->segment, ctx->counter.step, source),
+    epf_copy_line(epf_statistics_of(comm, ctx->counter.step, source),
                   prefix + comm->max_local_experts, item, ctx->args->statistics_count);
 }
 
@@ -154,10 +147,10 @@ EPF_STAGE epf_items epf_record_items(const epf_stage_ctx *ctx, int source) {
 
 EPF_STAGE void epf_pack_row(const epf_stage_ctx *ctx, int64_t token, epf_row_copy *copy) {
     const epf_stage_args *args = ctx->args;
-    const epf_choice *choices = epf_ctx_choices(ctx, token);
+    const epf_choice *choices = epf_choices_of(ctx->route, token);
     epf_copy_from_token(&args->payload, token, copy);
     for (int k = 0; k < ctx->route->topk; k++) {
-        int rank = epf_destination(ctx, &choices[k]);
+        int rank = epf_destination_of(ctx->comm, choices[k].expert);
         if (rank < 0 || !epf_is_internode(ctx->map, rank))
             continue;
         char *box = epf_outbox(ctx, rank);
@@ -168,7 +161,7 @@ EPF_STAGE void epf_pack_row(const epf_stage_ctx *ctx, int64_t token, epf_row_cop
         char *record = epf_record(args, box, choices[k].position);
         if (ctx->step->routes)
             epf_write_meta(ctx, token, &choices[k], rank, record);
-        epf_copy_add_dst(copy, epf_on_wire(&args->payload, record + args->header_bytes), false);
+        epf_copy_add_dst(copy, epf_window_row(&args->payload, record + args->header_bytes), false);
     }
 }
 
@@ -180,22 +173,20 @@ EPF_STAGE void epf_unpack_row(const epf_stage_ctx *ctx, int source, int64_t posi
     int64_t slot = (int64_t)source * comm->max_tokens + position;
     int64_t meta_bytes = epf_meta_bytes(ctx->route->topk);
     char *record = epf_record(args, epf_inbox(ctx, source), position);
-    char *meta = comm->segment + epf_metadata_offset(comm, parity) + slot * meta_bytes;
+    char *meta = epf_metadata_of(comm, parity) + slot * meta_bytes;
     for (int64_t word = 0; ctx->step->routes && word < meta_bytes / 4; word++)
         ((int32_t *)meta)[word] = ((const int32_t *)record)[word];
-    uint64_t *flags = (uint64_t *)(comm->segment + comm->offsets.dispatch_flags);
-    int32_t first_slot = parity * epf_dispatch_slots(comm);
-    flags[first_slot + slot] = ctx->counter.step;
+    epf_dispatch_flags_of(comm, parity)[slot] = ctx->counter.step;
     if (args->leaves_rows)
         return;
-    char *rows = comm->segment + epf_dispatch_rows_offset(comm, parity);
-    copy->from = epf_on_wire(&args->payload, record + args->header_bytes);
-    epf_copy_add_dst(copy, epf_on_wire(&args->payload, rows + slot * args->payload.wire_bytes),
+    char *rows = epf_dispatch_rows_of(comm, parity);
+    copy->from = epf_window_row(&args->payload, record + args->header_bytes);
+    epf_copy_add_dst(copy, epf_window_row(&args->payload, rows + slot * args->payload.wire_bytes),
                      false);
 }
 
 EPF_STAGE epf_items epf_returned_items(const epf_stage_ctx *ctx, int home) {
-    if (!epf_is_internode(ctx->map, home) || !epf_ctx_is_routed(ctx))
+    if (!epf_is_internode(ctx->map, home) || !epf_stage_has_routing(ctx))
         return epf_items_of(0, 0);
     const int32_t *starts = ctx->route->source_starts;
     int64_t rows = epf_returned_rows(ctx);
@@ -225,13 +216,10 @@ EPF_STAGE void epf_unpack_sum(const epf_stage_ctx *ctx, int source, int64_t numb
     int parity = epf_counter_parity(ctx->counter);
     char *record = epf_record(args, epf_inbox(ctx, source), number);
     epf_sum_header sum_header = *(const epf_sum_header *)record;
-    uint64_t *flags = (uint64_t *)(comm->segment + comm->offsets.combine_flags);
-    int32_t first_slot = parity * epf_combine_slots(comm);
-    flags[first_slot + (int64_t)sum_header.token * comm->rows_per_token + sum_header.ordinal] =
-        ctx->counter.step;
+    *epf_combine_flag_of(comm, parity, sum_header.token, sum_header.ordinal) = ctx->counter.step;
     epf_row_sum_copy(total, record + args->header_bytes);
     total->to =
-        comm->segment + epf_combine_rows_offset(comm, parity) +
+        epf_combine_rows_of(comm, parity) +
         ((int64_t)sum_header.token * args->sum.slots + sum_header.slot) * args->sum.wire_bytes;
 }
 

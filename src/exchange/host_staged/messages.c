@@ -43,7 +43,7 @@ static int64_t header_items(const epf_step *step, const epf_stage_args *args) {
 static epf_stage_args *begin_pending(const epf_step *step, const epf_routing *routing) {
     epf_pending_step *pending = &step->network->pending;
     epf_stage_args *args = &pending->args;
-    epf_state *state = epf_state_of(step->comm.segment);
+    epf_state *state = epf_own_state(&step->comm);
     pending->step = *step;
     *args = step->network->base_args;
     args->counter =
@@ -102,7 +102,7 @@ static epf_status start_messages(epf_network *network, epf_stream stream) {
         else
             add_body(network, peer, padded, padded);
     }
-    network->batch.step = &args->mailboxes.out_headers[network->sends[0].peer].step;
+    network->batch.step = &args->mailboxes.out_headers[network->sends[0].peer].key.step;
     network->batch.second_set = args->mailboxes.second_set;
     pending->open = true;
     return epf_batch_start(network, stream);
@@ -126,12 +126,13 @@ static epf_status exchange_bodies(epf_network *network, epf_stream stream) {
     for (int peer = 0; !epf_has_async_error(network) && peer < network->ctx.ranks; peer++) {
         const epf_message_header *ours = &mirror->out_headers[peer],
                                  *theirs = &mirror->in_headers[peer];
-        if (!epf_is_internode(&network->map, peer) || theirs->step != ours->step || theirs->refused)
+        if (!epf_is_internode(&network->map, peer) || theirs->key.step != ours->key.step ||
+            theirs->refused)
             continue;
         int64_t padded = (int64_t)epf_min((int64_t)theirs->padded_bytes, mailboxes->box_bytes);
         if (padded)
             add_body(network, peer, padded, padded);
-        else if (theirs->signature == ours->signature)
+        else if (theirs->key.signature == ours->key.signature)
             add_body(network, peer, (int64_t)ours->body_bytes,
                      epf_min((int64_t)theirs->body_bytes, mailboxes->box_bytes));
     }
@@ -175,7 +176,7 @@ static epf_status refuse(const epf_step *step, epf_stream stream) {
     EPF_TRY(epf_complete_pending(network, stream));
     EPF_TRY(network->local->refuse(step, stream));
     epf_stage_args *args = begin_pending(step, NULL);
-    args->counter = &epf_state_of(step->comm.segment)->counters[step->counter_cell];
+    args->counter = &epf_own_state(&step->comm)->counters[step->counter_cell];
     args->refuses = true;
     EPF_TRY(write_headers(network, stream));
     EPF_TRY(start_messages(network, stream));

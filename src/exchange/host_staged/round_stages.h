@@ -5,14 +5,11 @@
 
 #include "exchange/host_staged/stage_ctx.h"
 
-EPF_STAGE const epf_summary *epf_ctx_summary(const epf_stage_ctx *ctx, int rank) {
-    return epf_summary_of(ctx->comm, ctx->comm->segment, ctx->counter.step, rank);
-}
-
 EPF_STAGE int32_t epf_most_tokens_of(const epf_stage_ctx *ctx) {
     int64_t most = ctx->live && !ctx->step->routes ? ctx->route->header->most_tokens : 0;
     for (int rank = 0; ctx->live && ctx->step->routes && rank < ctx->comm->ranks; rank++)
-        most = epf_max(most, (int64_t)(epf_ctx_summary(ctx, rank)->detail & EPF_VALUE_MASK));
+        most = epf_max(most, (int64_t)(epf_summary_of(ctx->comm, ctx->counter.step, rank)->detail &
+                                       EPF_VALUE_MASK));
     return (int32_t)most;
 }
 
@@ -43,12 +40,12 @@ EPF_STAGE void epf_write_metadata(const epf_stage_ctx *ctx, int64_t token) {
                     ctx->live ? ctx->counter.step : 0;
         return;
     }
-    const epf_choice *choices = epf_ctx_choices(ctx, token);
+    const epf_choice *choices = epf_choices_of(ctx->route, token);
     for (int k = 0; ctx->live && k < ctx->route->topk; k++) {
         int64_t number = choices[k].position - (int64_t)args->round * args->layout.tokens;
         if (!choices[k].first_on_rank || number < 0 || number >= args->layout.tokens)
             continue;
-        int rank = epf_destination(ctx, &choices[k]);
+        int rank = epf_destination_of(ctx->comm, choices[k].expert);
         epf_write_meta(ctx, token, &choices[k], rank,
                        epf_record(args, epf_metadata_to(comm, args, rank), number));
     }
@@ -99,13 +96,13 @@ EPF_STAGE int32_t *epf_forward_numbers(const epf_stage_ctx *ctx, int64_t token) 
 }
 
 EPF_STAGE int epf_node_of_choice(const epf_stage_ctx *ctx, const epf_choice *choice) {
-    int rank = epf_destination(ctx, choice);
+    int rank = epf_destination_of(ctx->comm, choice->expert);
     return rank < 0 ? -1 : ctx->map->node_of[rank];
 }
 
 EPF_STAGE void epf_count_forwards(const epf_stage_ctx *ctx, int64_t token) {
     const epf_stage_args *args = ctx->args;
-    const epf_choice *choices = epf_ctx_choices(ctx, token);
+    const epf_choice *choices = epf_choices_of(ctx->route, token);
     int32_t *numbers = epf_forward_numbers(ctx, token);
     int32_t nodes[EPF_MAX_TOPK];
     for (int k = 0; k < ctx->route->topk; k++) {
@@ -121,18 +118,16 @@ EPF_STAGE void epf_count_forwards(const epf_stage_ctx *ctx, int64_t token) {
 
 EPF_STAGE epf_forward_target epf_target_of(const epf_stage_ctx *ctx, const epf_choice *choice,
                                            int slot) {
-    int rank = epf_destination(ctx, choice);
-    int32_t recv_token = ctx->route->remote_tokens[rank] + choice->position;
-    epf_forward_target target = {(int16_t)rank, (int16_t)slot, recv_token,
-                                 epf_ctx_by_recv_token(ctx)
-                                     ? recv_token
-                                     : ctx->route->remote_rows[choice->expert] + choice->index};
+    int rank = epf_destination_of(ctx->comm, choice->expert);
+    epf_forward_target target = {(int16_t)rank, (int16_t)slot,
+                                 ctx->route->remote_tokens[rank] + choice->position,
+                                 epf_remote_row(ctx->step, rank, choice)};
     return target;
 }
 
 // The forwarding header of column `k`, which is the token's first on its node.
 EPF_STAGE void epf_write_forward(const epf_stage_ctx *ctx, int64_t token, int k, char *record) {
-    const epf_choice *choices = epf_ctx_choices(ctx, token);
+    const epf_choice *choices = epf_choices_of(ctx->route, token);
     epf_forward_header *forward = (epf_forward_header *)record;
     epf_forward_target *targets = (epf_forward_target *)(forward + 1);
     int node = epf_node_of_choice(ctx, &choices[k]), count = 0;
@@ -175,7 +170,7 @@ EPF_STAGE void epf_write_forwards(const epf_stage_ctx *ctx, int64_t token) {
     for (int k = 0; k < ctx->route->topk; k++) {
         if (numbers[k] < 0)
             continue;
-        int node = epf_node_of_choice(ctx, &epf_ctx_choices(ctx, token)[k]);
+        int node = epf_node_of_choice(ctx, &epf_choices_of(ctx->route, token)[k]);
         epf_write_forward(ctx, token, k,
                           epf_record(args, epf_box_to_relay(ctx, args->round, node), numbers[k]));
     }
@@ -227,45 +222,39 @@ EPF_STAGE int epf_relay_here(const epf_stage_ctx *ctx, int source) {
 
 // ---- Dispatch. A node buffer holds [source][token]. ----
 
-EPF_STAGE epf_stage_row epf_in_node_buffer(const epf_stage_ctx *ctx, int rank, int source,
-                                           int64_t token) {
+EPF_STAGE epf_row_ref epf_in_node_buffer(const epf_stage_ctx *ctx, int rank, int source,
+                                         int64_t token) {
     const epf_stage_args *args = ctx->args;
     int64_t nth = (int64_t)source * args->layout.tokens + token - epf_first_token(args);
-    return epf_on_wire(&args->payload,
-                       epf_node_buffer(ctx->comm, args, rank) + nth * args->payload.wire_bytes);
-}
-
-EPF_STAGE epf_stage_row epf_in_output(const epf_payload *payload, int32_t row) {
-    return epf_in_arrays(payload, payload->output, &payload->output_scales, row);
+    return epf_window_row(&args->payload,
+                          epf_node_buffer(ctx->comm, args, rank) + nth * args->payload.wire_bytes);
 }
 
 EPF_STAGE void epf_copy_to_output(const epf_stage_ctx *ctx, int64_t recv_token,
                                   epf_row_copy *copy) {
     const epf_payload *payload = &ctx->args->payload;
-    if (epf_ctx_by_recv_token(ctx)) {
-        epf_copy_add_dst(copy, epf_in_output(payload, (int32_t)recv_token), true);
+    if (epf_rows_are_recv_tokens(ctx->step)) {
+        epf_copy_add_dst(copy, epf_output_row(payload, (int32_t)recv_token), true);
         return;
     }
-    const epf_recv_choice *recv_choices = epf_ctx_recv_choices(ctx, recv_token);
+    const epf_recv_choice *recv_choices = epf_recv_choices_of(ctx->route, recv_token);
     for (int k = 0; k < ctx->route->topk; k++)
         if (recv_choices[k].row >= 0)
-            epf_copy_add_dst(copy, epf_in_output(payload, recv_choices[k].row), true);
+            epf_copy_add_dst(copy, epf_output_row(payload, recv_choices[k].row), true);
 }
 
 EPF_STAGE void epf_copy_to_target(const epf_stage_ctx *ctx, int source, int64_t token,
                                   epf_forward_target target, epf_row_copy *copy) {
     const epf_payload *payload = &ctx->args->payload;
-    const epf_zero_copy *zero_copy = &epf_ctx_summary(ctx, target.rank)->zero_copy;
-    epf_count_intranode(ctx, target.rank,
-                        payload->data_bytes + payload->scale_count * payload->scale_bytes,
-                        payload->data_bytes > 0, false);
+    const epf_zero_copy *zero_copy =
+        &epf_summary_of(ctx->comm, ctx->counter.step, target.rank)->zero_copy;
+    epf_count_intranode(ctx, target.rank, epf_payload_bytes(payload), payload->data_bytes > 0,
+                        false);
     if (target.rank == ctx->comm->rank) {
         epf_copy_to_output(ctx, target.recv_token, copy);
     } else if (zero_copy->rows) {
-        char *segment = epf_peer(ctx->comm, target.rank);
-        epf_rows rows = {segment + zero_copy->rows, zero_copy->row_stride};
-        epf_scales scales = epf_zero_copy_scales(zero_copy, segment);
-        epf_copy_add_dst(copy, epf_in_arrays(payload, rows, &scales, target.row), true);
+        char *segment = epf_node_segment(ctx->comm, target.rank);
+        epf_copy_add_dst(copy, epf_zero_copy_row(payload, zero_copy, segment, target.row), true);
     } else {
         epf_copy_add_dst(copy, epf_in_node_buffer(ctx, target.rank, source, token), false);
     }
@@ -274,7 +263,7 @@ EPF_STAGE void epf_copy_to_target(const epf_stage_ctx *ctx, int source, int64_t 
 // An own token goes to its ranks on this node, and with a forwarding header to its other nodes.
 EPF_STAGE void epf_send_out(const epf_stage_ctx *ctx, int64_t token, epf_row_copy *copy) {
     const epf_stage_args *args = ctx->args;
-    const epf_choice *choices = epf_ctx_choices(ctx, token);
+    const epf_choice *choices = epf_choices_of(ctx->route, token);
     const int32_t *numbers = epf_forward_numbers(ctx, token);
     epf_copy_from_token(&args->payload, token, copy);
     for (int k = 0; k < ctx->route->topk; k++) {
@@ -285,7 +274,8 @@ EPF_STAGE void epf_send_out(const epf_stage_ctx *ctx, int64_t token, epf_row_cop
         } else if (numbers[k] >= 0) {
             char *record = epf_record(args, epf_box_to_relay(ctx, args->round, node), numbers[k]);
             epf_write_forward(ctx, token, k, record);
-            epf_copy_add_dst(copy, epf_on_wire(&args->payload, record + args->header_bytes), false);
+            epf_copy_add_dst(copy, epf_window_row(&args->payload, record + args->header_bytes),
+                             false);
         }
     }
 }
@@ -295,7 +285,7 @@ EPF_STAGE void epf_fan_out(const epf_stage_ctx *ctx, int relay_slot, int64_t num
     const epf_stage_args *args = ctx->args;
     char *record = epf_record(args, epf_box_from_home(ctx, args->round, relay_slot), number);
     const epf_forward_header *forward = (const epf_forward_header *)record;
-    copy->from = epf_on_wire(&args->payload, record + args->header_bytes);
+    copy->from = epf_window_row(&args->payload, record + args->header_bytes);
     for (int at = 0; at < forward->targets; at++)
         epf_copy_to_target(ctx, epf_source_in(ctx->map, relay_slot), forward->token,
                            ((const epf_forward_target *)(forward + 1))[at], copy);
@@ -303,7 +293,7 @@ EPF_STAGE void epf_fan_out(const epf_stage_ctx *ctx, int relay_slot, int64_t num
 
 EPF_STAGE epf_items epf_receive_items(const epf_stage_ctx *ctx, int source) {
     bool complete = epf_relay_here(ctx, source) == ctx->comm->rank ||
-                    (ctx->args->payload.zero_copy.rows && epf_ctx_by_recv_token(ctx));
+                    (ctx->args->payload.zero_copy.rows && epf_rows_are_recv_tokens(ctx->step));
     return complete ? epf_items_of(0, 0) : epf_round_recv_tokens(ctx, source, 1);
 }
 
@@ -362,13 +352,15 @@ EPF_STAGE void epf_sum_for_relay(const epf_stage_ctx *ctx, int home, int64_t ret
 EPF_STAGE const char *epf_row_of_target(const epf_stage_ctx *ctx, int relay_slot, int64_t token,
                                         epf_forward_target target) {
     const epf_sum *sum = &ctx->args->sum;
-    const epf_zero_copy *zero_copy = &epf_ctx_summary(ctx, target.rank)->zero_copy;
+    const epf_zero_copy *zero_copy =
+        &epf_summary_of(ctx->comm, ctx->counter.step, target.rank)->zero_copy;
     if (sum->verbatim && target.rank == ctx->comm->rank)
         return epf_row(sum->input, target.row);
     if (!zero_copy->rows)
         return epf_at_relay(ctx, ctx->comm->rank, relay_slot, token, target.slot);
     epf_count_intranode(ctx, target.rank, sum->row_bytes, false, true);
-    return epf_peer(ctx->comm, target.rank) + zero_copy->rows + target.row * zero_copy->row_stride;
+    return epf_node_segment(ctx->comm, target.rank) + zero_copy->rows +
+           target.row * zero_copy->row_stride;
 }
 
 EPF_STAGE char *epf_homeward_row(const epf_stage_args *args, char *box, int64_t number) {
@@ -388,8 +380,8 @@ EPF_STAGE void epf_sum_node(const epf_stage_ctx *ctx, int relay_slot, int64_t nu
         return;
     }
     for (int at = 0; at < forward->targets; at++)
-        epf_row_sum_add(total, epf_row_of_target(ctx, relay_slot, forward->token, targets[at]),
-                        1.0f);
+        epf_add_term(&total->terms, epf_row_of_target(ctx, relay_slot, forward->token, targets[at]),
+                     1.0f);
     total->copies = forward->targets == 1;
 }
 
@@ -404,36 +396,36 @@ EPF_STAGE void epf_sum_nodes(const epf_stage_ctx *ctx, int64_t token, epf_row_su
     for (int k = 0; k < ctx->route->topk; k++) {
         if (numbers[k] < 0)
             continue;
-        int node = epf_node_of_choice(ctx, &epf_ctx_choices(ctx, token)[k]);
+        int node = epf_node_of_choice(ctx, &epf_choices_of(ctx->route, token)[k]);
         const char *row = epf_row_from_node(ctx, node, numbers[k]);
         // Boxes lie in that order too.
-        int at = total->count++;
-        for (; at > 0 && total->rows[at - 1].row > row; at--)
-            total->rows[at] = total->rows[at - 1];
-        total->rows[at].row = row;
-        total->rows[at].weight = 1.0f;
+        epf_weighted_row *rows = total->terms.rows;
+        int at = total->terms.count++;
+        for (; at > 0 && rows[at - 1].data > row; at--)
+            rows[at] = rows[at - 1];
+        rows[at].data = row;
+        rows[at].weight = 1.0f;
     }
 }
 
 EPF_STAGE void epf_sum_at_home(const epf_stage_ctx *ctx, int64_t token, epf_row_sum *total) {
     const epf_sum *sum = &ctx->args->sum;
-    const epf_choice *choices = epf_ctx_choices(ctx, token);
+    const epf_choice *choices = epf_choices_of(ctx->route, token);
     const int32_t *numbers = epf_forward_numbers(ctx, token);
     if (!sum->invariant)
         epf_sum_nodes(ctx, token, total);
     for (int k = 0; k < ctx->route->topk; k++) {
-        float weight =
-            sum->weights ? sum->weights[token * sum->weights_stride + k] : choices[k].weight;
+        float weight = epf_choice_weight(ctx->route, sum, token, k);
         if (sum->invariant && numbers[k] >= 0)
-            epf_row_sum_add(
-                total, epf_row_from_node(ctx, epf_node_of_choice(ctx, &choices[k]), numbers[k]),
-                sum->weighted ? weight : 1.0f);
+            epf_add_term(&total->terms,
+                         epf_row_from_node(ctx, epf_node_of_choice(ctx, &choices[k]), numbers[k]),
+                         sum->weighted ? weight : 1.0f);
         else if (sum->identity.data && choices[k].expert >= ctx->comm->experts)
-            epf_row_sum_add(total, epf_row(sum->identity, token), weight);
+            epf_add_term(&total->terms, epf_row(sum->identity, token), weight);
     }
     for (int at = 0; at < 2; at++)
         if (sum->addends[at].data)
-            epf_row_sum_add(total, epf_row(sum->addends[at], token), 1.0f);
+            epf_add_term(&total->terms, epf_row(sum->addends[at], token), 1.0f);
     total->to = epf_row(sum->output, token);
 }
 

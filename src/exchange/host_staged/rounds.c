@@ -141,7 +141,7 @@ static epf_status open_step(ht_step *work, const epf_step *given, const epf_rout
     epf_network *network = given->network;
     epf_step *step = &work->step;
     *work = (ht_step){*given, network->base_args, network, stream, .padded = false};
-    work->args.counter = &epf_state_of(step->comm.segment)->counters[step->counter_cell];
+    work->args.counter = &epf_own_state(&step->comm)->counters[step->counter_cell];
     work->padded = epf_must_pad(network, stream);
     if (work->padded) {
         // Ranks must all capture, and must come to the same bound.

@@ -4,8 +4,8 @@
 #define EPF_EXCHANGE_HOST_STAGED_STAGE_ARGS_H
 
 #include "comm/transport.h"
+#include "exchange/handshake.h"
 #include "exchange/host_staged/nodes.h"
-#include "exchange/step.h"
 
 // Every part of a message begins on a cache line.
 #define EPF_LINE 64
@@ -21,8 +21,7 @@
 // low-latency step, records. Dispatch's record is a token's metadata and a row, and combine's an
 // epf_sum_header and a row.
 typedef struct __attribute__((aligned(EPF_LINE))) epf_message_header {
-    uint64_t step; // 0 from a broken rank
-    uint64_t signature, detail;
+    epf_step_key key; // with step 0 from a broken rank
     uint64_t body_bytes;
     uint64_t padded_bytes; // non-zero: the sender sends and expects bodies of just this size
     int32_t tokens;        // for the reader, in a step that routes
@@ -153,8 +152,13 @@ EPF_INLINE char *epf_homeward_box(const epf_round_layout *layout, int round, int
            box * layout->homeward_bytes;
 }
 
+// The stages' link within the node, where all memory is mapped. Other nodes get only messages.
+EPF_INLINE char *epf_node_segment(const epf_comm *comm, int rank) {
+    return epf_mapped_segments(comm)[rank];
+}
+
 EPF_INLINE char *epf_node_buffer(const epf_comm *comm, const epf_stage_args *args, int rank) {
-    return epf_peer(comm, rank) + comm->offsets.window +
+    return epf_node_segment(comm, rank) + comm->offsets.window +
            args->round % EPF_NODE_BUFFERS * args->layout.buffer_bytes;
 }
 

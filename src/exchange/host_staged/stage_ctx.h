@@ -3,7 +3,9 @@
 #ifndef EPF_EXCHANGE_HOST_STAGED_STAGE_CTX_H
 #define EPF_EXCHANGE_HOST_STAGED_STAGE_CTX_H
 
+#include "exchange/handshake.h"
 #include "exchange/host_staged/stage_args.h"
+#include "exchange/row_ref.h"
 
 // Stages compile as device code for a GPU, and as plain C for the CPU.
 #ifdef __CUDACC__
@@ -33,36 +35,32 @@ typedef struct epf_items {
     int64_t begin, end;
 } epf_items;
 
-// A row and its scales.
-typedef struct epf_stage_row {
-    char *row, *scales;
-    int64_t scale_stride;
-} epf_stage_row;
-
 typedef struct epf_row_copy {
-    epf_stage_row from;
+    epf_row_ref from;
     bool from_input; // so it is quantised, if the payload asks for that
     int32_t count;
-    epf_stage_row to[EPF_MAX_TOPK];
+    epf_row_ref to[EPF_MAX_TOPK];
     uint32_t final; // a bit for each place in an output array
 } epf_row_copy;
-
-typedef struct epf_sum_term {
-    const char *row;
-    float weight;
-} epf_sum_term;
 
 typedef struct epf_row_sum {
     char *to;    // NULL: nothing to do
     bool copies; // its one row, bit for bit
-    int32_t count;
-    epf_sum_term rows[EPF_MAX_TOPK + 2];
+    epf_sum_terms terms;
 } epf_row_sum;
 
+EPF_STAGE epf_step_ctx epf_step_ctx_of(const epf_stage_ctx *ctx) {
+    return epf_make_step_ctx(ctx->step, ctx->counter);
+}
+
+EPF_STAGE bool epf_stage_has_routing(const epf_stage_ctx *ctx) {
+    return ctx->step->routes || epf_handle_has_routing(ctx->step);
+}
+
 EPF_STAGE void epf_stage_report(const epf_stage_ctx *ctx, epf_fault_kind kind, int rank) {
-    EPF_GPU_OR_CPU(report_fault(ctx->comm, ctx->counter.step, kind, rank, 0, 0),
-                   epf_report(&((epf_step_ctx){ctx->step, ctx->comm, ctx->route, ctx->counter}),
-                              kind, rank, 0, 0));
+    epf_step_ctx step_ctx = epf_step_ctx_of(ctx);
+    EPF_GPU_OR_CPU(report_fault(step_ctx.comm, step_ctx.counter.step, kind, rank, 0, 0),
+                   epf_report(&step_ctx, kind, rank, 0, 0));
 }
 
 // These two return the value before. They are atomic on a GPU; the CPU runs a stage on one thread.
@@ -89,7 +87,7 @@ EPF_STAGE void epf_stage_set(uint32_t *flag) {
 }
 
 EPF_STAGE epf_stage_ctx epf_make_stage_ctx(const epf_step *step, const epf_stage_args *args) {
-    epf_state *state = epf_state_of(step->comm.segment);
+    epf_state *state = epf_own_state(&step->comm);
     bool broken = state->broken != 0;
     bool needs_opening = step->kind >= EPF_STEP_MEASURE && !args->ahead;
     epf_stage_ctx ctx = {step,
@@ -126,94 +124,40 @@ EPF_STAGE void epf_report_lost(const epf_stage_ctx *ctx, int rank) {
     epf_stage_report(ctx, EPF_FAULT_TIMEOUT, rank);
 }
 
-EPF_STAGE bool epf_ctx_is_routed(const epf_stage_ctx *ctx) {
-    return ctx->step->routes ||
-           epf_route_is_filled(ctx->route, *ctx->route->header, ctx->state->first_step);
-}
-
-EPF_STAGE bool epf_ctx_by_recv_token(const epf_stage_ctx *ctx) {
-    return ctx->step->by_recv_token || ctx->route->layout == EPF_LAYOUT_BY_TOKEN;
-}
-
-EPF_STAGE const epf_choice *epf_ctx_choices(const epf_stage_ctx *ctx, int64_t token) {
-    return ctx->route->choices + token * ctx->route->topk;
-}
-
-EPF_STAGE const epf_recv_choice *epf_ctx_recv_choices(const epf_stage_ctx *ctx,
-                                                      int64_t recv_token) {
-    return ctx->route->recv_choices + recv_token * ctx->route->topk;
-}
-
-// -1 for a choice that is not sent.
-EPF_STAGE int epf_destination(const epf_stage_ctx *ctx, const epf_choice *choice) {
-    return choice->expert >= 0 && choice->expert < ctx->comm->experts
-               ? epf_rank_of(ctx->comm, choice->expert)
-               : -1;
-}
-
 EPF_STAGE char *epf_record(const epf_stage_args *args, char *message, int64_t number) {
     return message + args->prefix_bytes + number * args->record_bytes;
 }
 
 EPF_STAGE void epf_write_meta(const epf_stage_ctx *ctx, int64_t token,
                               const epf_choice *first_choice, int rank, char *place) {
-    epf_fill_meta(ctx->comm, epf_ctx_choices(ctx, token), ctx->route->topk, (int32_t)token,
+    epf_fill_meta(ctx->comm, epf_choices_of(ctx->route, token), ctx->route->topk, (int32_t)token,
                   first_choice, rank, (epf_token_meta *)place);
 }
 
 // ---- Moves ----
 
-EPF_STAGE epf_stage_row epf_on_wire(const epf_payload *payload, char *row) {
-    epf_stage_row ref = {row, row + payload->scales_offset, payload->scale_bytes};
-    return ref;
-}
-
-EPF_STAGE epf_stage_row epf_in_arrays(const epf_payload *payload, epf_rows rows,
-                                      const epf_scales *scales, int32_t row) {
-    epf_stage_row ref = {payload->data_bytes ? epf_row(rows, row) : NULL,
-                         scales->data ? epf_scale_row(scales, row) : NULL, scales->column_stride};
-    return ref;
-}
-
 EPF_STAGE void epf_copy_from_token(const epf_payload *payload, int64_t token, epf_row_copy *copy) {
-    copy->from = epf_in_arrays(payload, payload->input, &payload->input_scales, (int32_t)token);
+    copy->from = epf_input_row(payload, (int32_t)token);
     copy->from_input = true;
 }
 
-EPF_STAGE void epf_copy_add_dst(epf_row_copy *copy, epf_stage_row ref, bool final) {
+EPF_STAGE void epf_copy_add_dst(epf_row_copy *copy, epf_row_ref ref, bool final) {
     copy->final |= (uint32_t) final << copy->count;
     copy->to[copy->count++] = ref;
 }
 
 // ---- Sums ----
 
-EPF_STAGE void epf_row_sum_add(epf_row_sum *total, const char *row, float weight) {
-    total->rows[total->count].row = row;
-    total->rows[total->count++].weight = weight;
-}
-
 EPF_STAGE void epf_row_sum_copy(epf_row_sum *total, const char *row) {
     total->copies = true;
-    epf_row_sum_add(total, row, 1.0f);
+    epf_add_term(&total->terms, row, 1.0f);
 }
 
 // The one row that this rank makes for a received token, as epf_sum describes it.
 EPF_STAGE void epf_sum_recv_token(const epf_stage_ctx *ctx, int64_t recv_token,
                                   epf_row_sum *total) {
-    const epf_sum *sum = &ctx->args->sum;
-    const epf_recv_choice *recv_choices = epf_ctx_recv_choices(ctx, recv_token);
-    bool by_recv_token = epf_ctx_by_recv_token(ctx);
-    float weight = 0.0f;
-    for (int k = 0; k < ctx->route->topk; k++) {
-        if (recv_choices[k].row >= 0 && by_recv_token)
-            weight += recv_choices[k].weight;
-        else if (recv_choices[k].row >= 0)
-            epf_row_sum_add(total, epf_row(sum->input, recv_choices[k].row),
-                            sum->weighted ? recv_choices[k].weight : 1.0f);
-    }
-    if (by_recv_token)
-        epf_row_sum_add(total, epf_row(sum->input, recv_token), sum->weighted ? weight : 1.0f);
-    total->copies = sum->verbatim;
+    epf_add_local_terms(ctx->step, &ctx->args->sum, recv_token, &total->terms);
+    total->copies = ctx->args->sum.verbatim;
 }
 
 // The most rows that a received token returns to its home.

@@ -10,8 +10,8 @@
 EPF_STAGE bool epf_is_absent(const epf_stage_ctx *ctx, int rank) {
     const epf_comm *comm = ctx->comm;
     return epf_is_internode(ctx->map, rank)
-               ? epf_header_from(ctx, rank)->step != ctx->counter.step
-               : epf_stage_load(epf_latest_step_of(comm, comm->segment, rank)) < ctx->counter.step;
+               ? epf_header_from(ctx, rank)->key.step != ctx->counter.step
+               : epf_stage_load(epf_latest_step_of(comm, rank)) < ctx->counter.step;
 }
 
 // Ranks that never began the step hold up all others, so if there are any, they alone are named.
@@ -127,7 +127,7 @@ EPF_STAGE epf_items epf_stage_items(const epf_stage_ctx *ctx, int group) {
     case EPF_STAGE_WRITE_ROUND_HEADERS:
         return epf_items_of(0, ctx->comm->nodes + ctx->map->relay_slots);
     case EPF_STAGE_PACK_ROWS:
-        return epf_items_of(0, epf_ctx_is_routed(ctx) ? ctx->route->tokens : 0);
+        return epf_items_of(0, epf_stage_has_routing(ctx) ? ctx->route->tokens : 0);
     case EPF_STAGE_UNPACK_ROWS:
     case EPF_STAGE_UNPACK_SUMS:
         return epf_record_items(ctx, group);
@@ -213,7 +213,7 @@ EPF_STAGE void epf_stage_sum(const epf_stage_ctx *ctx, int group, int64_t item,
                              epf_row_sum *total) {
     total->to = NULL;
     total->copies = false;
-    total->count = 0;
+    total->terms.count = 0;
     switch (ctx->args->stage) {
     case EPF_STAGE_PACK_SUMS:
         epf_pack_sum(ctx, group, item, total);

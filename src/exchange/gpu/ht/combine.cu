@@ -39,14 +39,14 @@ EPF_DEVICE void sum_part(int count, float start, int part, int row_bytes, char *
 }
 
 // Sends one part of a received token's results home. `slots` is the token's first in the window.
-template <epf_dtype DTYPE, bool ALIGNED>
-EPF_DEVICE void send_part_home(const epf_step *step, const epf_sum *sum, int number,
+template <epf_dtype DTYPE, bool ALIGNED, typename LINK>
+EPF_DEVICE void send_part_home(LINK link, const epf_step *step, const epf_sum *sum, int number,
                                epf_recv_token recv_token, epf_recv_choice recv_choice, int part,
                                char *slots) {
     summand *list = warp_summands();
-    unsigned local = warp_ballot(recv_choice.row >= 0);
+    lane_mask local = warp_ballot(recv_choice.row >= 0);
     summand mine = {epf_row(sum->input, recv_choice.row), 1.0f};
-    if (rows_are_recv_tokens(step)) {
+    if (epf_rows_are_recv_tokens(step)) {
         mine = {epf_row(sum->input, number),
                 sum->weighted ? sum_of_weights(local, recv_choice.weight) : 1.0f};
         local = 1;
@@ -55,15 +55,15 @@ EPF_DEVICE void send_part_home(const epf_step *step, const epf_sum *sum, int num
     }
     // An invariant row goes home alone, as a sum that starts at -0, which changes no bit of it.
     while (local) {
-        unsigned summed = sum->invariant ? local & -local : local;
+        lane_mask summed = sum->invariant ? local & -local : local;
         int slot = sum->invariant ? lowest_lane(local) : recv_token.ordinal;
         if (summed >> lane_id() & 1)
-            list[__popc(summed & lanes_below())] = mine;
+            list[count_lanes(summed & lanes_below())] = mine;
         sum_part<DTYPE, ALIGNED, PARTIAL_VECTORS, PARTIAL_BATCH>(
-            __popc(summed), sum->invariant ? -0.0f : 0.0f, part, sum->row_bytes,
+            count_lanes(summed), sum->invariant ? -0.0f : 0.0f, part, sum->row_bytes,
             slots + (int64_t)slot * sum->wire_bytes);
         if (part == 0 && lane_id() == 0)
-            count_sent(step, recv_token.source, sum->row_bytes);
+            link.count_access(recv_token.source, sum->row_bytes);
         local &= ~summed;
     }
 }
@@ -76,12 +76,12 @@ EPF_DEVICE int sharers_of_row(int rows, int parts) {
 
 // `nth` counts the round's tokens.
 EPF_DEVICE char *token_slots(const epf_comm *comm, const epf_sum *sum, const channel *own,
-                             char *segment, int round, int nth) {
-    return round_buffer(comm, own, segment, round) + (int64_t)nth * sum->slots * sum->wire_bytes;
+                             int round, int nth) {
+    return round_buffer(comm, own, round) + (int64_t)nth * sum->slots * sum->wire_bytes;
 }
 
-template <epf_dtype DTYPE, bool ALIGNED>
-EPF_DEVICE void send_round(const epf_step *step, const epf_sum *sum, const channel *own,
+template <epf_dtype DTYPE, bool ALIGNED, typename LINK>
+EPF_DEVICE void send_round(LINK link, const epf_step *step, const epf_sum *sum, const channel *own,
                            int round) {
     const epf_comm *comm = &step->comm;
     round_recv_tokens found = find_round_recv_tokens(step, own, round, !sum->verbatim);
@@ -92,16 +92,19 @@ EPF_DEVICE void send_round(const epf_step *step, const epf_sum *sum, const chann
         int number = nth_recv_token(comm, found, iter.row);
         epf_recv_token recv_token = step->route.recv_tokens[number];
         epf_recv_choice recv_choice = stored_recv_choice(&step->route, number);
-        char *slots = token_slots(comm, sum, own, epf_peer(comm, recv_token.source), round,
-                                  recv_token.token - first_token);
+        char *slots = link.peer_pointer(
+            recv_token.source, token_slots(comm, sum, own, round, recv_token.token - first_token));
         for (int part = iter.part; part < parts; part += iter.parts)
-            send_part_home<DTYPE, ALIGNED>(step, sum, number, recv_token, recv_choice, part, slots);
+            send_part_home<DTYPE, ALIGNED>(link, step, sum, number, recv_token, recv_choice, part,
+                                           slots);
     }
 }
 
 // The address of the row that returns for the lane's choice, if one does.
-EPF_DEVICE const char *find_row(const epf_step *step, const epf_sum *sum, const channel *own,
-                                epf_choice choice, char *slots, bool counted, bool masks) {
+template <typename LINK>
+EPF_DEVICE const char *find_row(LINK link, const epf_step *step, const epf_sum *sum,
+                                const channel *own, epf_choice choice, char *slots, bool counted,
+                                bool masks) {
     const epf_comm *comm = &step->comm;
     bool brings = brings_row(comm, sum, choice);
     int rank = epf_rank_of(comm, choice.expert);
@@ -109,32 +112,32 @@ EPF_DEVICE const char *find_row(const epf_step *step, const epf_sum *sum, const 
         return comm->segment + comm->offsets.zero_row;
     if (!sum->verbatim || !brings)
         return returned_row(sum, choice, slots);
-    int row = remote_row(step, choice, rank);
+    int row = epf_remote_row(step, rank, &choice);
     const epf_zero_copy *zero_copy = &summary_from(comm, own, rank)->zero_copy;
     if (rank == comm->rank)
         return epf_row(sum->input, row);
     if (!zero_copy->rows)
         return returned_row(sum, choice, slots);
     if (counted)
-        count_read(step, rank, sum->row_bytes);
-    return epf_row({epf_peer(comm, rank) + zero_copy->rows, zero_copy->row_stride}, row);
+        link.count_access(rank, sum->row_bytes, 0, sum->row_bytes);
+    return epf_row({link.peer_pointer(rank) + zero_copy->rows, zero_copy->row_stride}, row);
 }
 
-template <epf_dtype DTYPE, bool ALIGNED>
-EPF_DEVICE void receive_round(const epf_step *step, const epf_sum *sum, const channel *own,
-                              int round) {
+template <epf_dtype DTYPE, bool ALIGNED, typename LINK>
+EPF_DEVICE void receive_round(LINK link, const epf_step *step, const epf_sum *sum,
+                              const channel *own, int round) {
     const epf_comm *comm = &step->comm;
     token_range range = round_tokens(own, round, step->route.tokens);
     int rows = range.end - range.first, parts = parts_of_sum(sum, HOME_VECTORS);
-    bool masks = own_state(comm)->masks;
+    bool masks = epf_own_state(comm)->masks;
     for (part_iter iter = iter_over_block(sharers_of_row(rows, parts)); iter.row < rows;
          advance(&iter)) {
         int token = range.first + iter.row;
         epf_choice choice = weighed_choice(&step->route, sum, token);
-        char *slots = token_slots(comm, sum, own, comm->segment, round, iter.row);
+        char *slots = token_slots(comm, sum, own, round, iter.row);
         home_rows found = find_home_rows(comm, sum, choice);
         list_home_rows(sum, token, choice, found,
-                       find_row(step, sum, own, choice, slots, iter.part == 0, masks),
+                       find_row(link, step, sum, own, choice, slots, iter.part == 0, masks),
                        warp_summands());
         FOR_EVERY (part, iter.part, parts, iter.parts)
             sum_part<DTYPE, ALIGNED, HOME_VECTORS, HOME_BATCH>(
@@ -142,25 +145,23 @@ EPF_DEVICE void receive_round(const epf_step *step, const epf_sum *sum, const ch
     }
 }
 
-template <epf_dtype DTYPE, bool ALIGNED>
-EPF_DEVICE bool run_rounds(const epf_step *step, const epf_sum *sum, const channel *own,
-                           bool reads_in_place) {
-    for (int round = 0; round <= own->rounds.count; round++) {
-        if (round < own->rounds.count) {
-            if (!sum->zero_copy.rows)
-                send_round<DTYPE, ALIGNED>(step, sum, own, round);
-            signal_round(step, own, round);
-        }
-        if (round == 0)
-            continue;
-        if (!await_round(&step->comm, own, round - 1))
-            return false;
-        receive_round<DTYPE, ALIGNED>(step, sum, own, round - 1);
-    }
-    if (!reads_in_place)
+template <epf_dtype DTYPE, bool ALIGNED, typename LINK>
+EPF_DEVICE bool ht_combine(LINK link, const epf_step *step, const epf_sum *sum, channel *own) {
+    bool any_zero_copy = plan_row_rounds(step, (int64_t)sum->slots * sum->wire_bytes, own);
+    auto send = [&](int round) {
+        if (!sum->zero_copy.rows)
+            send_round<DTYPE, ALIGNED>(link, step, sum, own, round);
+    };
+    auto receive = [&](int round) {
+        receive_round<DTYPE, ALIGNED>(link, step, sum, own, round);
+        return true;
+    };
+    if (!run_rounds(link, &step->comm, own, send, receive))
+        return false;
+    if (!any_zero_copy)
         return true;
     // A zero-copy input returns to the caller only when every peer has finished reading it.
-    signal_round(step, own, own->rounds.count);
+    signal_round(link, &step->comm, own, own->rounds.count);
     return await_round(&step->comm, own, own->rounds.count);
 }
 
@@ -169,13 +170,10 @@ EPF_KERNEL sum_rows(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_sum sum) {
     grid_dependency_wait();
     channel own = join_channel(&step);
     int tokens = step.route.tokens;
-    if (!is_open(&step.comm)) {
+    if (!is_open(&step.comm))
         own.rounds = epf_plan_rounds(tokens, gridDim.x, INT32_MAX);
-    } else {
-        bool any_zero_copy = plan_row_rounds(&step, (int64_t)sum.slots * sum.wire_bytes, &own);
-        if (run_rounds<DTYPE, ALIGNED>(&step, &sum, &own, any_zero_copy))
-            return;
-    }
+    else if (ht_combine<DTYPE, ALIGNED>(mapped_link<false>{&step}, &step, &sum, &own))
+        return;
     for (int round = 0; round < own.rounds.count; round++) {
         token_range range = round_tokens(&own, round, tokens);
         for (int token = warp_id(); token < range.end - range.first; token += WARPS)

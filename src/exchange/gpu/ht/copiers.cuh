@@ -8,7 +8,7 @@
 
 #include "exchange/gpu/fragments.cuh"
 
-EPF_DEVICE row_ref warp_shuffle_row_ref(row_ref mine, int lane) {
+EPF_DEVICE epf_row_ref warp_shuffle_row_ref(epf_row_ref mine, int lane) {
     return {warp_shuffle_pointer(mine.row, lane), warp_shuffle_pointer(mine.scales, lane),
             warp_shuffle(mine.scale_stride, lane)};
 }
@@ -30,18 +30,17 @@ EPF_DEVICE int parts_to_copy(register_copier<FORM, ALIGNED> *, const epf_payload
 
 template <epf_dtype FORM, bool ALIGNED>
 EPF_DEVICE void start_load(register_copier<FORM, ALIGNED> *copier, const epf_payload *payload,
-                           row_ref from, int part) {
+                           epf_row_ref from, int part) {
     copier->loaded = load_fragment<FORM, ALIGNED, COPY_VECTORS>(payload, from, part);
 }
 
 template <epf_dtype FORM, bool ALIGNED>
 EPF_DEVICE void finish_and_store(register_copier<FORM, ALIGNED> *copier, const epf_payload *payload,
-                                 int part, row_ref to, bool has_dst) {
+                                 int part, epf_row_ref to, bool has_dst) {
     auto encoded = encode_fragment<FORM, COPY_VECTORS>(payload, &copier->loaded, part);
-#pragma unroll 1
-    for (unsigned lanes = warp_ballot(has_dst); lanes; lanes &= lanes - 1)
+    FOR_SET_LANES (lane, warp_ballot(has_dst))
         store_fragment<FORM, ALIGNED, COPY_VECTORS>(payload, &encoded, part,
-                                                    warp_shuffle_row_ref(to, lowest_lane(lanes)));
+                                                    warp_shuffle_row_ref(to, lane));
 }
 
 template <epf_dtype FORM, bool ALIGNED>
@@ -54,7 +53,7 @@ struct tma_copier {
     uint64_t *mbarrier;
     int part_bytes;
     int parity; // of the mbarrier phase that the next load ends
-    row_ref from;
+    epf_row_ref from;
 };
 
 // Gives the bytes of a part, or 0 if these rows need the registers, or `kernel` was compiled for an
@@ -96,7 +95,8 @@ EPF_DEVICE int bytes_of_part(const tma_copier *copier, const epf_payload *payloa
     return min(copier->part_bytes, payload->data_bytes - part * copier->part_bytes);
 }
 
-EPF_DEVICE void start_load(tma_copier *copier, const epf_payload *payload, row_ref from, int part) {
+EPF_DEVICE void start_load(tma_copier *copier, const epf_payload *payload, epf_row_ref from,
+                           int part) {
     tma_store_wait_read();
     warp_sync();
     if (lane_id() == 0)
@@ -105,7 +105,8 @@ EPF_DEVICE void start_load(tma_copier *copier, const epf_payload *payload, row_r
     copier->from = from;
 }
 
-EPF_DEVICE void copy_scales(const epf_payload *payload, row_ref from, row_ref to, bool has_dst) {
+EPF_DEVICE void copy_scales(const epf_payload *payload, epf_row_ref from, epf_row_ref to,
+                            bool has_dst) {
     constexpr int AT_ONCE = 2;
     FOR_EVERY (first, 0, payload->scale_count, AT_ONCE * WARP) {
         uint32_t scales[AT_ONCE];
@@ -115,9 +116,8 @@ EPF_DEVICE void copy_scales(const epf_payload *payload, row_ref from, row_ref to
                 scale < payload->scale_count
                     ? load_scale(from.scales + scale * from.scale_stride, payload->scale_bytes)
                     : 0;
-#pragma unroll 1
-        for (unsigned lanes = warp_ballot(has_dst); lanes; lanes &= lanes - 1) {
-            row_ref target = warp_shuffle_row_ref(to, lowest_lane(lanes));
+        FOR_SET_LANES (lane, warp_ballot(has_dst)) {
+            epf_row_ref target = warp_shuffle_row_ref(to, lane);
 #pragma unroll
             for (int at = 0, scale = first + lane_id(); at < AT_ONCE; at++, scale += WARP)
                 if (scale < payload->scale_count)
@@ -128,7 +128,7 @@ EPF_DEVICE void copy_scales(const epf_payload *payload, row_ref from, row_ref to
 }
 
 EPF_DEVICE void finish_and_store(tma_copier *copier, const epf_payload *payload, int part,
-                                 row_ref to, bool has_dst) {
+                                 epf_row_ref to, bool has_dst) {
     if (part == 0)
         copy_scales(payload, copier->from, to, has_dst);
     // This waits only for the GPU's own memory system, so it needs no deadline.

@@ -30,7 +30,7 @@ EPF_DEVICE void number_run(const epf_step *step, const epf_routing *routing, int
         given = load_choice(routing, token, map.column, end);
         epf_choice choice = {};
         FOR_EVERY (warp, 0, WARPS, 1) {
-            __syncthreads();
+            __syncthreads(); // The histogram holds all earlier warps' choices.
             if (warp == warp_id())
                 choice = number_choice(&step->comm, in_warp, histogram);
         }
@@ -42,16 +42,16 @@ EPF_DEVICE void number_run(const epf_step *step, const epf_routing *routing, int
 // Every thread calls it, once the block has written its histogram. Blocks start in the order of
 // their numbers, and the earlier ones wait for no peer, so this needs no deadline.
 EPF_DEVICE void await_earlier_histograms(const epf_comm *comm) {
-    unsigned long long *numbering = (unsigned long long *)&own_state(comm)->numbering;
+    unsigned long long *numbering = (unsigned long long *)&epf_own_state(comm)->numbering;
     uint64_t own = UINT64_C(1) << blockIdx.x;
-    __syncthreads();
+    __syncthreads(); // The histogram is written, so its bit may follow it.
     if (threadIdx.x == 0) {
         __threadfence();
         atomicOr(numbering, own);
         while (~load_acquire((uint64_t *)numbering) & (own - 1)) {
         }
     }
-    __syncthreads();
+    __syncthreads(); // The earlier ones are acquired.
     if (threadIdx.x == THREADS - 1 &&
         atomicAdd(numbering, ONE_BLOCK_DONE) / ONE_BLOCK_DONE == gridDim.x - 1)
         atomicExch(numbering, 0);
@@ -69,7 +69,7 @@ EPF_DEVICE void sum_earlier_histograms(const epf_step *step, int32_t *histogram)
         histogram[cell] = earlier;
         if (!is_last_block())
             continue;
-        ((int32_t *)(comm->segment + comm->offsets.histogram))[cell] = total;
+        (epf_histogram_of(comm))[cell] = total;
         if (cell >= comm->experts)
             step->route.send_counts[cell - comm->experts] = total;
     }
@@ -89,7 +89,7 @@ EPF_DEVICE void add_earlier(const epf_step *step, int first, int end, const int3
                                  : no_choice();
 #pragma unroll
         for (int unrolled = 0; unrolled < IN_FLIGHT; unrolled++) {
-            int rank = destination_of(comm, held[unrolled].expert);
+            int rank = epf_destination_of(comm, held[unrolled].expert);
             if (rank < 0)
                 continue;
             held[unrolled].index += earlier[held[unrolled].expert];
@@ -106,12 +106,12 @@ EPF_KERNEL number_tokens(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_routing ro
     int first = blockIdx.x * block_tokens;
     int end = (int)epf_min((int64_t)first + block_tokens, step.route.tokens);
     number_run(&step, &routing, first, end, histogram);
-    __syncthreads();
+    __syncthreads(); // The histogram holds the whole range.
     FOR_THREADS (cell, is_last_block() ? 0 : histogram_bins(&step.comm))
         block_histogram(&step, blockIdx.x)[cell] = histogram[cell];
     await_earlier_histograms(&step.comm);
     sum_earlier_histograms(&step, histogram);
-    __syncthreads();
+    __syncthreads(); // It holds the earlier ranges instead.
     if (blockIdx.x > 0)
         add_earlier(&step, first, end, histogram);
 }

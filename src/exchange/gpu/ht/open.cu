@@ -1,54 +1,56 @@
 // The single-block kernels: opening a high-throughput step (exchanging and comparing summaries,
 // like DeepEP's notify), measuring, and refusing.
+#include "exchange/gpu/handshake.cuh"
 #include "exchange/gpu/launch.h"
-#include "exchange/gpu/step_ctx.cuh"
 
 // Leaves the result in `opened`, so that all blocks of the next kernel act on the same one.
 EPF_KERNEL open_step(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_routing routing,
                      EPF_ARGUMENT epf_zero_copy zero_copy) {
     grid_dependency_wait();
     const epf_comm *comm = &step.comm;
-    const int32_t *histogram = (const int32_t *)(comm->segment + comm->offsets.histogram);
-    char **peers = (char **)dynamic_shared();
+    const int32_t *histogram = epf_histogram_of(comm);
+    mapped_link<true> link = {&step};
     __shared__ uint64_t step_id;
-    step_ctx ctx = {};
+    handshake own = {epf_make_step_ctx(&step, {})};
     bool ready = true;
     if (warp_id() == 0) {
-        ctx = load_step_ctx(&step, counter_cell(&step, step.counter_cell));
-        ready = begin_step(&step, &ctx, true, peers);
+        own = load_handshake(&step, counter_cell(&step, step.counter_cell));
+        ready = begin_step(link, &own, true);
         if (lane_id() == 0)
-            step_id = ctx.counter.step;
+            step_id = own.ctx.counter.step;
     }
-    ready = __syncthreads_and(ready);
+    ready = __syncthreads_and(ready); // The peers may be written to.
+
     if (ready && step.routes)
-        post_counts(&step, step_id, peers, histogram, &routing, THREADS);
-    __syncthreads();
+        write_counts(link, comm, step_id, histogram, &routing, THREADS);
+    __syncthreads(); // The counts are written, so the summaries may follow them.
+
     if (warp_id() > 0)
         return;
+    if (ready && step.routes)
+        put_counts(link, comm, step_id, &routing);
     if (ready) {
-        write_summaries(&step, &ctx, peers, step.routes ? NULL : &zero_copy);
-        release_summaries(comm, step_id, peers, step.routes ? histogram + comm->experts : NULL);
+        put_summaries(link, &own.ctx, step.routes ? NULL : &zero_copy);
+        signal_summaries(link, comm, step_id, step.routes ? histogram + comm->experts : NULL);
     }
-    bool opened = ready && await_summaries(&step, &ctx, NULL);
+    bool opened = ready && await_summaries(&own);
     if (lane_id() == 0) {
-        *counter_cell(&step, step.counter_cell) = ctx.counter;
-        own_state(comm)->opened = opened;
+        *counter_cell(&step, step.counter_cell) = own.ctx.counter;
+        epf_own_state(comm)->opened = opened;
     }
 }
 
 EPF_KERNEL report_sizes(EPF_ARGUMENT epf_step step) {
     const epf_comm *comm = &step.comm;
     uint64_t step_id = counter_cell(&step, step.counter_cell)->step;
-    int sources = own_state(comm)->opened ? comm->ranks : 0;
+    int sources = epf_own_state(comm)->opened ? comm->ranks : 0;
     // The thread after the last expert's sums the tokens.
     for (int expert = threadIdx.x; expert <= comm->local_experts; expert += THREADS) {
         bool tokens = expert == comm->local_experts;
         int64_t total = 0;
         for (int source = 0; source < sources; source++)
-            total +=
-                tokens
-                    ? epf_summary_tokens(epf_summary_of(comm, comm->segment, step_id, source)->flag)
-                    : epf_counts_of(comm, comm->segment, step_id, source)[expert];
+            total += tokens ? epf_summary_tokens(epf_summary_of(comm, step_id, source)->flag)
+                            : epf_counts_of(comm, step_id, source)[expert];
         *(tokens ? &comm->monitor->measured_tokens : &comm->monitor->measured_counts[expert]) =
             (int32_t)epf_min(total, INT32_MAX);
     }
@@ -58,18 +60,18 @@ EPF_KERNEL refuse_step(EPF_ARGUMENT epf_step step) {
     const epf_comm *comm = &step.comm;
     epf_step_counter counter =
         epf_counter_advance(*counter_cell(&step, step.counter_cell), step.kind);
-    __syncthreads();
+    __syncthreads(); // Every thread has read the counter.
     if (threadIdx.x == 0)
         *counter_cell(&step, step.counter_cell) = counter;
-    // A broken rank has left earlier steps without a summary, which this would pass off as refused.
-    if (own_state(comm)->broken)
+    if (epf_own_state(comm)->broken)
         return;
+    mapped_link<false> link = {&step};
+    epf_progress *progress = epf_progress_of(comm, comm->rank);
+    release_fence();
     FOR_THREADS (rank, comm->ranks) {
-        epf_progress *progress = epf_progress_of(comm, epf_peer(comm, rank), comm->rank);
-        release_fence();
-        store_relaxed(&progress->refused, counter.step);
+        link.signal(rank, &progress->refused, counter.step);
         if (step.finished_lag)
-            store_relaxed(&progress->finished, counter.step);
+            link.signal(rank, &progress->finished, counter.step);
     }
 }
 
@@ -83,8 +85,8 @@ epf_status epf_cuda_open_step(const epf_step *step, const epf_routing *routing,
     static const epf_zero_copy no_zero_copy = {};
     const void *arguments[] = {step, routing ? routing : &no_routing,
                                zero_copy ? zero_copy : &no_zero_copy};
-    return epf_launch_pdl((const void *)open_step, step, 1, step->comm.ranks * sizeof(char *),
-                          arguments, stream);
+    return epf_launch_pdl((const void *)open_step, step, 1,
+                          mapped_link<true>::shared_bytes(&step->comm), arguments, stream);
 }
 
 epf_status epf_cuda_measure(const epf_step *step, const epf_routing *routing, epf_stream stream) {

@@ -10,10 +10,9 @@ EPF_DEVICE int64_t slice_bytes(const epf_comm *comm, const channel *own) {
     return own->buffer_bytes / (comm->ranks * EPF_ROW_ALIGNMENT) * EPF_ROW_ALIGNMENT;
 }
 
-EPF_DEVICE epf_meta_batch *batch_of(const epf_comm *comm, const channel *own, char *segment,
-                                    int round, int source) {
-    return (epf_meta_batch *)(round_buffer(comm, own, segment, round) +
-                              source * slice_bytes(comm, own));
+EPF_DEVICE epf_meta_batch *batch_of(const epf_comm *comm, const channel *own, int round,
+                                    int source) {
+    return (epf_meta_batch *)(round_buffer(comm, own, round) + source * slice_bytes(comm, own));
 }
 
 // The warp writes a token's metadata at each lane's `meta` that is not NULL; such a lane holds the
@@ -27,13 +26,11 @@ EPF_DEVICE void stream_metadata(const epf_step *step, lane_map map, epf_choice c
     static_assert(sizeof(epf_token_meta) == FIELDS * 4 && sizeof(epf_topk_meta) == FIELDS * 4);
     const epf_comm *comm = &step->comm;
     int topk = step->route.topk, words = FIELDS * (1 + topk);
-    int rank = destination_of(comm, choice.expert);
+    int rank = epf_destination_of(comm, choice.expert);
     int local = choice.expert - epf_first_expert(comm, rank);
-    if (meta)
-        count_sent(step, rank, (int)epf_meta_bytes(topk));
 #pragma unroll 1
-    for (unsigned waiting = warp_ballot(meta); waiting;) {
-        unsigned columns = warp_shuffle(token_lanes(map, topk), lowest_lane(waiting));
+    for (lane_mask waiting = warp_ballot(meta); waiting;) {
+        lane_mask columns = warp_shuffle(token_lanes(map, topk), lowest_lane(waiting));
         FOR_EVERY (first, 0, words, WARP) {
             int word = first + lane_id(), field = word % FIELDS;
             bool heads = word < FIELDS;
@@ -46,9 +43,7 @@ EPF_DEVICE void stream_metadata(const epf_step *step, lane_map map, epf_choice c
                              : field == 0 ? fields[1]
                              : field == 1 ? fields[2]
                                           : fields[3];
-#pragma unroll 1
-            for (unsigned lanes = waiting & columns; lanes; lanes &= lanes - 1) {
-                int lane = lowest_lane(lanes);
+            FOR_SET_LANES (lane, waiting & columns) {
                 int32_t *to = (int32_t *)warp_shuffle_pointer(meta, lane);
                 int position = warp_shuffle(choice.position, lane);
                 int ordinal = warp_shuffle((int)choice.ordinal, lane);
@@ -63,16 +58,17 @@ EPF_DEVICE void stream_metadata(const epf_step *step, lane_map map, epf_choice c
 }
 
 // `sent` is [R] in shared memory.
-EPF_DEVICE void send_round(const epf_step *step, const channel *own, int round, bool fits,
-                           int32_t *sent) {
+template <typename LINK>
+EPF_DEVICE void send_round(LINK link, const epf_step *step, const channel *own, int round,
+                           bool fits, int32_t *sent) {
     const epf_comm *comm = &step->comm;
     const epf_route *route = &step->route;
     token_range range = round_tokens(own, round, route->tokens);
-    int64_t slice = (char *)batch_of(comm, own, comm->segment, round, comm->rank) - comm->segment;
+    epf_meta_batch *batch = batch_of(comm, own, round, comm->rank);
     lane_map map = map_lanes(route->topk);
     FOR_THREADS (rank, comm->ranks)
         sent[rank] = 0;
-    __syncthreads();
+    __syncthreads(); // The counts are clear.
     for (int64_t first = range.first + warp_id() * map.warp_tokens; first < range.end;
          first += WARPS * map.warp_tokens) {
         int token = lane_token(map, (int)first, 0, range.end);
@@ -82,17 +78,16 @@ EPF_DEVICE void send_round(const epf_step *step, const channel *own, int round, 
         char *meta = NULL;
         if (choice.first_on_rank) {
             int rank = epf_rank_of(comm, choice.expert);
-            meta = epf_peer(comm, rank) + slice + sizeof(epf_meta_batch) +
+            meta = (char *)(link.peer_pointer(rank, batch) + 1) +
                    atomicAdd(&sent[rank], 1) * epf_meta_bytes(route->topk);
         }
         stream_metadata(step, map, choice, token, meta);
     }
-    __syncthreads();
+    __syncthreads(); // They are final.
     FOR_THREADS (rank, comm->ranks) {
-        *(epf_meta_batch *)(epf_peer(comm, rank) + slice) = {sent[rank], !fits};
-        count_sent(step, rank, sizeof(epf_meta_batch));
+        *link.peer_pointer(rank, batch) = {sent[rank], !fits};
+        link.count_access(rank, sizeof *batch + sent[rank] * epf_meta_bytes(route->topk));
     }
-    signal_round(step, own, round);
 }
 
 // The warp takes every `sharers`-th group of a source's metadata, from the `share`-th on.
@@ -130,16 +125,15 @@ EPF_DEVICE void receive_round(const epf_step *step, const epf_receipt *receipt, 
     const epf_comm *comm = &step->comm;
     int sharers = max(WARPS / comm->ranks, 1);
     for (int job = warp_id(); job < comm->ranks * sharers; job += WARPS)
-        receive_metadata(step, receipt, tables,
-                         batch_of(comm, own, comm->segment, round, job / sharers), job / sharers,
-                         job % sharers, sharers);
+        receive_metadata(step, receipt, tables, batch_of(comm, own, round, job / sharers),
+                         job / sharers, job % sharers, sharers);
 }
 
 // Whether every rank has room, which the first round tells. Every thread calls it.
 EPF_DEVICE bool all_fit(const epf_comm *comm, const channel *own, bool fits) {
     bool all = fits;
     for (int rank = threadIdx.x; all && rank < comm->ranks; rank += THREADS) {
-        all = !batch_of(comm, own, comm->segment, 0, rank)->overflowed || epf_is_masked(comm, rank);
+        all = !batch_of(comm, own, 0, rank)->overflowed || epf_is_masked(comm, rank);
         if (!all)
             report_fault(comm, own->step_id, EPF_FAULT_PEER_CAPACITY, rank, 0, 0);
     }
@@ -148,19 +142,16 @@ EPF_DEVICE bool all_fit(const epf_comm *comm, const channel *own, bool fits) {
 
 // ---- Replies: where each source's rows will go. The last channel sends them in round 0 ----
 
-EPF_DEVICE int32_t *replies_at(const epf_comm *comm, char *segment) {
-    return (int32_t *)(segment + comm->offsets.replies);
-}
-
-EPF_DEVICE void send_replies(const epf_step *step, recv_tables tables) {
+template <typename LINK>
+EPF_DEVICE void send_replies(LINK link, const epf_step *step, recv_tables tables) {
     const epf_comm *comm = &step->comm;
     for (int source = warp_id(); source < comm->ranks; source += WARPS) {
-        int32_t *replies = replies_at(comm, epf_peer(comm, source));
+        int32_t *replies = link.peer_pointer(source, epf_replies_of(comm));
         FOR_LANES (expert, comm->local_experts)
             replies[comm->first_expert + expert] = first_row_from(comm, tables, source, expert);
         if (lane_id() == 0) {
             replies[comm->experts + comm->rank] = tables.source_starts[source];
-            count_sent(step, source, (comm->local_experts + 1) * sizeof(int32_t));
+            link.count_access(source, (comm->local_experts + 1) * sizeof(int32_t));
         }
     }
 }
@@ -179,20 +170,26 @@ EPF_DEVICE int read_summaries(const epf_comm *comm, const channel *own, recv_tab
     return (int)warp_max(most_tokens);
 }
 
-EPF_DEVICE bool run_rounds(const epf_step *step, const epf_receipt *receipt, const channel *own,
-                           recv_tables tables, bool fits) {
-    int32_t *sent = (int32_t *)(dynamic_shared() + recv_tables_bytes(&step->comm));
-    for (int round = 0; round <= own->rounds.count; round++) {
-        if (round < own->rounds.count)
-            send_round(step, own, round, fits, sent);
-        if (round == 0)
-            continue;
-        if (!await_round(&step->comm, own, round - 1) ||
-            (round == 1 && !all_fit(&step->comm, own, fits)))
+template <typename LINK>
+EPF_DEVICE bool ht_prepare(LINK link, const epf_step *step, const epf_receipt *receipt,
+                           channel *own, recv_tables tables, int most_tokens) {
+    const epf_comm *comm = &step->comm;
+    // The tables are filled.
+    bool fits = __syncthreads_and(warp_id() > 0 || place_experts(step, own->step_id, tables));
+    if (is_last_block())
+        send_replies(link, step, tables);
+    int64_t room =
+        (slice_bytes(comm, own) - sizeof(epf_meta_batch)) / epf_meta_bytes(step->route.topk);
+    own->rounds = epf_plan_rounds(most_tokens, gridDim.x, room);
+    int32_t *sent = (int32_t *)(dynamic_shared() + recv_tables_bytes(comm));
+    auto send = [&](int round) { send_round(link, step, own, round, fits, sent); };
+    auto receive = [&](int round) {
+        if (round == 0 && !all_fit(comm, own, fits))
             return false;
-        receive_round(step, receipt, own, tables, round - 1);
-    }
-    return true;
+        receive_round(step, receipt, own, tables, round);
+        return true;
+    };
+    return run_rounds(link, comm, own, send, receive);
 }
 
 EPF_KERNEL exchange_metadata(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_receipt receipt,
@@ -203,27 +200,20 @@ EPF_KERNEL exchange_metadata(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_receip
     recv_tables tables = shared_tables(comm);
     channel own = join_channel(&step);
     bool ok = is_open(comm);
-    int most_tokens = 0;
-    if (ok) {
-        most_tokens = read_summaries(comm, &own, tables);
-        bool fits = __syncthreads_and(warp_id() > 0 || place_experts(&step, own.step_id, tables));
-        if (is_last_block())
-            send_replies(&step, tables);
-        int64_t room =
-            (slice_bytes(comm, &own) - sizeof(epf_meta_batch)) / epf_meta_bytes(route->topk);
-        own.rounds = epf_plan_rounds(most_tokens, gridDim.x, room);
-        ok = run_rounds(&step, &receipt, &own, tables, fits);
-    }
-    __syncthreads();
+    int most_tokens = ok ? read_summaries(comm, &own, tables) : 0;
+    ok = ok && ht_prepare(mapped_link<false>{&step}, &step, &receipt, &own, tables, most_tokens);
+    __syncthreads(); // No warp reads the tables any more.
+
     if (!ok && warp_id() == 0)
         clear_tables(&step);
-    __syncthreads();
+    __syncthreads(); // They are final.
+
     if (needs_grid_record(route, &receipt))
         record_in_grid(&step, &receipt, statistics_count, ok ? own.step_id : 0, WARPS);
     if (!is_last_block())
         return;
     FOR_THREADS (cell, comm->experts + comm->ranks)
-        route->remote_rows[cell] = replies_at(comm, comm->segment)[cell];
+        route->remote_rows[cell] = epf_replies_of(comm)[cell];
     if (warp_id() == 0)
         record_experts(&step, &receipt, tables);
     if (warp_id() == 1)

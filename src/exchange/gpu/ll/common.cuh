@@ -6,15 +6,33 @@
 // - The index warp works out where rows go.
 // - The protocol warp advances the step counter, and handles progress flags and summaries.
 //
-// They synchronise through block_barrier, so every role that is still running must reach the same
-// barriers in the same order. Each kernel's file lists them. What the host can work out, it does.
+// A kernel is one `run` function: phases from top to bottom, with a barrier between them. All warps
+// go through that same text, and it is compiled once for each role, so that a warp fetches only its
+// own instructions. What the host can work out, it does.
 #ifndef EPF_EXCHANGE_GPU_LL_COMMON_CUH
 #define EPF_EXCHANGE_GPU_LL_COMMON_CUH
 
-#include "exchange/gpu/step_ctx.cuh"
+#include "exchange/gpu/handshake.cuh"
 
 constexpr int COPY_WARPS = WARPS - 2;
-constexpr int INDEX_WARP = WARPS - 2, PROTOCOL_WARP = WARPS - 1;
+
+enum warp_role {
+    COPY,
+    INDEX,
+    PROTOCOL
+};
+
+template <typename KERNEL>
+EPF_DEVICE void run_roles(KERNEL &&kernel) {
+    grid_dependency_wait();
+    int warp = uniform_warp_id();
+    if (warp < COPY_WARPS)
+        kernel.template run<COPY>(warp);
+    else if (warp == COPY_WARPS)
+        kernel.template run<INDEX>(warp);
+    else
+        kernel.template run<PROTOCOL>(warp);
+}
 
 // How own tokens are split among blocks: a range for each block, or with blocks to spare, one token
 // for 2^sharing of them. An SM alone takes most of a microsecond over a token.
@@ -47,16 +65,34 @@ EPF_DEVICE int share_of(token_split split, int nth = blockIdx.x) {
 }
 
 EPF_DEVICE epf_step_counter *call_counter_of(const epf_step *step) {
-    return &own_state(&step->comm)->call_counters[step->call_slot];
+    return &epf_own_state(&step->comm)->call_counters[step->call_slot];
 }
 
 // Called by the protocol warp of each block of a send half. Block 0 stores the advanced step
 // counter, for the next step and for this call's receive half.
-EPF_DEVICE bool begin_send_half(const epf_step *step, step_ctx *ctx, char **peers) {
-    bool ready = begin_step(step, ctx, blockIdx.x == 0, peers);
+template <typename LINK>
+EPF_DEVICE bool begin_send_half(LINK link, handshake *own) {
+    const epf_step *step = own->ctx.step;
+    bool ready = begin_step(link, own, blockIdx.x == 0);
     if (blockIdx.x == 0 && lane_id() == 0)
-        *call_counter_of(step) = *counter_cell(step, !step->counter_cell) = ctx->counter;
+        *call_counter_of(step) = *counter_cell(step, !step->counter_cell) = own->ctx.counter;
     return ready;
+}
+
+// Dispatch's window in a step, from some slot on.
+struct dispatch_window {
+    uint64_t step_id; // what a flag holds once its row is complete
+    uint64_t *flags;
+    char *metadata, *rows;
+};
+
+EPF_DEVICE dispatch_window find_window(const epf_step *step, const epf_payload *payload,
+                                       epf_step_counter counter, int slot) {
+    const epf_comm *comm = &step->comm;
+    int parity = epf_counter_parity(counter);
+    return {counter.step, epf_dispatch_flags_of(comm, parity) + slot,
+            epf_metadata_of(comm, parity) + slot * epf_meta_bytes(step->route.topk),
+            epf_dispatch_rows_of(comm, parity) + (int64_t)slot * payload->wire_bytes};
 }
 
 // One warp of each block of a receive half calls it. Other work may have pushed the summaries,
@@ -69,14 +105,15 @@ EPF_DEVICE void prefetch_flags(const epf_comm *comm) {
 }
 
 // One warp of a receive half calls it, before that warp waits for anything.
-EPF_DEVICE void begin_receive_half(const epf_step *step) {
+template <typename LINK>
+EPF_DEVICE void begin_receive_half(LINK link, const epf_step *step) {
     const epf_comm *comm = &step->comm;
     if (step->counter_cell && lane_id() == 0)
         *counter_cell(step, 0) = *counter_cell(step, 1);
-    if (!step->finished_lag || own_state(comm)->broken)
+    if (!step->finished_lag || epf_own_state(comm)->broken)
         return;
     FOR_LANES (rank, comm->ranks)
-        tell_finished(step, epf_peer(comm, rank), rank, call_counter_of(step)->step);
+        signal_finished(link, step, rank, call_counter_of(step)->step);
 }
 
 #endif

@@ -10,13 +10,6 @@ EPF_DEVICE int64_t token_slots_offset(const epf_sum *sum, int token) {
     return (int64_t)token * sum->slots * sum->wire_bytes;
 }
 
-// One flag covers all of a rank's rows for a token, in the invariant mode too.
-EPF_DEVICE uint64_t *row_flag(const epf_comm *comm, char *segment, int parity, int token,
-                              int ordinal) {
-    int slot = (parity * comm->max_tokens + token) * comm->rows_per_token + ordinal;
-    return (uint64_t *)(segment + comm->offsets.combine_flags) + slot;
-}
-
 constexpr int LIST_VECTORS = 2, LIST_BATCH = 8;
 constexpr int LIST_PART_BYTES = LIST_VECTORS * WARP_VECTOR;
 constexpr int LIST_ROOM = COPY_WARPS * (EPF_MAX_TOPK + 2) + LIST_BATCH;
@@ -29,17 +22,22 @@ static __shared__ struct {
     int length[WARP];
 } list;
 
+// One warp calls it.
+EPF_DEVICE void clear_list() {
+    list.length[lane_id()] = 0;
+}
+
 // The warp reserves `count` entries in the list that began when the length was `listed`. Which warp
 // gets which has no bearing on any result.
 EPF_DEVICE int reserve_list_entries(int count, int listed) {
     return warp_shuffle(atomicAdd(&list.length[lane_id()], count), 0) - listed;
 }
 
-// Works through the list's first `count` rows, for the parts from `part` on at `stride`. A result's
-// offset counts from `past_base` bytes after its `base`.
-template <epf_dtype DTYPE, bool ALIGNED>
-EPF_DEVICE void sum_list(int count, char *const *bases, int64_t past_base, float start,
-                         int row_bytes, int part, int stride) {
+// Works through the list's first `count` rows, for the parts from `part` on at `stride`. Each sum
+// goes to `result(base, offset)`.
+template <epf_dtype DTYPE, bool ALIGNED, typename RESULT>
+EPF_DEVICE void sum_list(int count, float start, int row_bytes, int part, int stride,
+                         RESULT result) {
     FOR_EVERY (begin, part * LIST_PART_BYTES, row_bytes, stride * LIST_PART_BYTES) {
         int offset = begin + lane_id() * VECTOR;
         part_total<DTYPE, LIST_VECTORS> total;
@@ -58,9 +56,8 @@ EPF_DEVICE void sum_list(int count, char *const *bases, int64_t past_base, float
                 add_to_total(&total, row.weight, loaded[nth]);
                 if (row.base < 0)
                     continue;
-                store_total<ALIGNED>(&total,
-                                     bases[row.base] + past_base + list.offsets[first + nth],
-                                     offset, row_bytes);
+                store_total<ALIGNED>(&total, result(row.base, list.offsets[first + nth]), offset,
+                                     row_bytes);
                 start_total(&total, start);
             }
         }

@@ -1,0 +1,148 @@
+// Low-latency combine, the receive half: the rows in each token's slots of the window are summed
+// into its output. A batch has one token for each copy warp. Blocks that share a token each take
+// some parts of its rows.
+#ifndef EPF_EXCHANGE_GPU_LL_COMBINE_RECEIVE_CUH
+#define EPF_EXCHANGE_GPU_LL_COMBINE_RECEIVE_CUH
+
+#include "exchange/gpu/ll/sums.cuh"
+
+static __shared__ bool summaries_agree;
+
+// A wait for a row must follow the summaries, which tell whether it will ever end. A single poll of
+// its flag need not, and is usually enough.
+struct awaited_row {
+    const uint64_t *flag; // NULL if the lane's choice brings none, or it has been seen
+    uint64_t step_id;
+    int expert;
+};
+
+// For a masked rank, the lane writes zeros to that rank's slots instead of waiting.
+EPF_COLD bool await_late_sums(const epf_step *step, const epf_sum *sum, int token,
+                              awaited_row row) {
+    const epf_comm *comm = &step->comm;
+    int source = epf_rank_of(comm, row.expert);
+    if (!epf_is_masked(comm, source))
+        return await_late_row(comm, row.flag, row.step_id, source);
+    char *slots = epf_combine_rows_of(comm, epf_counter_parity(*call_counter_of(step))) +
+                  token_slots_offset(sum, token);
+    FOR_EVERY (k, 0, step->route.topk, 1) {
+        epf_choice choice = step->route.choices[token * step->route.topk + k];
+        if (!brings_row(comm, sum, choice) || epf_rank_of(comm, choice.expert) != source)
+            continue;
+        char *slot = slots + (int64_t)(sum->invariant ? k : choice.ordinal) * sum->wire_bytes;
+        FOR_EVERY (at, 0, sum->wire_bytes, VECTOR)
+            *(uint4 *)(slot + at) = {};
+    }
+    return true;
+}
+
+template <typename LINK, epf_dtype DTYPE, bool ALIGNED>
+struct ll_combine_receive {
+    LINK link;
+    const epf_step *step;
+    const epf_sum *sum;
+    token_split split;
+
+    epf_choice choice; // the lane's, of a copy warp's token
+
+    template <warp_role ROLE>
+    EPF_MEMBER void run(int warp) {
+        int first = first_token(split), end = end_token(&step->route, split), listed = 0;
+        handshake own = {epf_make_step_ctx(step, {})};
+        if (ROLE == COPY)
+            load_token(first + warp, end, &own.ctx);
+        if (ROLE == INDEX)
+            prefetch_flags(&step->comm);
+        if (ROLE == PROTOCOL) {
+            own = load_handshake(step, call_counter_of(step));
+            clear_list();
+        }
+        block_barrier(); // The list is empty.
+
+        if (ROLE == INDEX && is_last_block())
+            begin_receive_half(link, step);
+        bool agreed = ROLE != PROTOCOL || compare_summaries(&own);
+#pragma unroll 1
+        for (;;) {
+            int token = first + warp;
+            awaited_row row = {};
+            if (ROLE == COPY && token < end)
+                row = list_token(token, &own.ctx, listed);
+            // The batch is listed. The vote: the summaries agree, and every flag has been acquired.
+            if (!block_barrier_and(agreed && !row.flag)) {
+                bool came =
+                    summaries_agree && (!row.flag || await_late_sums(step, sum, token, row));
+                if (!block_barrier_and(came)) // The late rows have been acquired too.
+                    break;
+            }
+
+            if (ROLE == COPY)
+                listed += write_output(list.length[0] - listed, warp);
+            first += COPY_WARPS;
+            if (first >= end)
+                return;
+            if (ROLE == COPY)
+                load_token(first + warp, end, &own.ctx);
+            block_barrier(); // The batch is summed, so the list may be written again.
+        }
+        FOR_EVERY (token, first + warp, ROLE == COPY ? end : 0, COPY_WARPS)
+            warp_zero_row<ALIGNED>(epf_row(sum->output, token), sum->row_bytes);
+    }
+
+    // ---- The copy warps ----
+
+    EPF_MEMBER void load_token(int token, int end, epf_step_ctx *ctx) {
+        choice = no_choice();
+        *ctx = epf_make_step_ctx(step, {});
+        if (token >= end)
+            return;
+        choice = weighed_choice(&step->route, sum, token);
+        ctx->counter = *call_counter_of(step);
+        ctx->header = *step->route.header;
+        ctx->first_step = epf_own_state(&step->comm)->first_step;
+    }
+
+    EPF_MEMBER awaited_row list_token(int token, const epf_step_ctx *ctx, int listed) {
+        const epf_comm *comm = &step->comm;
+        int parity = epf_counter_parity(ctx->counter);
+        if (!epf_has_routing(ctx))
+            choice = no_choice();
+        awaited_row row = {
+            choice.first_on_rank ? epf_combine_flag_of(comm, parity, token, choice.ordinal) : NULL,
+            ctx->counter.step, choice.expert};
+        uint64_t seen = row.flag ? load_relaxed(row.flag) : 0;
+        char *slots = epf_combine_rows_of(comm, parity) + token_slots_offset(sum, token);
+        home_rows rows = find_home_rows(comm, sum, choice);
+        // A token with no row is written now, since it has no entry in the list.
+        if (rows.count == 0)
+            warp_zero_row<ALIGNED>(epf_row(sum->output, token), sum->row_bytes);
+        int at = reserve_list_entries(rows.count, listed);
+        list_home_rows(sum, token, choice, rows, returned_row(sum, choice, slots), list.rows + at);
+        if (rows.count && lane_id() == 0)
+            list.offsets[at + rows.count - 1] = token * sum->output.stride;
+        if (row.flag && seen == row.step_id) {
+            acquire_seen(row.flag);
+            row.flag = NULL;
+        }
+        return row;
+    }
+
+    EPF_MEMBER int write_output(int count, int warp) const {
+        sum_list<DTYPE, ALIGNED>(count, 0.0f, sum->row_bytes,
+                                 (warp << split.sharing) + share_of(split),
+                                 COPY_WARPS << split.sharing,
+                                 [&](int, int64_t offset) { return sum->output.data + offset; });
+        return count;
+    }
+
+    // ---- The protocol warp ----
+
+    EPF_MEMBER bool compare_summaries(const handshake *own) const {
+        bool agreed = await_summaries(own);
+        if (lane_id() == 0)
+            summaries_agree = agreed;
+        return agreed;
+    }
+};
+
+#endif

@@ -1,0 +1,173 @@
+// Low-latency combine, the send half: each received token's rows are summed into its slot in the
+// window of its home (source) rank. Received tokens are assigned to the blocks round-robin.
+#ifndef EPF_EXCHANGE_GPU_LL_COMBINE_SEND_CUH
+#define EPF_EXCHANGE_GPU_LL_COMBINE_SEND_CUH
+
+#include "exchange/gpu/ll/sums.cuh"
+
+static __shared__ struct {
+    uint64_t step_id;
+    int parity;
+    int received;
+} combine_shared;
+
+template <typename LINK, epf_dtype DTYPE, bool ALIGNED>
+struct ll_combine_send {
+    LINK link;
+    const epf_step *step;
+    const epf_sum *sum;
+    int warp_tokens; // WARP / K: a copy warp has a lane for each top-k entry of so many tokens
+
+    handshake own;
+    // The lane's entry, loaded before it is known that the route holds that token.
+    bool lists, exists, closes;
+    lane_map map;
+    unsigned index;
+    epf_recv_token recv_token;
+    epf_recv_choice recv_choice;
+    typename LINK::remote_flag flag;
+    uint64_t step_id;
+
+    template <warp_role ROLE>
+    EPF_MEMBER void run(int warp) {
+        int first = 0, listed = 0;
+        if (ROLE == COPY)
+            load_entries(warp * warp_tokens);
+        if (ROLE == PROTOCOL) {
+            own = load_handshake(step, counter_cell(step, step->counter_cell));
+            clear_list();
+        }
+        block_barrier(); // The list is empty.
+
+        bool ready = ROLE != PROTOCOL || begin();
+#pragma unroll 1
+        for (;;) {
+            if (ROLE == COPY)
+                list_rows(listed);
+            if (!block_barrier_and(ready)) // The batch is listed, and the peers' windows are free.
+                return;
+
+            if (ROLE == COPY) {
+                listed += write_sums(list.length[0] - listed, warp);
+                find_flag();
+            }
+            block_barrier(); // The sums are written, so their flags may follow them.
+
+            if (ROLE == COPY)
+                signal_sums();
+            first += COPY_WARPS * warp_tokens;
+            if (nth_of_block(first) >= combine_shared.received)
+                break;
+            if (ROLE == COPY)
+                load_entries(first + warp * warp_tokens);
+        }
+        if (ROLE == PROTOCOL && is_last_block()) {
+            put_summaries(link, &own.ctx, NULL);
+            signal_summaries(link, &step->comm, own.ctx.counter.step, NULL);
+        }
+    }
+
+    EPF_MEMBER unsigned nth_of_block(int nth) const {
+        return nth * gridDim.x + blockIdx.x;
+    }
+
+    // ---- The copy warps ----
+
+    EPF_MEMBER void load_entries(int first) {
+        const epf_route *route = &step->route;
+        own = {}, map = {}, recv_token = {}, recv_choice = {};
+        index = UINT32_MAX;
+        lists = nth_of_block(first) < route->max_received;
+        if (!lists)
+            return;
+        map = map_lanes(route->topk);
+        if (map.token < warp_tokens)
+            index = nth_of_block(first + map.token);
+        if (index >= route->max_received)
+            return;
+        recv_token = route->recv_tokens[index];
+        recv_choice = epf_recv_choices_of(route, index)[map.column];
+        own.ctx.header = *route->header;
+        own.ctx.first_step = epf_own_state(&step->comm)->first_step;
+    }
+
+    EPF_MEMBER int64_t slot_offset() const {
+        return token_slots_offset(sum, recv_token.token) +
+               (int64_t)(sum->invariant ? map.column : recv_token.ordinal) * sum->wire_bytes;
+    }
+
+    EPF_MEMBER void list_rows(int listed) {
+        int topk = step->route.topk;
+        closes = false;
+        exists = index < own.ctx.header.received &&
+                 epf_route_is_filled(&step->route, own.ctx.header, own.ctx.first_step);
+        if (!lists)
+            return;
+        bool once = epf_rows_are_recv_tokens(step);
+        bool has_row = exists && (once ? map.column == 0 : recv_choice.row >= 0);
+        float weight = sum->weighted && !sum->invariant ? recv_choice.weight : 1.0f;
+        if (once && sum->weighted) {
+            // Columns that are not local weigh +0, which changes no sum.
+            weight = 0.0f;
+            FOR_EVERY (column, 0, topk, 1)
+                weight += warp_shuffle(recv_choice.weight, lane_id() + column);
+        }
+        lane_mask lanes = warp_ballot(has_row);
+        int at =
+            reserve_list_entries(count_lanes(lanes), listed) + count_lanes(lanes & lanes_below());
+        if (!has_row)
+            return;
+        closes = sum->invariant || (lanes & token_lanes(map, topk)) >> lane_id() == 1;
+        const char *row = epf_row(sum->input, once ? (int)index : recv_choice.row);
+        list.rows[at] = {row, weight, closes ? recv_token.source : -1};
+        list.offsets[at] = slot_offset();
+        // A broken group's row indices may be anything, and that is not known yet.
+        if (ALIGNED && at >= LIST_BATCH && (once || recv_choice.row < step->route.rows))
+            prefetch_to_l2(row, sum->row_bytes);
+    }
+
+    // An invariant row goes home alone, as a sum that starts at -0, which changes no bit of it.
+    EPF_MEMBER int write_sums(int count, int warp) const {
+        char *window = epf_combine_rows_of(&step->comm, combine_shared.parity);
+        sum_list<DTYPE, ALIGNED>(
+            count, sum->invariant ? -0.0f : 0.0f, sum->row_bytes, warp, COPY_WARPS,
+            [&](int home, int64_t offset) { return link.send_buffer(home, window + offset); });
+        return count;
+    }
+
+    // One flag covers all of this rank's rows for a token, in the invariant mode too.
+    EPF_MEMBER void find_flag() {
+        step_id = combine_shared.step_id;
+        flag = {};
+        if (exists)
+            flag = link.find_flag(recv_token.source,
+                                  epf_combine_flag_of(&step->comm, combine_shared.parity,
+                                                      recv_token.token, recv_token.ordinal));
+    }
+
+    EPF_MEMBER void signal_sums() const {
+        if (link.needs_puts()) {
+            char *window = epf_combine_rows_of(&step->comm, combine_shared.parity);
+            if (closes)
+                link.put(recv_token.source, window + slot_offset(), sum->row_bytes);
+            warp_sync();
+        }
+        if (exists && map.column == 0) {
+            release_fence();
+            link.signal(flag, step_id);
+        }
+        warp_sync();
+    }
+
+    // ---- The protocol warp ----
+
+    EPF_MEMBER bool begin() {
+        bool ready = begin_send_half(link, &own);
+        if (lane_id() == 0)
+            combine_shared = {own.ctx.counter.step, epf_counter_parity(own.ctx.counter),
+                              epf_has_routing(&own.ctx) ? own.ctx.header.received : 0};
+        return ready;
+    }
+};
+
+#endif

@@ -1,0 +1,261 @@
+// Low-latency dispatch, the send half. A block numbers its tokens' choices, and sends each row and
+// its metadata to slot [this rank][position] in the window of every rank that needs it. Blocks that
+// share a token each take some of those ranks. The last block also posts the summaries.
+#ifndef EPF_EXCHANGE_GPU_LL_DISPATCH_SEND_CUH
+#define EPF_EXCHANGE_GPU_LL_DISPATCH_SEND_CUH
+
+#include "exchange/gpu/choices.cuh"
+#include "exchange/gpu/fragments.cuh"
+#include "exchange/gpu/ll/common.cuh"
+
+// A row of 7,168 elements is one part for each copy warp.
+template <epf_dtype FORM>
+constexpr int SEND_LOADS = FORM == EPF_FLOAT32 ? 4 : 2;
+
+struct send_plan {
+    token_split split;
+    int batch_tokens; // WARP / K, so that the index warp has a lane for each top-k entry
+    part_iter iter;
+};
+
+static __shared__ struct {
+    dispatch_window window; // from this rank's first slot on
+    bool routed;
+    char *rows[WARP]; // where each choice of the batch sends its token's row, or NULL
+} send_shared;
+
+template <typename LINK, epf_dtype FORM, bool ALIGNED>
+struct ll_dispatch_send {
+    static constexpr int LOADS = SEND_LOADS<FORM>;
+    LINK link;
+    const epf_step *step;
+    const epf_routing *routing;
+    const epf_payload *payload;
+    const send_plan *plan;
+
+    int first, end; // the block's tokens that are left
+    lane_map map;
+    handshake own;
+    // A copy warp's part of a row, and the earlier blocks' ids that it counts.
+    part_iter iter;
+    fragment<LOADS> loaded;
+    fragment<STORES<FORM, LOADS>> encoded;
+    earlier_ids earlier;
+    // The lane's top-k entry, in the index warp.
+    int token, rank;
+    bool sends;
+    typename LINK::remote_flag flag;
+    uint64_t step_id;
+    raw_choice given;
+    warp_choice numbered;
+
+    template <warp_role ROLE>
+    EPF_MEMBER void run(int warp) {
+        first = first_token(plan->split), end = end_token(&step->route, plan->split);
+        if (ROLE == COPY)
+            load_first_part(warp);
+        if (ROLE == INDEX)
+            load_choices();
+        if (ROLE == PROTOCOL)
+            own = load_handshake(step, counter_cell(step, step->counter_cell));
+        clear_histogram(&step->comm, histogram());
+        block_barrier(); // The histogram is clear.
+
+        if (ROLE == COPY && counts_earlier(warp))
+            count_earlier(step, routing, map, COPY_WARPS, warp * plan->batch_tokens, first, earlier,
+                          histogram());
+        // In a small batch the row loads long before its destinations are known. In a large one,
+        // waiting for it here would hold up the index warp.
+        if (ROLE == COPY && plan->split.sharing > 0)
+            encode();
+        if (ROLE == INDEX)
+            number_within_batch();
+        // The histogram holds all earlier tokens, and the peers' windows are free.
+        if (!block_barrier_and(ROLE != PROTOCOL || begin()))
+            return;
+
+        if (ROLE == COPY && plan->split.sharing == 0)
+            encode();
+        if (ROLE == PROTOCOL && is_last_block())
+            put_summaries(link, &own.ctx, NULL);
+#pragma unroll 1
+        for (;;) {
+            if (ROLE == INDEX)
+                find_destinations();
+            block_barrier(); // The batch's destinations are in `send_shared.rows`.
+
+            if (ROLE == COPY)
+                write_rows();
+            if (ROLE == INDEX)
+                write_metadata();
+            first += plan->batch_tokens;
+            if (ROLE == COPY && first >= end && is_last_block() && step->routes)
+                write_counts(link, &step->comm, send_shared.window.step_id, histogram(), routing,
+                             COPY_WARPS * WARP);
+            block_barrier(); // The batch is written, so its flags may follow it.
+
+            if (ROLE == INDEX)
+                signal_rows();
+            if (first >= end)
+                break;
+            if (ROLE == INDEX) {
+                load_choices();
+                number_within_batch();
+            }
+        }
+        if (ROLE == PROTOCOL && is_last_block())
+            signal_counts();
+    }
+
+    EPF_MEMBER int32_t *histogram() const {
+        return (int32_t *)(dynamic_shared() + LINK::shared_bytes(&step->comm));
+    }
+
+    // ---- The copy warps ----
+
+    EPF_MEMBER bool counts_earlier(int warp) const {
+        return step->routes && warp * plan->batch_tokens < first;
+    }
+
+    EPF_MEMBER void load_part() {
+        if (iter.row < end)
+            loaded = load_fragment<FORM, ALIGNED, LOADS>(
+                payload, unchecked_input_row(payload, iter.row), iter.part);
+    }
+
+    EPF_MEMBER void load_first_part(int warp) {
+        iter = start_iter(plan->iter, warp);
+        iter.row += first;
+        load_part();
+        if (!counts_earlier(warp))
+            return;
+        map = map_lanes(step->route.topk);
+        earlier = load_earlier(routing, map, COPY_WARPS, warp * plan->batch_tokens, first);
+    }
+
+    EPF_MEMBER void encode() {
+        encoded = encode_fragment<FORM, LOADS>(payload, &loaded, iter.part);
+    }
+
+    // The next part loads while this one is stored.
+    EPF_MEMBER void write_rows() {
+        int topk = step->route.topk, batch_end = min(first + plan->batch_tokens, end);
+        while (iter.row < batch_end) {
+            int part = iter.part;
+            char *row =
+                lane_id() < topk ? send_shared.rows[(iter.row - first) * topk + lane_id()] : NULL;
+            advance(&iter);
+            load_part();
+            FOR_SET_LANES (lane, warp_ballot(row))
+                store_fragment<FORM, ALIGNED, LOADS>(
+                    payload, &encoded, part,
+                    epf_window_row(payload, warp_shuffle_pointer(row, lane)));
+            if (iter.row < end)
+                encode();
+        }
+    }
+
+    // ---- The index warp ----
+
+    EPF_MEMBER epf_choice *choice_in_route() const {
+        return step->route.choices + token * step->route.topk + map.column;
+    }
+
+    EPF_MEMBER void load_choices() {
+        map = map_lanes(step->route.topk);
+        token = lane_token(map, first, 0, end);
+        numbered = {no_choice()};
+        if (step->routes)
+            given = load_choice(routing, token, map.column, end);
+        else if (token < end)
+            numbered.choice = *choice_in_route();
+    }
+
+    EPF_MEMBER void number_within_batch() {
+        if (step->routes)
+            numbered = number_in_warp(step, routing, map, given, token);
+    }
+
+    EPF_MEMBER char *row_place() const {
+        return send_shared.window.rows + (int64_t)numbered.choice.position * payload->wire_bytes;
+    }
+
+    EPF_MEMBER char *metadata_place() const {
+        return send_shared.window.metadata +
+               numbered.choice.position * epf_meta_bytes(step->route.topk);
+    }
+
+    EPF_MEMBER void find_destinations() {
+        epf_choice &choice = numbered.choice;
+        if (step->routes)
+            choice = number_choice(&step->comm, numbered, histogram());
+        sends = choice.first_on_rank && send_shared.routed &&
+                share_of(plan->split, choice.ordinal) == share_of(plan->split);
+        rank = sends ? epf_rank_of(&step->comm, choice.expert) : 0;
+        char *row = link.send_buffer(rank, row_place());
+        send_shared.rows[lane_id()] = sends ? row : NULL;
+    }
+
+    // A lane that `sends` finds its flag, and writes the head of its token's metadata. Then each
+    // lane fills in its top-k entry, in every copy of its token's metadata.
+    EPF_MEMBER void write_metadata() {
+        epf_choice choice = numbered.choice;
+        flag = link.find_flag(rank, send_shared.window.flags + choice.position);
+        step_id = send_shared.window.step_id;
+        if (!step->routes)
+            return;
+        char *meta = link.send_buffer(rank, metadata_place());
+        int destination = epf_destination_of(&step->comm, choice.expert);
+        int local = choice.expert - epf_first_expert(&step->comm, destination);
+        if (sends)
+            *(epf_token_meta *)meta = {token, choice.position, choice.ordinal};
+        lane_mask lanes = warp_ballot(sends) & token_lanes(map, step->route.topk);
+#pragma unroll 1
+        for (; !warp_all(!lanes); lanes &= lanes - 1) {
+            int lane = lowest_lane(lanes);
+            int target = warp_shuffle(destination, lane);
+            char *entries = warp_shuffle_pointer(meta, lane) + sizeof(epf_token_meta);
+            if (lanes)
+                ((epf_topk_meta *)entries)[map.column] = {target == destination ? local : -1,
+                                                          choice.index, choice.weight};
+        }
+        if (token < end && share_of(plan->split) == 0)
+            write_choice(choice_in_route(), choice);
+    }
+
+    EPF_MEMBER void signal_rows() const {
+        if (sends && link.needs_puts()) {
+            link.put(rank, metadata_place(), step->routes ? epf_meta_bytes(step->route.topk) : 0);
+            link.put(rank, row_place(), epf_payload_bytes(payload), payload->data_bytes > 0);
+        }
+        if (sends) {
+            release_fence();
+            link.signal(flag, step_id);
+        }
+        warp_sync();
+    }
+
+    // ---- The protocol warp ----
+
+    EPF_MEMBER bool begin() {
+        const epf_comm *comm = &step->comm;
+        bool ready = begin_send_half(link, &own);
+        if (lane_id() == 0) {
+            send_shared.window =
+                find_window(step, payload, own.ctx.counter, comm->rank * comm->max_tokens);
+            send_shared.routed = epf_has_routing(&own.ctx);
+        }
+        return ready;
+    }
+
+    EPF_MEMBER void signal_counts() {
+        const int32_t *tokens = histogram() + step->comm.experts;
+        if (step->routes)
+            put_counts(link, &step->comm, own.ctx.counter.step, routing);
+        signal_summaries(link, &step->comm, own.ctx.counter.step, tokens);
+        FOR_LANES (peer, step->routes ? step->comm.ranks : 0)
+            step->route.send_counts[peer] = tokens[peer];
+    }
+};
+
+#endif

@@ -1,0 +1,89 @@
+// The low-latency kernels for ranks that map each other's segments, and their launches.
+#include "exchange/gpu/ll/combine_receive.cuh"
+#include "exchange/gpu/ll/combine_send.cuh"
+#include "exchange/gpu/ll/dispatch_receive.cuh"
+#include "exchange/gpu/ll/dispatch_send.cuh"
+
+// A receive half reaches its peers only to signal `finished`.
+typedef mapped_link<true> send_link;
+typedef mapped_link<false> receive_link;
+
+template <epf_dtype FORM, bool ALIGNED>
+EPF_KERNEL send_rows(EPF_ARGUMENT send_plan plan, EPF_ARGUMENT epf_step step,
+                     EPF_ARGUMENT epf_routing routing, EPF_ARGUMENT epf_payload payload) {
+    run_roles(
+        ll_dispatch_send<send_link, FORM, ALIGNED>{{&step}, &step, &routing, &payload, &plan});
+}
+
+template <bool ALIGNED>
+EPF_KERNEL receive_rows(EPF_ARGUMENT receive_plan plan, EPF_ARGUMENT epf_step step,
+                        EPF_ARGUMENT epf_receipt receipt, EPF_ARGUMENT epf_payload payload) {
+    run_roles(
+        ll_dispatch_receive<receive_link, ALIGNED>{{&step}, &step, &receipt, &payload, &plan});
+}
+
+template <epf_dtype DTYPE, bool ALIGNED>
+EPF_KERNEL send_sums(int warp_tokens, EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_sum sum) {
+    run_roles(ll_combine_send<send_link, DTYPE, ALIGNED>{{&step}, &step, &sum, warp_tokens});
+}
+
+template <epf_dtype DTYPE, bool ALIGNED>
+EPF_KERNEL receive_sums(EPF_ARGUMENT token_split split, EPF_ARGUMENT epf_step step,
+                        EPF_ARGUMENT epf_sum sum) {
+    run_roles(ll_combine_receive<receive_link, DTYPE, ALIGNED>{{&step}, &step, &sum, split});
+}
+
+static const struct {
+    const void *send_rows[4][2], *receive_rows[2], *send_sums[3][2], *receive_sums[3][2];
+} kernels = {{EPF_PAYLOAD_FORMS(send_rows)},
+             {(const void *)receive_rows<false>, (const void *)receive_rows<true>},
+             {EPF_FLOAT_FORMS(send_sums)},
+             {EPF_FLOAT_FORMS(receive_sums)}};
+const epf_kernel_list epf_ll_kernels = {(const void *const *)&kernels,
+                                        sizeof kernels / sizeof(const void *)};
+
+epf_status epf_cuda_ll_dispatch_send(const epf_step *step, const epf_routing *given,
+                                     const epf_payload *payload, epf_stream stream) {
+    const epf_comm *comm = &step->comm;
+    epf_routing routing = *given;
+    EPF_TRY(epf_cuda_list_map(step, &routing, stream));
+    // Every dtype's part has the same number of elements.
+    int parts = payload->quantization
+                    ? parts_of_row<EPF_BFLOAT16, SEND_LOADS<EPF_BFLOAT16>>(payload)
+                    : parts_of_row<EPF_BYTE, SEND_LOADS<EPF_BYTE>>(payload);
+    send_plan plan = {split_tokens(step, (int)epf_min(comm->ranks, step->route.topk)),
+                      WARP / step->route.topk, plan_iter(COPY_WARPS, parts)};
+    const void *arguments[] = {&plan, step, &routing, payload};
+    return epf_launch_pdl(kernels.send_rows[epf_payload_form_index(payload)][payload->aligned],
+                          step, plan.split.blocks,
+                          send_link::shared_bytes(comm) + histogram_bytes(comm), arguments, stream);
+}
+
+epf_status epf_cuda_ll_dispatch_receive(const epf_step *step, const epf_receipt *receipt,
+                                        int32_t statistics_count, const epf_payload *payload,
+                                        epf_stream stream) {
+    receive_plan plan = {
+        plan_iter(COPY_WARPS * step->blocks, parts_of_row<EPF_BYTE, RECEIVE_LOADS>(payload)),
+        statistics_count, epf_has_gaps(step),
+        step->routes && needs_grid_record(&step->route, receipt)};
+    const void *arguments[] = {&plan, step, receipt, payload};
+    return epf_launch_pdl(kernels.receive_rows[payload->aligned], step, step->blocks,
+                          recv_tables_bytes(&step->comm), arguments, stream);
+}
+
+epf_status epf_cuda_ll_combine_send(const epf_step *step, const epf_sum *sum, epf_stream stream) {
+    int warp_tokens = WARP / step->route.topk;
+    const void *arguments[] = {&warp_tokens, step, sum};
+    return epf_launch_pdl(kernels.send_sums[epf_form_index(sum->dtype)][sum->aligned], step,
+                          step->route.max_received, send_link::shared_bytes(&step->comm), arguments,
+                          stream);
+}
+
+epf_status epf_cuda_ll_combine_receive(const epf_step *step, const epf_sum *sum,
+                                       epf_stream stream) {
+    // Sharing pays until each of an SM's four schedulers has one part.
+    token_split split = split_tokens(step, (int)epf_div_up(parts_of_sum(sum, LIST_VECTORS), 4));
+    const void *arguments[] = {&split, step, sum};
+    return epf_launch_pdl(kernels.receive_sums[epf_form_index(sum->dtype)][sum->aligned], step,
+                          split.blocks, 0, arguments, stream);
+}
