@@ -13,7 +13,7 @@ constexpr int AT_ONCE = 4;
 
 // A lane holds a choice. Of a token's lanes that name the same place, the lowest counts it.
 EPF_DEVICE void count_once(int32_t *counts, int lane_token, int place) {
-    unsigned alike = warp_match(place < 0 ? -1 : lane_token * EPF_MAX_RANKS + place);
+    lane_mask alike = warp_match(place < 0 ? -1 : lane_token * EPF_MAX_RANKS + place);
     if (place >= 0 && !(alike & lanes_below()))
         atomicAdd(&counts[place], 1);
 }

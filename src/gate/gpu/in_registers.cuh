@@ -1,4 +1,4 @@
-// The fast kernel: a warp holds a token's row in registers. It serves up to 32 groups and up to
+// The fast kernel: a warp holds a token's row in registers. It serves up to WARP groups and up to
 // 32 experts a lane. Large batches are bound by instructions issued, so a warp stays for many
 // tokens, keeping the bias and loading the next row while it works on this one.
 #ifndef EPF_GATE_GPU_IN_REGISTERS_CUH
@@ -98,7 +98,7 @@ EPF_DEVICE bool group_is_kept(const epf_gate_args &args, int group_shift, int gr
     unsigned rank = rank_of_group(args.group_score, best, second);
 
     // A group's lanes share the work of counting the groups that beat it.
-    unsigned own_lanes = ((1u << lanes) - 1) << (group << group_shift);
+    lane_mask own_lanes = lanes_below(lanes) << (group << group_shift);
     int better = 0;
     int start = 0;
 #pragma unroll 1
@@ -108,7 +108,7 @@ EPF_DEVICE bool group_is_kept(const epf_gate_args &args, int group_shift, int gr
             int other = start + (lane_id() & (lanes - 1));
             unsigned theirs = warp_shuffle(rank, other << group_shift);
             bool beats = other < args.groups && theirs + (other < group) > rank;
-            better += __popc(warp_ballot(beats) & own_lanes);
+            better += count_lanes(warp_ballot(beats) & own_lanes);
         }
     } while (start < args.groups);
     return better < args.keep_groups;
@@ -173,8 +173,7 @@ EPF_DEVICE void gate_rows(const epf_gate_problem &given, int group_shift, warp_s
     __shared__ merge_memory<N> memories[WARPS_PER_BLOCK];
     const epf_gate_problem problem = known_rule<RULE>(given);
     const epf_gate_args &args = problem.args;
-    // Read from a lane, the compiler knows it to be the same across the warp.
-    int warp = warp_shuffle(warp_id(), 0);
+    int warp = uniform_warp_id();
     int token = blockIdx.x * WARPS_PER_BLOCK + warp;
     int left = step.tokens + (token < step.longer_warps);
     if (left == 0)

@@ -1,5 +1,5 @@
 // The general kernel: one warp a block, with the row's ranks in shared memory. It serves rows too
-// wide for registers, more than 32 groups, and ids that the caller gives.
+// wide for registers, more than WARP groups, and ids that the caller gives.
 #ifndef EPF_GATE_GPU_IN_SHARED_CUH
 #define EPF_GATE_GPU_IN_SHARED_CUH
 
@@ -37,7 +37,7 @@ EPF_DEVICE void rank_wide_row(const epf_gate_problem &problem, int64_t row, soft
 }
 
 // Returns the place of the best rank, and puts that rank out. A lane touches only the places that
-// equal its number modulo 32.
+// equal its number modulo WARP.
 EPF_DEVICE int take_best(unsigned *ranks, int count) {
     unsigned best = RANK_OUT;
     int place = 0;

@@ -41,7 +41,7 @@ EPF_DEVICE choice select_tagged(const float (&logits)[N], int first, int topk) {
     return {(int)(~-mine & TAG_MASK), __uint_as_float(bits_of_order(-mine) & ~TAG_MASK)};
 }
 
-// ---- Sorted: for any ranks. Each lane sorts its own, and the warp merges the 32 lists ----
+// ---- Sorted: for any ranks. Each lane sorts its own, and the warp merges the lists ----
 
 // A lane's ranks in shared memory. Its size is an odd number of quads, which spreads the lanes
 // over all banks.
@@ -107,7 +107,7 @@ template <int N>
 EPF_DEVICE void merge_lists(merge_memory<N> &memory, unsigned head, unsigned next, int topk) {
     const char *lists = (const char *)memory.lists;
     int cursor = lane_id() * sizeof(lane_list<N>) + offsetof(lane_list<N>, sorted);
-    unsigned below = lanes_below();
+    lane_mask below = lanes_below();
     int k = 0;
 #pragma unroll 1
     do {

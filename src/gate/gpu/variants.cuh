@@ -45,7 +45,7 @@ static kernel_choice choose_kernel(const epf_gate_problem *problem) {
     static const int widths[] = {FOR_EACH_WIDTH(WIDTH)};
 #undef WIDTH
     // Each group gets the most lanes that it can, as a power of two.
-    int shift = 5;
+    int shift = __builtin_ctz(WARP);
     while (shift >= 0 && problem->args.groups << shift > WARP)
         shift--;
     for (int row = 0; row < (int)EPF_COUNT_OF(widths); row++)

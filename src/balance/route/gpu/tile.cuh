@@ -11,6 +11,7 @@
 
 constexpr int MOST_THREADS = 1024;
 constexpr int MAP_BITS = 128;
+constexpr int WORD_BITS = 32; // of a map
 constexpr int RECIPROCAL_BITS = 20;
 
 struct tiling {
@@ -123,10 +124,10 @@ EPF_DEVICE void route_tile(const epf_balancer_call &call, const tiling &tile,
                            uint32_t *final_cursors) {
     id = at.token < at.real_tokens ? id : EPF_NO_EXPERT;
     bool is_expert = (unsigned)id < (unsigned)call.experts;
-    unsigned bit = 1u << (at.token & (WARP - 1));
+    unsigned bit = 1u << (at.token & (WORD_BITS - 1));
     unsigned earlier = 0;
     if (is_expert)
-        earlier = atomicOr((unsigned *)&tables.maps[id] + (unsigned)at.token / WARP, bit);
+        earlier = atomicOr((unsigned *)&tables.maps[id] + (unsigned)at.token / WORD_BITS, bit);
     __syncthreads();
 
     if (call.slots && at.token < at.tokens)
