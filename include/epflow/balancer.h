@@ -1,9 +1,9 @@
 /// The balancer: one rank's share of load balancing on the step's path. It counts each expert's
 /// load, and turns expert ids into the ids of slots that hold their replicas, for the exchange.
 ///
-/// An expert's tokens take its replicas in turn, in token order, and the turn carries over from
-/// call to call. So under one plan, the tokens that a rank sends to two replicas of an expert never
-/// differ by more than one. Every back end gives the same slots.
+/// An expert's tokens go to its replicas round-robin, in token order, and the cursor carries over
+/// from call to call. So under one plan, the tokens that a rank sends to two replicas of an expert
+/// never differ by more than one. Every back end gives the same slots.
 ///
 /// Calls that take a stream are made by one thread at a time, and their work must run in the order
 /// of the calls. On CUDA they allocate nothing, do not wait, and can be captured in a graph. The
@@ -21,7 +21,7 @@ extern "C" {
 
 typedef struct epf_balancer epf_balancer;
 
-/// Which of an expert's replicas take turns. Nearer ones save link bytes, but then the replicas no
+/// Which of an expert's replicas get tokens. Nearer ones save link bytes, but then the replicas no
 /// longer share the load evenly, as the planner assumes.
 typedef enum epf_preference {
     EPF_PREFER_NONE = 0, ///< All of them.
@@ -43,7 +43,7 @@ typedef struct epf_balancer_config {
     int32_t ranks;
     int32_t nodes; ///< Equal contiguous runs of ranks. Default 1.
     /// Runs of this many ranks hold the same tokens, as under tensor parallelism, and choose alike,
-    /// as if they were one rank. Other ranks start their turns at different replicas. Default 1.
+    /// as if they were one rank. Other ranks start their cursors at different replicas. Default 1.
     int32_t ranks_alike;
     epf_preference preference;
     int32_t window; ///< Counted steps in the sliding window. Default 100.
@@ -83,10 +83,10 @@ typedef struct epf_balancer_route_args {
     int64_t slots_stride;
 
     /// Chooses as the call that wrote `pin` did, or without one as the layer's latest call that had
-    /// none, given the same ids and plan. It counts nothing and moves no turn, so activations can
-    /// be recomputed.
+    /// none, given the same ids and plan. It counts nothing and moves no cursor, so activations
+    /// can be recomputed.
     bool repeat;
-    /// [E], optional: the call notes here where each expert's turn stood.
+    /// [E], optional: the call notes here where each expert's round-robin cursor stood.
     int32_t *pin;
 } epf_balancer_route_args;
 

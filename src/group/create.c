@@ -116,7 +116,7 @@ static epf_status init_segment(epf_group *group, const epf_topology *topology) {
     char *peers[EPF_MAX_RANKS];
     for (size_t rank = 0; rank < ranks; rank++) {
         const epf_segment *segment = group->memory->segments[rank];
-        peers[rank] = segment ? segment->base : group->network->sink;
+        peers[rank] = segment ? segment->base : group->network->dummy_buffer;
     }
     comm->segment = group->memory->segments[comm->rank]->base;
     EPF_TRY(platform->copy(comm->segment + comm->offsets.nodes, nodes, ranks * sizeof *nodes));

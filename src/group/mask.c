@@ -70,7 +70,8 @@ static epf_status switch_memory(epf_group *group, epf_peer_memory **memory, uint
     char *peers[EPF_MAX_RANKS];
     for (int rank = 0; rank < comm->ranks; rank++) {
         recovery->masked[rank] = !fresh->segments[rank];
-        peers[rank] = (recovery->masked[rank] ? recovery->sink : fresh->segments[rank])->base;
+        peers[rank] =
+            (recovery->masked[rank] ? recovery->dummy_buffer : fresh->segments[rank])->base;
     }
     peers[comm->rank] = comm->segment;
     EPF_TRY(platform->copy(comm->segment + comm->offsets.peers, peers,
@@ -81,13 +82,13 @@ static epf_status switch_memory(epf_group *group, epf_peer_memory **memory, uint
 
 // ---- Masking ----
 
-static epf_status make_sink(epf_group *group) {
-    epf_segment **sink = &group->recovery->sink;
+static epf_status make_dummy_buffer(epf_group *group) {
+    epf_segment **dummy = &group->recovery->dummy_buffer;
     // A masked rank sends no zero-copy descriptor, so nothing is sent to its arena.
-    if (!*sink)
+    if (!*dummy)
         EPF_TRY(epf_segment_create(epf_platform_of(group)->memory,
-                                   (size_t)group->comm.offsets.arena, sink));
-    return epf_segment_enable_access(*sink);
+                                   (size_t)group->comm.offsets.arena, dummy));
+    return epf_segment_enable_access(*dummy);
 }
 
 // Turns a table by survivor into one by rank.
@@ -110,7 +111,7 @@ static epf_status move_survivors(epf_bootstrap_session *session, epf_group *grou
     uint64_t first_step = 0;
     epf_status status = epf_group_quiesce(group, &first_step);
     if (status == EPF_OK && session->bootstrap.ranks < comm->ranks)
-        status = make_sink(group);
+        status = make_dummy_buffer(group);
     EPF_TRY(epf_gather(session, status, &first_step, sizeof first_step));
     for (int survivor = 0; survivor < session->bootstrap.ranks; survivor++) {
         uint64_t theirs = ((const uint64_t *)session->gathered)[survivor];
@@ -219,8 +220,8 @@ static epf_status adopt(epf_group *group, epf_group *successor, const epf_topolo
         return EPF_FAIL(EPF_ERROR_MISMATCH, "a replacement's config.node changes the nodes");
     EPF_TRY(switch_memory(group, &successor->memory, topology->first_step));
     group->device_sms = successor->device_sms;
-    epf_segment_release(group->recovery->sink);
-    group->recovery->sink = NULL;
+    epf_segment_release(group->recovery->dummy_buffer);
+    group->recovery->dummy_buffer = NULL;
     return EPF_OK;
 }
 

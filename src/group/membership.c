@@ -37,7 +37,7 @@ void epf_recovery_destroy(epf_recovery *recovery) {
         return;
     epf_segment_release(recovery->epochs);
     epf_segment_release(recovery->first_segment);
-    epf_segment_release(recovery->sink);
+    epf_segment_release(recovery->dummy_buffer);
     free(recovery);
 }
 

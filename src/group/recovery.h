@@ -17,8 +17,8 @@ struct epf_recovery {
     uint64_t epoch; // that this rank has answered
     // Once the group has moved: its first segment, whose address now shows the present one.
     epf_segment *first_segment;
-    epf_segment *sink; // takes what is sent to masked ranks
-    bool inconsistent; // a mask or rejoin has failed, so ranks may hold different memory
+    epf_segment *dummy_buffer; // takes what is sent to masked ranks
+    bool inconsistent;         // a mask or rejoin has failed, so ranks may hold different memory
     bool masked[EPF_MAX_RANKS];
     epf_blame blame;
 };

@@ -15,7 +15,7 @@
 #define YIELDING_NS (5 * EPF_NS_PER_MS)
 #define SLEEP_NS 100000
 // All ranks have just passed a barrier when the transport opens.
-#define LEAST_MEETING_NS (10 * EPF_NS_PER_SECOND)
+#define LEAST_SETUP_NS (10 * EPF_NS_PER_SECOND)
 
 typedef struct network_channel {
     epf_weight_channel channel;
@@ -42,14 +42,14 @@ static epf_status gather(const epf_transport_ctx *ctx, epf_status status, const 
     return bytes ? epf_gather(session, status, mine, bytes) : epf_agree(session, status);
 }
 
-static epf_async_cause pause_between_looks(const epf_transport_ctx *ctx, int64_t *began) {
+static epf_async_cause pause_between_polls(const epf_transport_ctx *ctx, int64_t *began) {
     const network_channel *self = channel_of(ctx);
     int64_t now = epf_now_ns();
     *began = *began ? *began : now;
     if (epf_is_aborted(self->owner))
         return EPF_ASYNC_ABORTED;
     if (now - *began >=
-        epf_max(epf_rebalancer_timeout_ns(self->owner), self->session ? LEAST_MEETING_NS : 0))
+        epf_max(epf_rebalancer_timeout_ns(self->owner), self->session ? LEAST_SETUP_NS : 0))
         return EPF_ASYNC_TIMEOUT;
     if (now - *began < YIELDING_NS)
         sched_yield();
@@ -96,7 +96,7 @@ static epf_status pack_batch(const network_channel *self, const epf_transfer *tr
     return EPF_OK;
 }
 
-static epf_status check_alarm(const network_channel *self) {
+static epf_status check_async_error(const network_channel *self) {
     epf_async_cause cause = __atomic_load_n(&self->async_error.cause, __ATOMIC_ACQUIRE);
     if (cause == EPF_ASYNC_NONE)
         return EPF_OK;
@@ -121,11 +121,11 @@ static epf_status send_and_receive(const network_channel *self, chunk_batch *wor
     EPF_TRY(self->ops->start(self->state, &work->send_batch, device->stream));
     EPF_TRY(self->ops->finish(self->state, device->stream));
     EPF_TRY(device->backend->wait(device->stream, "moving weights"));
-    return check_alarm(self);
+    return check_async_error(self);
 }
 
 static epf_status run_batches(const network_channel *self, const epf_transfer *transfer) {
-    EPF_TRY(check_alarm(self));
+    EPF_TRY(check_async_error(self));
     for (epf_chunk chunk = epf_first_chunk(transfer); chunk.bytes;) {
         chunk_batch work = {0};
         EPF_TRY(pack_batch(self, transfer, &chunk, &work));
@@ -171,7 +171,7 @@ static epf_status begin(network_channel *self, epf_rebalancer *owner, epf_transp
                                     .async_error = &self->async_error,
                                     .set_message = epf_set_message,
                                     .gather = gather,
-                                    .pause = pause_between_looks};
+                                    .pause = pause_between_polls};
     EPF_TRY(epf_find_transport(transport, &self->ops));
     EPF_TRY(epf_segment_create(owner->device.backend->memory, bytes, &self->buffers));
     return epf_segment_enable_access(self->buffers);

@@ -111,7 +111,7 @@ static void build_node_map(epf_network *network, const epf_comm *comm, const int
     map->relay_slots = (int32_t)epf_div_up(ranks - map->index % map->node_size, map->node_size);
 }
 
-// Offsets in the network's memory, which begins with the sink.
+// Offsets in the network's memory, which begins with the dummy buffer.
 typedef struct layout {
     int64_t out_headers, outboxes, in_headers, inboxes, second_set;
     int64_t rounds, sizes, scratch, tables, end;
@@ -128,20 +128,20 @@ static int64_t sizes_bytes(const epf_network *network, const epf_comm *comm) {
            (int64_t)sizeof(int32_t);
 }
 
-// The sink takes metadata and rows only during a low-latency send half, when no message is under
-// way; and rounds run when their step's messages have been read. So the three share their memory,
-// apart from inboxes that peers write with one-sided puts.
+// The dummy buffer takes metadata and rows only during a low-latency send half, when no message is
+// under way; and rounds run when their step's messages have been read. So the three share their
+// memory, apart from inboxes that peers write with one-sided puts.
 static layout lay_out(const epf_network *network, const epf_comm *comm) {
     int64_t headers = comm->ranks * (int64_t)sizeof(epf_message_header);
-    int64_t boxes = comm->ranks * network->base_args.mailboxes.box_bytes;
+    int64_t bodies = comm->ranks * network->base_args.mailboxes.box_bytes;
     int64_t used = comm->offsets.metadata[0];
     layout at = {.rounds = used};
     at.out_headers = take(&used, headers);
-    at.outboxes = take(&used, boxes);
+    at.outboxes = take(&used, bodies);
     if (network->ops->one_sided)
         used = epf_max(used, comm->offsets.window);
     at.in_headers = take(&used, headers);
-    at.inboxes = take(&used, boxes);
+    at.inboxes = take(&used, bodies);
     if (network->ops->one_sided) {
         at.second_set = used - at.in_headers;
         used += at.second_set;
@@ -163,7 +163,7 @@ static epf_status init_memory(epf_network *network, layout at) {
     if (network->segment)
         EPF_TRY(epf_segment_enable_access(network->segment));
     char *memory = network->segment ? network->segment->base : network->ops->memory(network->state);
-    network->sink = memory;
+    network->dummy_buffer = memory;
     epf_stage_args *args = &network->base_args;
     args->map = map_at((int32_t *)(memory + at.tables), group->comm.ranks, network->map);
     args->async_error = &network->mirror->async_error;

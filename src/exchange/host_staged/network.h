@@ -1,7 +1,6 @@
 // A group that spans nodes. Its back end wraps the CPU's or CUDA's, which serves the ranks of this
 // node, and finds the others' summaries and rows in its own segment as if they shared memory. What
-// it writes for a rank of another node goes to the sink, a dummy buffer. docs/scaling.md has the
-// whole picture.
+// it writes for a rank of another node goes to a dummy buffer. docs/scaling.md has the rest.
 #ifndef EPF_EXCHANGE_HOST_STAGED_NETWORK_H
 #define EPF_EXCHANGE_HOST_STAGED_NETWORK_H
 
@@ -47,7 +46,7 @@ struct epf_network {
 
     epf_segment *segment; // NULL if the memory is the transport's
     bool segment_in_use;  // by a transport that has been closed
-    char *sink;
+    char *dummy_buffer;
     epf_host_mirror *mirror;
     epf_stage_args base_args; // what all stages share
 

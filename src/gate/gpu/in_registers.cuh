@@ -1,4 +1,4 @@
-// The fast kernel: a warp holds a token's row in registers. It serves up to WARP groups and up to
+// The usual kernel: a warp holds a token's row in registers. It serves up to WARP groups and up to
 // 32 experts a lane. Large batches are bound by instructions issued, so a warp stays for many
 // tokens, keeping the bias and loading the next row while it works on this one.
 #ifndef EPF_GATE_GPU_IN_REGISTERS_CUH
@@ -165,10 +165,10 @@ EPF_DEVICE epf_gate_problem known_rule(epf_gate_problem problem) {
 }
 
 // The work of a block's first WARPS_PER_BLOCK warps. With POSTS, each takes one token, and posts
-// its ids to `mailbox`, [T, K], for another block in place of storing them.
+// its ids to `posted_ids`, [T, K], for another block in place of storing them.
 template <int N, row_format FORMAT, rule_kind RULE, bool POSTS = false>
 EPF_DEVICE void gate_rows(const epf_gate_problem &given, int group_shift, warp_step step,
-                          int32_t *mailbox = NULL) {
+                          int32_t *posted_ids = NULL) {
     constexpr bool TAGGED = RULE == TAGGED_RULE;
     __shared__ merge_memory<N> memories[WARPS_PER_BLOCK];
     const epf_gate_problem problem = known_rule<RULE>(given);
@@ -188,7 +188,7 @@ EPF_DEVICE void gate_rows(const epf_gate_problem &given, int group_shift, warp_s
     clear_values(ahead);
     load_values(ahead, logits, dtype, share.count);
     choice_place place = place_of_choice(args, token);
-    mailbox += POSTS ? token * args.topk + lane_id() : 0;
+    posted_ids += POSTS ? token * args.topk + lane_id() : 0;
     float bias[N];
     if constexpr (!TAGGED) {
         load_bias<N, FORMAT>(args, share, bias);
@@ -213,7 +213,7 @@ EPF_DEVICE void gate_rows(const epf_gate_problem &given, int group_shift, warp_s
         }
         bool chosen = lane_id() < args.topk;
         if (POSTS && chosen)
-            post_word(mailbox, mine.id);
+            post_word(posted_ids, mine.id);
         float weight = weight_of(problem, chosen, mine, terms);
         if (chosen)
             *place.weight = weight;
