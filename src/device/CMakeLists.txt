@@ -1,1 +1,1 @@
-epflow_sources(CUDA runtime.c)
+epflow_sources(CUDA cuda/runtime.c cuda/shareable.c)
