@@ -1,3 +1,7 @@
+# What a plug-in adds to its files in order to use src/device/gpu.h.
+set(EPFLOW_PLUGIN_GPU_SOURCES
+    ${PROJECT_SOURCE_DIR}/src/device/cuda/runtime.c ${PROJECT_SOURCE_DIR}/src/core/status.c)
+
 # epflow_plugin(NAME files...)
 # Builds and installs libepflow-NAME.so, a transport that the library loads when asked for it.
 include(GNUInstallDirs)

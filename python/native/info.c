@@ -1,9 +1,7 @@
 // What this build and this machine have.
 #include "native.h"
 
-#if EPF_WITH_CUDA
-#include "device/runtime.h"
-#endif
+#include "device/gpu.h"
 
 static PyObject *version(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
@@ -22,12 +20,11 @@ static PyObject *cuda_devices(PyObject *module, PyObject *unused) {
     PyObject *devices = status == EPF_OK ? PyList_New(count) : epy_raise(status);
 #if EPF_WITH_CUDA
     for (int index = 0; devices && index < count; index++) {
-        struct cudaDeviceProp device;
-        status = epf_cuda_status(cudaGetDeviceProperties(&device, index), "describing a GPU");
-        PyObject *entry = status != EPF_OK
-                              ? epy_raise(status)
-                              : Py_BuildValue("siin", device.name, device.major * 10 + device.minor,
-                                              device.multiProcessorCount, device.totalGlobalMem);
+        epf_gpu_info device;
+        status = epf_gpu_describe(index, &device);
+        PyObject *entry = status != EPF_OK ? epy_raise(status)
+                                           : Py_BuildValue("siin", device.name, device.capability,
+                                                           device.sms, device.memory_bytes);
         if (!entry || PyList_SetItem(devices, index, entry) < 0)
             Py_CLEAR(devices);
     }

@@ -1,29 +1,17 @@
-// How a plug-in passes on a failure, since the library's own macros are out of its reach.
+// How a plug-in passes on a failure. It links a copy of its own of the GPU's runtime, which alone
+// knows its kernels, and of epf_last_error's message. So only the context reaches the library's.
 #ifndef EPF_COMM_PLUGIN_H
 #define EPF_COMM_PLUGIN_H
 
 #include "comm/transport.h"
+#include "device/gpu.h"
 
 #define FAIL(ctx, status, ...) ((ctx)->set_message(__VA_ARGS__), (status))
-#define TRY(call)                                                                                  \
-    do {                                                                                           \
-        epf_status tried_status = (call);                                                          \
-        if (tried_status != EPF_OK)                                                                \
-            return tried_status;                                                                   \
-    } while (0)
+#define TRY EPF_TRY
+#define GPU(ctx, call) check_gpu(ctx, call) // for the functions of gpu.h
 
-#if EPF_WITH_CUDA
-#include <cuda_runtime_api.h>
-
-#define CUDA(ctx, call) check_cuda(ctx, call, #call)
-
-static inline epf_status check_cuda(const epf_transport_ctx *ctx, cudaError_t error,
-                                    const char *what) {
-    if (error == cudaSuccess)
-        return EPF_OK;
-    (void)cudaGetLastError();
-    return FAIL(ctx, EPF_ERROR_SYSTEM, "%s failed: %s", what, cudaGetErrorString(error));
+static inline epf_status check_gpu(const epf_transport_ctx *ctx, epf_status status) {
+    return status == EPF_OK ? EPF_OK : FAIL(ctx, status, "%s", epf_last_error());
 }
-#endif
 
 #endif

@@ -1,6 +1,5 @@
 // What a network transport does for the exchange: it moves blocks of bytes between ranks, and knows
-// nothing of what they hold. A plug-in is built against this header alone, and calls nothing in the
-// library but through its context.
+// nothing of what they hold. A plug-in calls nothing in the library but through its context.
 #ifndef EPF_COMM_TRANSPORT_H
 #define EPF_COMM_TRANSPORT_H
 

@@ -83,7 +83,6 @@ EPF_BEGIN_C
 epf_status epf_convert_cpu(epf_direction direction, const epf_conversion *given);
 // On the current device. Takes T above 0.
 epf_status epf_convert_cuda(epf_direction direction, const epf_conversion *call, epf_stream stream);
-// For the same reason as epf_cuda_exchange_preload.
 epf_status epf_convert_cuda_preload(void);
 EPF_END_C
 

@@ -1,8 +1,8 @@
 // Checks a conversion, fills in its defaults and picks the back end.
 #include "convert/conversion.h"
 #include "core/arrays.h"
-#include "core/backend.h"
 #include "core/overlap.h"
+#include "device/device.h"
 
 #include <inttypes.h>
 
@@ -102,11 +102,8 @@ static epf_status convert(epf_direction direction, const epf_convert_args *args,
     EPF_TRY(require_apart(direction, &call));
     if (call.tokens == 0)
         return EPF_OK;
-#if EPF_WITH_CUDA
-    if (call.backend == EPF_BACKEND_CUDA)
+    if (EPF_IS_GPU(call.backend))
         return epf_convert_cuda(direction, &call, stream);
-#endif
-    (void)stream;
     return epf_convert_cpu(direction, &call);
 }
 

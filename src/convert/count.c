@@ -1,8 +1,8 @@
 // Checks a count of destinations, fills in its defaults and picks the back end.
 #include "convert/counting.h"
 #include "core/arrays.h"
-#include "core/backend.h"
 #include "core/overlap.h"
+#include "device/device.h"
 
 // So that no count overflows.
 #define MOST_TOKENS (INT32_MAX / EPF_MAX_TOPK)
@@ -59,11 +59,8 @@ epf_status epf_count_destinations(const epf_count_args *args, epf_stream stream)
     EPF_TRY(read_shape(&call));
     EPF_TRY(read_arrays(&call));
     EPF_TRY(require_apart(&call));
-#if EPF_WITH_CUDA
-    if (call.backend == EPF_BACKEND_CUDA)
+    if (EPF_IS_GPU(call.backend))
         return epf_count_cuda(&call, stream);
-#endif
-    (void)stream;
     epf_count_cpu(&call);
     return EPF_OK;
 }

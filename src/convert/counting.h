@@ -30,7 +30,6 @@ EPF_BEGIN_C
 void epf_count_cpu(const epf_counting *call);
 // On the current device.
 epf_status epf_count_cuda(const epf_counting *call, epf_stream stream);
-// For the same reason as epf_cuda_exchange_preload.
 epf_status epf_count_cuda_preload(void);
 EPF_END_C
 

@@ -1,1 +1,1 @@
-epflow_sources(backend.c cpu_isa.c overlap.c status.c)
+epflow_sources(cpu_isa.c overlap.c status.c)

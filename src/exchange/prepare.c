@@ -3,10 +3,6 @@
 
 #include <string.h>
 
-#if EPF_WITH_CUDA
-#include "device/runtime.h"
-#endif
-
 static epf_status read_prepare(epf_call *call, const epf_handle *handle, const epf_routing *routing,
                                const epf_receipt *receipt, epf_dispatch_request *request) {
     EPF_TRY(epf_read_handle(call, handle));
@@ -32,15 +28,12 @@ epf_status epf_prepare(epf_group *group, const epf_handle *handle, const epf_rou
 }
 
 static epf_status require_no_capture(const epf_call *call) {
-#if EPF_WITH_CUDA
-    enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    if (call->group->config.backend == EPF_BACKEND_CUDA)
-        EPF_CUDA_TRY(cudaStreamIsCapturing(call->stream, &capture));
-    EPF_REQUIRE(capture == cudaStreamCaptureStatusNone,
+    bool capturing = false;
+    if (EPF_IS_GPU(call->group->device.backend))
+        EPF_TRY(epf_gpu_is_capturing(call->stream, &capturing));
+    EPF_REQUIRE(!capturing,
                 "exact sizes need a wait on the host, which graph capture does not allow; give the "
                 "handle a fixed capacity instead");
-#endif
-    (void)call;
     return EPF_OK;
 }
 

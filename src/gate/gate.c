@@ -1,10 +1,10 @@
 // Checks a gating call, fills in its defaults and picks the back end.
 #include "core/arrays.h"
-#include "core/backend.h"
 #include "core/cpu_isa.h"
 #include "core/dtype.h"
 #include "core/overlap.h"
 #include "core/status.h"
+#include "device/device.h"
 #include "gate/cpu/kernels.h"
 #include "gate/gpu/launch.h"
 #include "gate/problem.h"
@@ -143,11 +143,8 @@ epf_status epf_gate_run(const epf_gate_problem *problem, epf_stream stream) {
     };
     if (problem->args.tokens == 0)
         return EPF_OK;
-#if EPF_WITH_CUDA
-    if (problem->args.backend == EPF_BACKEND_CUDA)
+    if (EPF_IS_GPU(problem->args.backend))
         return epf_gate_cuda(problem, stream);
-#endif
-    (void)stream;
     cpu_kernels[epf_cpu_isa()](problem);
     return EPF_OK;
 }

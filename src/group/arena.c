@@ -36,13 +36,13 @@ void epf_arena_destroy(epf_arena *arena) {
     free(arena);
 }
 
-epf_status epf_arena_copy(epf_arena *arena, char *to,
-                          epf_status (*copy)(void *to, const void *from, size_t bytes)) {
+epf_status epf_arena_copy(epf_arena *arena, const epf_device *device, char *to) {
     epf_status status = EPF_OK;
     pthread_mutex_lock(&arena->lock);
     for (size_t at = 0; status == EPF_OK && at < arena->count; at++) {
         block used = arena->blocks[at];
-        status = copy(to + used.start, arena->base + used.start, (size_t)(used.end - used.start));
+        status = epf_device_copy(device, to + used.start, arena->base + used.start,
+                                 (size_t)(used.end - used.start));
     }
     pthread_mutex_unlock(&arena->lock);
     return status;

@@ -32,15 +32,13 @@ static epf_status take_snapshot(const epf_group *group, char *segment, snapshot 
             };
         return EPF_OK;
     }
-    const epf_platform *platform = epf_platform_of(group);
-    int previous_device = 0;
-    EPF_TRY(platform->enter(group, &previous_device));
-    epf_status status = platform->copy(&seen->broken, broken, sizeof *broken);
+    epf_device_scope scope;
+    EPF_TRY(epf_device_enter(&group->device, &scope));
+    epf_status status = epf_device_copy(&group->device, &seen->broken, broken, sizeof *broken);
     if (status == EPF_OK)
-        status = platform->copy(seen->peer_health, peer_health,
-                                (size_t)comm->ranks * sizeof *peer_health);
-    platform->leave(group, previous_device);
-    return status;
+        status = epf_device_copy(&group->device, seen->peer_health, peer_health,
+                                 (size_t)comm->ranks * sizeof *peer_health);
+    return epf_device_leave(&scope, status);
 }
 
 typedef enum suspicion {

@@ -1,6 +1,5 @@
 // From a caller's config to the communicator and segment layout that it describes.
 #include "comm/loader.h"
-#include "core/backend.h"
 #include "core/dtype.h"
 #include "core/fp8.h"
 #include "group/parts.h"
@@ -196,34 +195,33 @@ epf_status epf_require_same_config(const epf_group_config *first, const epf_grou
                         *(const unsigned char *)&first->invariant);
 }
 
-static epf_status write_info(const epf_comm *comm, int32_t node, const epf_network *network,
-                             epf_group_info *info) {
+static epf_status write_info(const epf_group *group, epf_group_info *info) {
+    const epf_comm *comm = &group->comm;
     epf_group_info ours;
     memset(&ours, 0, sizeof ours); // its padding goes to the caller too
     ours.size = sizeof ours;
     ours.rank = comm->rank;
     ours.ranks = comm->ranks;
-    ours.node = node;
+    ours.node = group->node;
     ours.nodes = comm->nodes;
     ours.first_expert = comm->first_expert;
     ours.local_experts = comm->local_experts;
     ours.total_window_bytes = (size_t)comm->offsets.arena;
     ours.arena_bytes = (size_t)(comm->offsets.end - comm->offsets.arena);
-    ours.transport = network ? network->transport : EPF_TRANSPORT_PEER_MEMORY;
-    ours.network_bytes = network ? (size_t)network->ctx.memory_bytes : 0;
+    ours.transport = group->network ? group->network_transport : EPF_TRANSPORT_PEER_MEMORY;
+    ours.network_bytes = (size_t)group->network_bytes;
     return epf_write_struct(info, &ours, sizeof ours, "info");
 }
 
 epf_status epf_group_preview(const epf_group_config *config, int32_t rank, int32_t ranks,
                              epf_group_info *info) {
-    epf_group_config ours;
-    epf_comm comm;
+    epf_group group = {0};
     EPF_TRY(epf_require_rank(rank, ranks));
-    EPF_TRY(epf_read_config(config, rank, ranks, &ours, &comm));
-    return write_info(&comm, 0, NULL, info);
+    EPF_TRY(epf_read_config(config, rank, ranks, &group.config, &group.comm));
+    return write_info(&group, info);
 }
 
 epf_status epf_group_get_info(const epf_group *group, epf_group_info *info) {
     EPF_REQUIRE(group, "group is NULL");
-    return write_info(&group->comm, group->node, group->network, info);
+    return write_info(group, info);
 }

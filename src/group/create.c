@@ -1,5 +1,7 @@
 // A group's creation and end. Whatever fails on one rank is agreed on by all before they go on.
-#include "core/backend.h"
+#include "convert/conversion.h"
+#include "convert/counting.h"
+#include "gate/gpu/launch.h"
 #include "group/recovery.h"
 
 #include <stdlib.h>
@@ -20,30 +22,38 @@ typedef struct peer_info {
     epf_host host;
 } peer_info;
 
-// A group in the making.
-typedef struct creation {
-    epf_group *group;
-    bool entered;
-    int previous_device;
-} creation;
+static epf_status open_device(epf_group *group) {
+    EPF_TRY(epf_device_allocate(&group->device, EPF_MEMORY_MAPPED, sizeof *group->monitor,
+                                "a group", (void **)&group->monitor));
+    group->comm.monitor = group->monitor;
+    group->device_sms = 1;
+    group->backend = &epf_cpu_exchange;
+    if (!EPF_IS_GPU(group->device.backend))
+        return EPF_OK;
+    group->backend = &epf_cuda_exchange;
+    EPF_TRY(epf_gpu_get_attribute(EPF_GPU_SMS, &group->device_sms));
+    EPF_TRY(epf_gate_cuda_preload());
+    EPF_TRY(epf_convert_cuda_preload());
+    EPF_TRY(epf_count_cuda_preload());
+    EPF_TRY(epf_cuda_exchange_preload());
+    return epf_cuda_supports_pdl(&group->uses_pdl);
+}
 
-static epf_status begin(creation *work, const epf_bootstrap *bootstrap,
+static epf_status begin(epf_group **made, epf_device_scope *scope, const epf_bootstrap *bootstrap,
                         const epf_group_config *config, epf_group **result) {
     EPF_REQUIRE(result, "group is NULL");
-    epf_group *group = calloc(1, sizeof *group);
+    epf_group *group = *made = calloc(1, sizeof *group);
     if (!group)
         return epf_system_failure("allocating a group");
-    work->group = group;
     EPF_TRY(
         epf_read_config(config, bootstrap->rank, bootstrap->ranks, &group->config, &group->comm));
     EPF_TRY(epf_require_backend(group->config.backend));
     EPF_TRY(epf_transport_load(group->config.transport));
     EPF_TRY(epf_random_id(&group->id));
-    const epf_platform *platform = epf_platform_of(group);
-    group->backend = platform->exchange;
-    EPF_TRY(platform->enter(group, &work->previous_device));
-    work->entered = true;
-    EPF_TRY(platform->open(group));
+    group->device = (epf_device){.backend = group->config.backend, .index = group->config.device};
+    EPF_TRY(epf_require_device(&group->device));
+    EPF_TRY(epf_device_enter(&group->device, scope));
+    EPF_TRY(open_device(group));
     return epf_group_set_timeout(group, group->config.timeout_seconds);
 }
 
@@ -110,17 +120,18 @@ static epf_status compare_peer_infos(epf_bootstrap_session *session, epf_group *
 
 static epf_status init_segment(epf_group *group, const epf_topology *topology) {
     const int32_t *nodes = topology->nodes;
-    const epf_platform *platform = epf_platform_of(group);
     epf_comm *comm = &group->comm;
     size_t ranks = (size_t)comm->ranks;
     char *peers[EPF_MAX_RANKS];
     for (size_t rank = 0; rank < ranks; rank++) {
         const epf_segment *segment = group->memory->segments[rank];
-        peers[rank] = segment ? segment->base : group->network->dummy_buffer;
+        peers[rank] = segment ? segment->base : group->dummy_buffer;
     }
     comm->segment = group->memory->segments[comm->rank]->base;
-    EPF_TRY(platform->copy(comm->segment + comm->offsets.nodes, nodes, ranks * sizeof *nodes));
-    EPF_TRY(platform->copy(comm->segment + comm->offsets.peers, peers, ranks * sizeof *peers));
+    EPF_TRY(epf_device_copy(&group->device, comm->segment + comm->offsets.nodes, nodes,
+                            ranks * sizeof *nodes));
+    EPF_TRY(epf_device_copy(&group->device, comm->segment + comm->offsets.peers, peers,
+                            ranks * sizeof *peers));
     EPF_TRY(epf_group_start_at(group, topology->first_step));
     return epf_arena_create(comm->segment + comm->offsets.arena,
                             comm->offsets.end - comm->offsets.arena, &group->arena);
@@ -131,7 +142,7 @@ static epf_status connect_ranks(epf_bootstrap_session *session, epf_group *group
     if (topology->transport != EPF_TRANSPORT_PEER_MEMORY && group->comm.nodes > 1)
         EPF_TRY(epf_network_create(session, group, topology->transport, topology->nodes));
     return epf_node_memory_create(
-        session, epf_platform_of(group)->memory, group->network ? topology->nodes : NULL,
+        session, epf_memory_kind_of(&group->device), group->network ? topology->nodes : NULL,
         (size_t)group->comm.offsets.end, (int64_t)group->monitor->timeout_ns, &group->memory);
 }
 
@@ -182,34 +193,35 @@ void epf_group_disconnect(epf_group *group) {
 static void release(epf_group *group) {
     epf_group_disconnect(group);
     epf_arena_destroy(group->arena);
-    epf_platform_of(group)->close(group);
+    epf_device_free(&group->device, EPF_MEMORY_MAPPED, group->monitor);
 }
 
 epf_status epf_group_create(const epf_group_config *config, const epf_bootstrap *bootstrap,
                             epf_group **group) {
     epf_bootstrap_session session;
-    creation work = {0};
+    epf_group *made = NULL;
+    epf_device_scope scope = {0};
     if (group)
         *group = NULL;
     EPF_TRY(epf_session_open(&session, bootstrap, "create the group"));
-    epf_status begun = begin(&work, &session.bootstrap, config, group);
+    epf_status begun = begin(&made, &scope, &session.bootstrap, config, group);
     epf_topology topology = {.first_step = EPF_STEP_MARGIN};
-    epf_status status = epf_group_connect(&session, begun, work.group, &topology);
+    epf_status status = epf_group_connect(&session, begun, made, &topology);
     // No rank returns, and starts to write flags, before all have cleared theirs.
     if (status == EPF_OK)
-        status = epf_agree(&session, init_segment(work.group, &topology));
+        status = epf_agree(&session, init_segment(made, &topology));
     epf_session_close(&session);
 
-    if (work.entered && status != EPF_OK)
-        release(work.group);
-    if (work.entered)
-        epf_platform_of(work.group)->leave(work.group, work.previous_device);
+    if (scope.device && status != EPF_OK)
+        release(made);
+    if (scope.device)
+        epf_device_leave(&scope, EPF_OK);
     if (status == EPF_OK)
-        work.group->process = getpid();
+        made->process = getpid();
     if (group && status == EPF_OK)
-        *group = work.group;
+        *group = made;
     else
-        free(work.group);
+        free(made);
     return status;
 }
 
@@ -221,17 +233,16 @@ void epf_group_destroy(epf_group *group) {
     char message[EPF_MESSAGE_BYTES];
     memcpy(message, epf_last_error(), sizeof message);
 
-    const epf_platform *platform = epf_platform_of(group);
     uint64_t *timeout_ns = &group->monitor->timeout_ns;
     if (__atomic_load_n(timeout_ns, __ATOMIC_RELAXED) > SHUTDOWN_TIMEOUT_NS)
         __atomic_store_n(timeout_ns, SHUTDOWN_TIMEOUT_NS, __ATOMIC_RELAXED);
-    int previous_device = 0;
-    bool entered = platform->enter(group, &previous_device) == EPF_OK;
+    epf_device_scope scope;
+    bool entered = epf_device_enter(&group->device, &scope) == EPF_OK;
     if (entered)
-        (void)platform->drain();
+        (void)epf_device_drain(&group->device);
     release(group);
     if (entered)
-        platform->leave(group, previous_device);
+        epf_device_leave(&scope, EPF_OK);
     free(group);
     epf_set_message("%s", message);
 }

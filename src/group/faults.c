@@ -6,6 +6,11 @@
 
 #define UNTIL_RESET "; the group does nothing more until all ranks reset it"
 
+// A wait on the host polls at first, since it is usually over within microseconds, and then sleeps.
+#define POLLING_NS (2 * EPF_NS_PER_MS)
+#define NAP_NS 50000
+#define ASKING_INTERVAL_NS (50 * EPF_NS_PER_MS)
+
 static uint64_t signature_field(int64_t signature, int shift, int next_shift) {
     return (uint64_t)signature >> shift & ((UINT64_C(1) << (next_shift - shift)) - 1);
 }
@@ -174,5 +179,21 @@ void epf_group_abort(epf_group *group) {
 }
 
 epf_status epf_group_wait_for_stream(epf_group *group, epf_stream stream) {
-    return epf_platform_of(group)->wait_for_stream(group, stream);
+    if (!EPF_IS_GPU(group->device.backend))
+        return EPF_OK;
+    const epf_group_config *config = &group->config;
+    int64_t start = epf_now_ns(), asked = start;
+    while (config->interrupted && epf_gpu_is_busy(stream)) {
+        int64_t now = epf_now_ns();
+        if (now - asked >= ASKING_INTERVAL_NS) {
+            asked = now;
+            if (config->interrupted(config->interrupted_context)) {
+                epf_group_abort(group);
+                break;
+            }
+        }
+        if (now - start >= POLLING_NS)
+            epf_sleep_ns(NAP_NS);
+    }
+    return epf_gpu_synchronize(stream);
 }

@@ -2,7 +2,7 @@
 #ifndef EPF_GROUP_GROUP_H
 #define EPF_GROUP_GROUP_H
 
-#include "core/status.h"
+#include "device/device.h"
 #include "exchange/step.h"
 
 EPF_BEGIN_C
@@ -35,7 +35,8 @@ typedef struct epf_recovery epf_recovery;
 
 struct epf_group {
     epf_group_config config;
-    epf_comm comm; // its `monitor` is the address that the back end's work uses
+    epf_device device;
+    epf_comm comm;
     epf_monitor *monitor;
     const epf_exchange_backend *backend;
     uint64_t id;     // random, and the same on every rank
@@ -44,6 +45,9 @@ struct epf_group {
     int32_t device_sms; // the fewest SMs of any rank's GPU; 1 on the CPU
     epf_peer_memory *memory;
     epf_network *network; // NULL if all ranks share memory
+    epf_transport network_transport;
+    int64_t network_bytes;
+    char *dummy_buffer; // takes what is written for the ranks of other nodes
     epf_arena *arena;
     epf_recovery *recovery;
     epf_calls calls;

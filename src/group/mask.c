@@ -16,7 +16,7 @@ static epf_status mark_broken(const epf_group *group, char *segment) {
     const uint32_t broken = 1 + EPF_FAULT_ABORTED;
     uint32_t *word = &epf_state_of(segment)->broken;
     if (group->config.backend != EPF_BACKEND_CPU)
-        return epf_platform_of(group)->copy(word, &broken, sizeof broken);
+        return epf_device_copy(&group->device, word, &broken, sizeof broken);
     __atomic_store_n(word, broken, __ATOMIC_RELAXED);
     return EPF_OK;
 }
@@ -35,17 +35,17 @@ static epf_status halt_unless(epf_status status, epf_group *group) {
 }
 
 static epf_status write_masks(const epf_group *group) {
-    const epf_platform *platform = epf_platform_of(group);
     const epf_comm *comm = &group->comm;
     const epf_progress ahead = {.finished = INT64_MAX};
     const epf_peer_health masked = {.masked = 1};
     for (int rank = 0; rank < comm->ranks; rank++) {
         if (!group->recovery->masked[rank])
             continue;
-        EPF_TRY(platform->copy(epf_progress_of(comm, rank), &ahead, sizeof ahead));
-        EPF_TRY(platform->copy(epf_peer_health_of(comm, rank), &masked, sizeof masked));
-        EPF_TRY(platform->copy(&epf_state_of(comm->segment)->masks, &masked.masked,
-                               sizeof masked.masked));
+        EPF_TRY(epf_device_copy(&group->device, epf_progress_of(comm, rank), &ahead, sizeof ahead));
+        EPF_TRY(epf_device_copy(&group->device, epf_peer_health_of(comm, rank), &masked,
+                                sizeof masked));
+        EPF_TRY(epf_device_copy(&group->device, &epf_state_of(comm->segment)->masks, &masked.masked,
+                                sizeof masked.masked));
     }
     return EPF_OK;
 }
@@ -53,16 +53,16 @@ static epf_status write_masks(const epf_group *group) {
 // Swaps the group's memory with `*memory`, in which masked ranks have no segment. No rank's work
 // may be running.
 static epf_status switch_memory(epf_group *group, epf_peer_memory **memory, uint64_t first_step) {
-    const epf_platform *platform = epf_platform_of(group);
     const epf_comm *comm = &group->comm;
     epf_recovery *recovery = group->recovery;
     epf_peer_memory *fresh = *memory;
     epf_segment *own = fresh->segments[comm->rank];
     if (!recovery->first_segment)
         recovery->first_segment = epf_segment_find(group->memory->segments[comm->rank]->name.key);
-    EPF_TRY(platform->copy(own->base + comm->offsets.nodes, comm->segment + comm->offsets.nodes,
-                           (size_t)comm->ranks * sizeof(int32_t)));
-    EPF_TRY(epf_arena_copy(group->arena, own->base + comm->offsets.arena, platform->copy));
+    EPF_TRY(epf_device_copy(&group->device, own->base + comm->offsets.nodes,
+                            comm->segment + comm->offsets.nodes,
+                            (size_t)comm->ranks * sizeof(int32_t)));
+    EPF_TRY(epf_arena_copy(group->arena, &group->device, own->base + comm->offsets.arena));
     EPF_TRY(own->kind->remap(recovery->first_segment, own));
     *memory = group->memory;
     group->memory = fresh;
@@ -74,8 +74,8 @@ static epf_status switch_memory(epf_group *group, epf_peer_memory **memory, uint
             (recovery->masked[rank] ? recovery->dummy_buffer : fresh->segments[rank])->base;
     }
     peers[comm->rank] = comm->segment;
-    EPF_TRY(platform->copy(comm->segment + comm->offsets.peers, peers,
-                           (size_t)comm->ranks * sizeof *peers));
+    EPF_TRY(epf_device_copy(&group->device, comm->segment + comm->offsets.peers, peers,
+                            (size_t)comm->ranks * sizeof *peers));
     EPF_TRY(epf_group_start_at(group, first_step));
     return write_masks(group);
 }
@@ -86,7 +86,7 @@ static epf_status make_dummy_buffer(epf_group *group) {
     epf_segment **dummy = &group->recovery->dummy_buffer;
     // A masked rank sends no zero-copy descriptor, so nothing is sent to its arena.
     if (!*dummy)
-        EPF_TRY(epf_segment_create(epf_platform_of(group)->memory,
+        EPF_TRY(epf_segment_create(epf_memory_kind_of(&group->device),
                                    (size_t)group->comm.offsets.arena, dummy));
     return epf_segment_enable_access(*dummy);
 }
@@ -119,9 +119,9 @@ static epf_status move_survivors(epf_bootstrap_session *session, epf_group *grou
     }
 
     epf_peer_memory *memory = NULL;
-    status =
-        epf_peer_memory_create(session, epf_platform_of(group)->memory, (size_t)comm->offsets.end,
-                               (int64_t)group->monitor->timeout_ns, &memory);
+    status = epf_peer_memory_create(session, epf_memory_kind_of(&group->device),
+                                    (size_t)comm->offsets.end, (int64_t)group->monitor->timeout_ns,
+                                    &memory);
     bool created = status == EPF_OK;
     if (status == EPF_OK)
         status = number_by_rank(&memory, absent, comm->ranks);
@@ -191,16 +191,14 @@ static epf_status require_peer_memory(const epf_group *group) {
 }
 
 epf_status epf_group_mask(epf_group *group, const bool *dead_ranks) {
-    int previous_device = 0;
+    epf_device_scope scope;
     EPF_REQUIRE(group, "group is NULL");
     EPF_TRY(require_peer_memory(group));
     EPF_REQUIRE(!dead_ranks || !dead_ranks[group->comm.rank],
                 "dead_ranks names this rank, %d; one that is to be masked makes no call",
                 group->comm.rank);
-    EPF_TRY(epf_platform_of(group)->enter(group, &previous_device));
-    epf_status status = halt_unless(mask(group, dead_ranks), group);
-    epf_platform_of(group)->leave(group, previous_device);
-    return status;
+    EPF_TRY(epf_device_enter(&group->device, &scope));
+    return epf_device_leave(&scope, halt_unless(mask(group, dead_ranks), group));
 }
 
 epf_status epf_group_get_masked_ranks(const epf_group *group, bool *masked) {
@@ -228,6 +226,7 @@ static epf_status adopt(epf_group *group, epf_group *successor, const epf_topolo
 // To a replacement this looks like any other rank's part in creating the group.
 static epf_status rejoin(epf_bootstrap_session *session, epf_group *group) {
     epf_group successor = {.config = group->config,
+                           .device = group->device,
                            .comm = group->comm,
                            .monitor = group->monitor,
                            .backend = group->backend,
@@ -257,18 +256,16 @@ static epf_status rejoin(epf_bootstrap_session *session, epf_group *group) {
 
 epf_status epf_group_rejoin(epf_group *group, const epf_bootstrap *bootstrap) {
     epf_bootstrap_session session;
-    int previous_device = 0;
+    epf_device_scope scope;
     EPF_TRY(epf_session_open(&session, bootstrap, "rejoin the group"));
     epf_status status =
         group ? require_peer_memory(group) : EPF_FAIL(EPF_ERROR_ARGUMENT, "group is NULL");
     if (status == EPF_OK)
-        status = epf_platform_of(group)->enter(group, &previous_device);
-    if (status == EPF_OK) {
-        status = halt_unless(rejoin(&session, group), group);
-        epf_platform_of(group)->leave(group, previous_device);
-    } else {
+        status = epf_device_enter(&group->device, &scope);
+    if (status == EPF_OK)
+        status = epf_device_leave(&scope, halt_unless(rejoin(&session, group), group));
+    else
         status = epf_agree(&session, status);
-    }
     epf_session_close(&session);
     return status;
 }

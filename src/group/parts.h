@@ -3,7 +3,6 @@
 #define EPF_GROUP_PARTS_H
 
 #include "comm/peer_memory.h"
-#include "exchange/host_staged/network.h"
 #include "group/group.h"
 
 // Steps look back over the ring and the step counter's history, which must not reach below zero,
@@ -25,8 +24,7 @@ epf_status epf_require_same_config(const epf_group_config *first, const epf_grou
 epf_status epf_arena_create(char *base, int64_t bytes, epf_arena **arena);
 void epf_arena_destroy(epf_arena *arena);
 // Copies the blocks that are in use to the same offsets from `to`.
-epf_status epf_arena_copy(epf_arena *arena, char *to,
-                          epf_status (*copy)(void *to, const void *from, size_t bytes));
+epf_status epf_arena_copy(epf_arena *arena, const epf_device *device, char *to);
 
 // ---- create.c ----
 
@@ -56,37 +54,15 @@ epf_status epf_group_quiesce(epf_group *group, uint64_t *next_step);
 // running.
 epf_status epf_group_start_at(epf_group *group, uint64_t first_step);
 
-// ---- host.c and cuda.c ----
+// ---- What a group that spans nodes needs of the exchange, which defines these ----
 
-// What a group needs of the place where its memory lives and its work runs.
-typedef struct epf_platform {
-    const epf_exchange_backend *exchange;
-    const epf_network_backend *network;
-    const epf_memory_kind *memory;
-    // All functions but the last are called between these.
-    epf_status (*enter)(const epf_group *group, int *previous_device);
-    void (*leave)(const epf_group *group, int previous_device);
-    // Sets the group's monitor, which is zeroed, and `device_sms`.
-    epf_status (*open)(epf_group *group);
-    // Also undoes half of `open`.
-    void (*close)(epf_group *group);
-    // Waits until all queued work has ended.
-    epf_status (*drain)(void);
-    // Between any two kinds of memory, and complete on return. A NULL `from` stands for zeros.
-    epf_status (*copy)(void *to, const void *from, size_t bytes);
-    epf_status (*wait_for_stream)(epf_group *group, epf_stream stream);
-} epf_platform;
-
-extern const epf_platform epf_host_platform;
-extern const epf_platform epf_cuda_platform;
-
-static inline const epf_platform *epf_platform_of(const epf_group *group) {
-#if EPF_WITH_CUDA
-    if (group->config.backend == EPF_BACKEND_CUDA)
-        return &epf_cuda_platform;
-#endif
-    (void)group;
-    return &epf_host_platform;
-}
+// Collective. Widens the group's window if its rounds need that, replaces its back end, and sets
+// its `network` and the fields after it. The network is to be destroyed even after a failure.
+epf_status epf_network_create(epf_bootstrap_session *session, epf_group *group,
+                              epf_transport transport, const int32_t *nodes);
+// Collective, with no rank's work running.
+epf_status epf_network_reset(epf_bootstrap_session *session, epf_network *network);
+// Local. NULL is ignored.
+void epf_network_destroy(epf_network *network);
 
 #endif

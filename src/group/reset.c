@@ -4,20 +4,19 @@
 #include <string.h>
 
 epf_status epf_group_start_at(epf_group *group, uint64_t first_step) {
-    const epf_platform *platform = epf_platform_of(group);
     const epf_comm *comm = &group->comm;
     // Captured graphs begin and end with the step counter in cell 0.
     const epf_state state = {.counters[0].step = first_step - 1, .first_step = first_step};
     epf_progress progress[EPF_MAX_RANKS];
     for (int rank = 0; rank < comm->ranks; rank++) {
         // This rank fills its own windows for other nodes, so nobody's reads need waiting for.
-        bool internode = group->network && epf_is_internode(&group->network->map, rank);
+        bool internode = group->network && !group->memory->segments[rank];
         progress[rank] = (epf_progress){.finished = internode ? INT64_MAX : first_step - 1};
     }
-    EPF_TRY(platform->copy(comm->segment, NULL, (size_t)comm->offsets.nodes));
-    EPF_TRY(platform->copy(comm->segment, &state, sizeof state));
-    EPF_TRY(platform->copy(comm->segment + comm->offsets.progress, progress,
-                           (size_t)comm->ranks * sizeof *progress));
+    EPF_TRY(epf_device_copy(&group->device, comm->segment, NULL, (size_t)comm->offsets.nodes));
+    EPF_TRY(epf_device_copy(&group->device, comm->segment, &state, sizeof state));
+    EPF_TRY(epf_device_copy(&group->device, comm->segment + comm->offsets.progress, progress,
+                            (size_t)comm->ranks * sizeof *progress));
     memset(&group->calls, 0, sizeof group->calls);
     memset(group->monitor->faults, 0, sizeof group->monitor->faults);
     memset(group->monitor->silent, 0, sizeof group->monitor->silent);
@@ -40,11 +39,11 @@ epf_status epf_require_own_bootstrap(const epf_group *group, const epf_bootstrap
 }
 
 epf_status epf_group_quiesce(epf_group *group, uint64_t *next_step) {
-    const epf_platform *platform = epf_platform_of(group);
     epf_step_counter counters[2];
     epf_group_abort(group);
-    EPF_TRY(platform->drain());
-    EPF_TRY(platform->copy(counters, epf_state_of(group->comm.segment)->counters, sizeof counters));
+    EPF_TRY(epf_device_drain(&group->device));
+    EPF_TRY(epf_device_copy(&group->device, counters, epf_state_of(group->comm.segment)->counters,
+                            sizeof counters));
     *next_step = (counters[0].step > counters[1].step ? counters[0].step : counters[1].step) +
                  EPF_STEP_MARGIN;
     return EPF_OK;
@@ -76,15 +75,15 @@ static epf_status reset(epf_bootstrap_session *session, epf_group *group, uint64
 
 epf_status epf_group_reset_to(epf_group *group, const epf_bootstrap *bootstrap, uint64_t step) {
     epf_bootstrap_session session;
-    int previous_device = 0;
+    epf_device_scope scope;
     EPF_TRY(epf_session_open(&session, bootstrap, "reset the group"));
-    epf_status status = group ? epf_platform_of(group)->enter(group, &previous_device)
+    epf_status status = group ? epf_device_enter(&group->device, &scope)
                               : EPF_FAIL(EPF_ERROR_ARGUMENT, "group is NULL");
     if (status == EPF_OK) {
         status = reset(&session, group, step);
         if (status != EPF_OK)
             epf_group_abort(group);
-        epf_platform_of(group)->leave(group, previous_device);
+        epf_device_leave(&scope, status);
     } else {
         status = epf_agree(&session, status);
     }
@@ -97,13 +96,11 @@ epf_status epf_group_reset(epf_group *group, const epf_bootstrap *bootstrap) {
 }
 
 epf_status epf_group_take_traffic(epf_group *group, epf_traffic *traffic) {
-    const epf_platform *platform = epf_platform_of(group);
     epf_traffic *counted = &epf_state_of(group->comm.segment)->traffic;
-    int previous_device = 0;
-    EPF_TRY(platform->enter(group, &previous_device));
-    epf_status status = platform->copy(traffic, counted, sizeof *traffic);
+    epf_device_scope scope;
+    EPF_TRY(epf_device_enter(&group->device, &scope));
+    epf_status status = epf_device_copy(&group->device, traffic, counted, sizeof *traffic);
     if (status == EPF_OK)
-        status = platform->copy(counted, NULL, sizeof *traffic);
-    platform->leave(group, previous_device);
-    return status;
+        status = epf_device_copy(&group->device, counted, NULL, sizeof *traffic);
+    return epf_device_leave(&scope, status);
 }

@@ -1,5 +1,6 @@
 set(here ${CMAKE_CURRENT_SOURCE_DIR})
 epflow_add_test(abi.record sh ${here}/check.sh ${PROJECT_SOURCE_DIR}/include $<TARGET_FILE:epflow>)
+epflow_add_test(abi.device_layer sh ${here}/device_layer.sh ${PROJECT_SOURCE_DIR}/src)
 epflow_add_test(abi.breaks sh ${here}/test_breaks.sh)
 set_tests_properties(abi.record abi.breaks PROPERTIES TIMEOUT 120 ENVIRONMENT CC=${CMAKE_C_COMPILER})
 

@@ -1,5 +1,6 @@
 // Cuts a transfer into chunks, and copies them out of slots and into slots.
 #include "balance/migrate/channel.h"
+#include "core/dtype.h"
 
 // Advances the chunk to the first offset, from its own on, that has bytes to send.
 static void skip_empty(const epf_transfer *transfer, epf_chunk *chunk) {
@@ -32,16 +33,36 @@ void epf_next_chunk(const epf_transfer *transfer, epf_chunk *chunk) {
 }
 
 epf_status epf_pack_chunk(const epf_transfer *transfer, const epf_chunk *chunk, void *to) {
-    const epf_migrate_device *device = &transfer->owner->device;
     const char *from = epf_slot_address(chunk->tensor, chunk->move->from_slot) + chunk->offset;
-    return device->backend->copy(device, to, from, chunk->bytes);
+    return epf_device_copy(&transfer->owner->device, to, from, chunk->bytes);
+}
+
+// Inlined for each dtype, so that the loop is vectorised.
+static inline __attribute__((always_inline)) void add_as(void *to, const void *from,
+                                                         int64_t elements, epf_dtype dtype) {
+    for (int64_t at = 0; at < elements; at++)
+        epf_store_float(to, dtype, at,
+                        epf_load_float(to, dtype, at) + epf_load_float(from, dtype, at));
 }
 
 epf_status epf_unpack_chunk(const epf_transfer *transfer, const epf_chunk *chunk,
                             const void *from) {
-    const epf_migrate_device *device = &transfer->owner->device;
+    const epf_device *device = &transfer->owner->device;
     char *to = epf_slot_address(chunk->tensor, chunk->move->to_slot) + chunk->offset;
-    if (transfer->adds)
-        return device->backend->add(device, to, from, chunk->bytes, chunk->tensor->dtype);
-    return device->backend->copy(device, to, from, chunk->bytes);
+    if (!transfer->adds)
+        return epf_device_copy(device, to, from, chunk->bytes);
+    epf_dtype dtype = chunk->tensor->dtype;
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): the tensors were checked to be floats.
+    int64_t elements = (int64_t)chunk->bytes / epf_dtype_bytes(dtype);
+    if (EPF_IS_GPU(device->backend)) {
+        EPF_TRY(epf_add_cuda(to, from, elements, dtype, device->stream));
+        return epf_gpu_synchronize(device->stream);
+    }
+    if (dtype == EPF_FLOAT32)
+        add_as(to, from, elements, EPF_FLOAT32);
+    else if (dtype == EPF_BFLOAT16)
+        add_as(to, from, elements, EPF_BFLOAT16);
+    else
+        add_as(to, from, elements, EPF_FLOAT16);
+    return EPF_OK;
 }

@@ -64,19 +64,19 @@ static epf_status check_call(epf_rebalancer *self, const blocking_call *call,
 
 static epf_status run_on_device(epf_rebalancer *self, const blocking_call *call,
                                 epf_bootstrap_session *session, epf_stream stream) {
-    const epf_migrate_device *device = &self->device;
-    epf_saved_context saved = {0};
-    epf_status status = device->backend->enter(device, &saved);
+    const epf_device *device = &self->device;
+    epf_device_scope scope;
+    epf_status status = epf_device_enter_relaxed(device, &scope);
     if (status != EPF_OK)
         return epf_agree(session, status);
-    status = epf_agree(session, device->backend->wait(stream, call->name));
+    status = epf_agree(session, epf_device_wait(device, stream, call->name));
     if (status == EPF_OK) {
         self->session = session;
         self->stream = stream;
         status = call->run(self);
         self->session = NULL;
     }
-    device->backend->leave(device, &saved);
+    epf_device_leave(&scope, EPF_OK);
     return status == EPF_ERROR_ABORTED
                ? EPF_FAIL(status, "a rank was aborted or dropped during %s", call->name)
                : status;

@@ -9,17 +9,17 @@
 #define PAYLOAD_BYTES ((EPF_CONTROL_WORDS - 1) * sizeof(uint32_t))
 
 static bool is_delivered(const epf_rebalancer *self, int64_t number) {
-    return epf_control_acquire(&self->device.shared->delivered) == (uint64_t)number;
+    return epf_control_acquire(&self->plane.shared->delivered) == (uint64_t)number;
 }
 
 static bool is_acknowledged(const epf_rebalancer *self, int64_t number) {
-    return epf_control_acquire(&self->device.shared->acknowledged) == (uint64_t)number;
+    return epf_control_acquire(&self->plane.shared->acknowledged) == (uint64_t)number;
 }
 
 // A posted message cannot be taken back, so only a stop ends the wait for its delivery.
 static epf_status exchange_messages(epf_rebalancer *self, uint32_t header, bool votes_to_switch,
                                     const char *mine, char *all, size_t bytes, size_t stride) {
-    epf_control_shared *shared = self->device.shared;
+    epf_control_shared *shared = self->plane.shared;
     uint64_t number = shared->posted + 1;
     shared->message.votes_to_switch = votes_to_switch;
     shared->message.words[0] = header;
@@ -122,7 +122,7 @@ static void end_vote(epf_rebalancer *self, bool switched) {
 }
 
 static epf_status vote_by_reports(epf_rebalancer *self, epf_status status, bool *switched) {
-    const epf_control_shared *shared = self->device.shared;
+    const epf_control_shared *shared = self->plane.shared;
     uint64_t number = shared->posted + 1;
     pthread_mutex_lock(&self->lock);
     self->vote = number;
@@ -147,7 +147,7 @@ static epf_status vote_by_bootstrap(epf_rebalancer *self, epf_status status, boo
     *switched = status == EPF_OK;
     end_vote(self, *switched);
     if (status == EPF_OK)
-        status = self->device.backend->wait(self->stream, "a commit");
+        status = epf_device_wait(&self->device, self->stream, "a commit");
     return epf_workers_agree(self, status, 0, "nothing");
 }
 

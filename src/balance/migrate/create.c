@@ -177,17 +177,23 @@ static epf_status read_config(epf_rebalancer *self, const epf_rebalancer_config 
 }
 
 static epf_status open_control_plane(epf_rebalancer *self) {
-    epf_migrate_device *device = &self->device;
-    epf_control_plane *plane = &device->plane;
-    size_t ranks = (size_t)self->layout.ranks;
-    EPF_TRY(device->backend->open(device, sizeof(epf_control_shared) +
-                                              ranks * sizeof(epf_control_message)));
+    epf_device *device = &self->device;
+    epf_control_plane *plane = &self->plane;
+    size_t shared_bytes =
+        sizeof *plane->shared + (size_t)self->layout.ranks * sizeof *plane->received;
+    EPF_TRY(epf_device_open(device));
+    EPF_TRY(epf_device_allocate(device, EPF_MEMORY_MAPPED, shared_bytes, "a rebalancer",
+                                (void **)&plane->shared));
+    EPF_TRY(epf_device_allocate(device, EPF_MEMORY_DEVICE, sizeof *plane->state, "a rebalancer",
+                                (void **)&plane->state));
+    if (EPF_IS_GPU(device->backend))
+        EPF_TRY(epf_migrate_cuda_preload());
     plane->rank = self->rank;
     plane->ranks = self->layout.ranks;
     plane->received = (epf_control_message *)(plane->shared + 1);
     plane->balancer = self->balancer->memory.control;
-    return device->backend->upload(device, &plane->state->report.present, &(uint32_t){1},
-                                   sizeof(uint32_t));
+    return epf_device_copy_pageable(device, EPF_TO_DEVICE, &plane->state->report.present,
+                                    &(uint32_t){1}, sizeof(uint32_t));
 }
 
 typedef struct setting {
@@ -267,15 +273,10 @@ static epf_status open_channel(epf_rebalancer *self, epf_bootstrap_session *sess
 }
 
 static epf_status join(epf_rebalancer *self, epf_bootstrap_session *session) {
-    epf_migrate_device *device = &self->device;
-    device->index = self->config.balancer->device;
-    device->backend = &epf_migrate_cpu;
-#if EPF_WITH_CUDA
-    if (self->config.balancer->backend == EPF_BACKEND_CUDA)
-        device->backend = &epf_migrate_cuda;
-#endif
-    epf_saved_context saved = {0};
-    epf_status status = device->backend->enter(device, &saved);
+    const epf_balancer_config *shape = self->config.balancer;
+    self->device = (epf_device){.backend = shape->backend, .index = shape->device};
+    epf_device_scope scope;
+    epf_status status = epf_device_enter_relaxed(&self->device, &scope);
     if (status != EPF_OK)
         return epf_agree(session, status);
     status = epf_agree(session, open_control_plane(self));
@@ -283,8 +284,7 @@ static epf_status join(epf_rebalancer *self, epf_bootstrap_session *session) {
         status = require_same_config(self, session);
     if (status == EPF_OK)
         status = open_channel(self, session);
-    device->backend->leave(device, &saved);
-    return status;
+    return epf_device_leave(&scope, status);
 }
 
 static epf_status begin(epf_rebalancer **made, epf_rebalancer **result) {
@@ -328,13 +328,15 @@ void epf_rebalancer_destroy(epf_rebalancer *rebalancer) {
     char message[EPF_MESSAGE_BYTES];
     memcpy(message, epf_last_error(), sizeof message);
     epf_end_thread(rebalancer);
-    epf_migrate_device *device = &rebalancer->device;
-    epf_saved_context saved = {0};
-    if (device->backend && device->backend->enter(device, &saved) == EPF_OK) {
-        device->backend->close(device);
+    epf_device *device = &rebalancer->device;
+    epf_device_scope scope;
+    if (epf_device_enter_relaxed(device, &scope) == EPF_OK) {
+        epf_device_close(device);
+        epf_device_free(device, EPF_MEMORY_DEVICE, rebalancer->plane.state);
+        epf_device_free(device, EPF_MEMORY_MAPPED, rebalancer->plane.shared);
         if (rebalancer->channel)
             rebalancer->channel->destroy(rebalancer->channel);
-        device->backend->leave(device, &saved);
+        epf_device_leave(&scope, EPF_OK);
     }
     epf_balancer_destroy(rebalancer->balancer);
     free_tables(rebalancer);

@@ -113,14 +113,14 @@ static epf_status check_async_error(const network_channel *self) {
 }
 
 static epf_status send_and_receive(const network_channel *self, chunk_batch *work) {
-    const epf_migrate_device *device = &self->owner->device;
+    const epf_device *device = &self->owner->device;
     if (work->send_batch.send_count + work->send_batch.receive_count == 0)
         return EPF_OK;
     work->send_batch.sends = work->sends;
     work->send_batch.receives = work->receives;
     EPF_TRY(self->ops->start(self->state, &work->send_batch, device->stream));
     EPF_TRY(self->ops->finish(self->state, device->stream));
-    EPF_TRY(device->backend->wait(device->stream, "moving weights"));
+    EPF_TRY(epf_device_wait(device, device->stream, "moving weights"));
     return check_async_error(self);
 }
 
@@ -173,7 +173,7 @@ static epf_status begin(network_channel *self, epf_rebalancer *owner, epf_transp
                                     .gather = gather,
                                     .pause = pause_between_polls};
     EPF_TRY(epf_find_transport(transport, &self->ops));
-    EPF_TRY(epf_segment_create(owner->device.backend->memory, bytes, &self->buffers));
+    EPF_TRY(epf_segment_create(epf_memory_kind_of(&owner->device), bytes, &self->buffers));
     return epf_segment_enable_access(self->buffers);
 }
 

@@ -162,6 +162,6 @@ epf_status epf_peer_channel_create(epf_bootstrap_session *session, const epf_reb
     int64_t timeout_ns = epf_rebalancer_timeout_ns(owner);
     EPF_TRY(
         epf_peer_memory_create(session, &epf_host_memory, sizeof(flags), timeout_ns, &self->flags));
-    return epf_peer_memory_create(session, owner->device.backend->memory, bytes, timeout_ns,
+    return epf_peer_memory_create(session, epf_memory_kind_of(&owner->device), bytes, timeout_ns,
                                   &self->buffers);
 }

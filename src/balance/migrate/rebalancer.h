@@ -6,10 +6,11 @@
 #ifndef EPF_BALANCE_MIGRATE_REBALANCER_H
 #define EPF_BALANCE_MIGRATE_REBALANCER_H
 
-#include "balance/migrate/backend.h"
+#include "balance/migrate/gpu/launch.h"
 #include "balance/migrate/rounds.h"
 #include "balance/route/balancer.h"
 #include "comm/bootstrap.h"
+#include "comm/segment.h"
 
 typedef struct epf_weight_channel epf_weight_channel;
 
@@ -58,7 +59,10 @@ struct epf_rebalancer {
     // relaxed: they guard no data.
     uint64_t timeout_ns, aborted;
     epf_slot_layout layout; // its `dead` is the worker's
-    epf_migrate_device device;
+    // After creation nothing allocates on it or waits for all of it, which would deadlock against a
+    // step's kernel that waits for a rank on the same GPU.
+    epf_device device;
+    epf_control_plane plane;
     epf_weight_channel *channel; // NULL unless weights come from peers
     pthread_t thread;
     bool started; // and not yet joined

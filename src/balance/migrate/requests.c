@@ -51,7 +51,7 @@ epf_status epf_rebalancer_get_info(const epf_rebalancer *rebalancer, epf_rebalan
         .first_slot = first,
         .local_slots = epf_first_slot(layout, rebalancer->rank + 1) - first,
         .report_count = EPF_REPORT_WORDS,
-        .report = (const int32_t *)&rebalancer->device.plane.state->report,
+        .report = (const int32_t *)&rebalancer->plane.state->report,
     };
     return epf_write_struct(info, &ours, sizeof ours, "epf_rebalancer_info");
 }
@@ -66,7 +66,7 @@ epf_status epf_rebalancer_get_plan(epf_rebalancer *rebalancer, int32_t *slot_to_
            (size_t)rebalancer->layers * slots * sizeof *slot_to_expert);
     // The thread may not have woken since the switch.
     if (rebalancer->vote &&
-        epf_control_acquire(&rebalancer->device.shared->switched) == rebalancer->vote)
+        epf_control_acquire(&rebalancer->plane.shared->switched) == rebalancer->vote)
         memcpy(slot_to_expert + (size_t)batch->first_layer * slots, batch->next,
                (size_t)batch->layers * slots * sizeof *slot_to_expert);
     pthread_mutex_unlock(&rebalancer->lock);
@@ -138,7 +138,7 @@ static epf_status drop_ranks(epf_rebalancer *self, const bool *dead) {
         requests->dead[rank] = requests->repairing = true;
         requests->dead_count++;
         requests->next_sweep = 0;
-        uint64_t *word = &self->device.shared->dead[rank / 64];
+        uint64_t *word = &self->plane.shared->dead[rank / 64];
         epf_control_release(word, *word | UINT64_C(1) << rank % 64);
     }
     return EPF_OK;
@@ -154,7 +154,7 @@ epf_status epf_rebalancer_drop_ranks(epf_rebalancer *rebalancer, const bool *dea
 
 epf_status epf_rebalancer_get_state(epf_rebalancer *rebalancer, epf_rebalancer_state *state) {
     EPF_REQUIRE(rebalancer, "rebalancer is NULL");
-    const epf_control_shared *shared = rebalancer->device.shared;
+    const epf_control_shared *shared = rebalancer->plane.shared;
     pthread_mutex_lock(&rebalancer->lock);
     epf_rebalancer_state ours = rebalancer->state;
     ours.install_pending =
@@ -232,6 +232,6 @@ bool epf_is_cancelled(epf_rebalancer *self) {
 
 bool epf_sweep_is_due(const epf_rebalancer *self) {
     return (!self->config.installs_only || self->requests.repairing) &&
-           (int64_t)epf_control_acquire(&self->device.shared->counted_steps) >=
+           (int64_t)epf_control_acquire(&self->plane.shared->counted_steps) >=
                self->requests.next_sweep;
 }

@@ -74,7 +74,7 @@ static epf_status take_plan(epf_rebalancer *self, const int32_t *plan, plan_vers
     self->state.rounds = latest.rounds;
     self->state.moved_slots = latest.moved_slots;
     pthread_mutex_unlock(&self->lock);
-    return self->device.backend->wait(stream, "epf_rebalancer_reset");
+    return epf_device_wait(&self->device, stream, "epf_rebalancer_reset");
 }
 
 static epf_status reset(epf_rebalancer *self, epf_bootstrap_session *session, epf_stream stream) {
@@ -103,19 +103,14 @@ static epf_status reset(epf_rebalancer *self, epf_bootstrap_session *session, ep
 epf_status epf_rebalancer_reset(epf_rebalancer *rebalancer, const epf_bootstrap *bootstrap,
                                 epf_stream stream) {
     EPF_REQUIRE(rebalancer, "rebalancer is NULL");
-    const epf_migrate_device *device = &rebalancer->device;
     epf_bootstrap_session session;
     EPF_TRY(epf_session_open(&session, bootstrap, "reset the rebalancer"));
-    epf_saved_context saved = {0};
+    epf_device_scope scope;
     epf_status status = epf_require_rebalancer_bootstrap(rebalancer, &session.bootstrap);
     if (status == EPF_OK) {
-        status = device->backend->enter(device, &saved);
-        if (status == EPF_OK) {
-            status = reset(rebalancer, &session, stream);
-            device->backend->leave(device, &saved);
-        } else {
-            status = compare(rebalancer, &session, status);
-        }
+        status = epf_device_enter_relaxed(&rebalancer->device, &scope);
+        status = status == EPF_OK ? epf_device_leave(&scope, reset(rebalancer, &session, stream))
+                                  : compare(rebalancer, &session, status);
     }
     epf_session_close(&session);
     return status;

@@ -175,7 +175,7 @@ static bool prepare_round(epf_rebalancer *self) {
 }
 
 static bool has_reached(const epf_rebalancer *self, int64_t step) {
-    return (int64_t)epf_control_acquire(&self->device.shared->steps) >= step;
+    return (int64_t)epf_control_acquire(&self->plane.shared->steps) >= step;
 }
 
 static bool caller_has_copied(const epf_rebalancer *self, int64_t unused) {
@@ -231,7 +231,7 @@ static void finish_sweep(epf_rebalancer *self, const sweep_state *work, epf_stat
     epf_requests *requests = &self->requests;
     pthread_mutex_lock(&self->lock);
     if (requests->dead_count == self->dead_count) {
-        requests->next_sweep = (int64_t)epf_control_acquire(&self->device.shared->counted_steps) +
+        requests->next_sweep = (int64_t)epf_control_acquire(&self->plane.shared->counted_steps) +
                                self->config.interval;
         requests->repairing = requests->repairing && status != EPF_OK;
     }

@@ -24,9 +24,9 @@ static void note_error(epf_rebalancer *self, epf_status status) {
 
 static void *work(void *argument) {
     epf_rebalancer *self = argument;
-    epf_saved_context saved = {0};
+    epf_device_scope scope;
     // The thread never leaves, since that would make CUDA start on its default device.
-    epf_status entered = self->device.backend->enter(&self->device, &saved);
+    epf_status entered = epf_device_enter_relaxed(&self->device, &scope);
     note_error(self, entered);
     self->fatal = entered != EPF_OK;
     while (!self->fatal && epf_sleep_until(self, has_work, 0) == EPF_OK)
@@ -89,37 +89,42 @@ void epf_end_thread(epf_rebalancer *self) {
 
 // Ranks' threads stop at different messages, so the numbering starts again.
 static epf_status reset_control_plane(epf_rebalancer *self) {
-    epf_migrate_device *device = &self->device;
-    epf_control_shared *shared = device->shared;
+    epf_control_shared *shared = self->plane.shared;
     uint64_t *numbers[] = {&shared->posted, &shared->delivered, &shared->switched,
                            &shared->acknowledged};
     for (size_t at = 0; at < EPF_COUNT_OF(numbers); at++)
         epf_control_release(numbers[at], 0);
     epf_control_state cleared = {.reported_steps = shared->reported_steps, .report.present = 1};
-    return device->backend->upload(device, device->plane.state, &cleared, sizeof cleared);
+    return epf_device_copy_pageable(&self->device, EPF_TO_DEVICE, self->plane.state, &cleared,
+                                    sizeof cleared);
 }
 
 epf_status epf_rebalancer_stop(epf_rebalancer *rebalancer, epf_stream stream) {
     EPF_REQUIRE(rebalancer, "rebalancer is NULL");
-    const epf_migrate_device *device = &rebalancer->device;
-    epf_saved_context saved = {0};
-    EPF_TRY(device->backend->enter(device, &saved));
+    const epf_device *device = &rebalancer->device;
+    epf_device_scope scope;
+    EPF_TRY(epf_device_enter_relaxed(device, &scope));
     // With no step left to run, the thread sees how its last vote ended.
-    epf_status status = device->backend->wait(stream, "epf_rebalancer_stop");
+    epf_status status = epf_device_wait(device, stream, "epf_rebalancer_stop");
     if (status == EPF_OK) {
         epf_end_thread(rebalancer);
         status = reset_control_plane(rebalancer);
     }
-    device->backend->leave(device, &saved);
-    return status;
+    return epf_device_leave(&scope, status);
 }
 
 epf_status epf_rebalancer_end_step(epf_rebalancer *rebalancer, const int32_t *reports,
                                    epf_stream stream) {
     EPF_REQUIRE(rebalancer, "rebalancer is NULL");
     EPF_TRY(epf_check_alignment("reports", reports, EPF_INT32));
-    epf_control_plane plane = rebalancer->device.plane;
+    epf_control_plane plane = rebalancer->plane;
     plane.reports = (const epf_step_report *)reports;
-    EPF_TRY(rebalancer->device.backend->end_step(&rebalancer->device, &plane, stream));
+    if (EPF_IS_GPU(rebalancer->device.backend)) {
+        epf_device_scope scope;
+        EPF_TRY(epf_device_enter(&rebalancer->device, &scope));
+        EPF_TRY(epf_device_leave(&scope, epf_control_end_step_cuda(&plane, stream)));
+    } else {
+        epf_control_end_step(&plane, 0, 1);
+    }
     return epf_balancer_end_step(rebalancer->balancer, NULL, stream);
 }

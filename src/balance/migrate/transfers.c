@@ -24,8 +24,9 @@ static epf_status move_from_host(epf_rebalancer *self, const epf_move *move) {
             return EPF_ERROR_ABORTED;
         const char *from =
             (const char *)tensor->host + (size_t)move->expert * tensor->host_stride_bytes;
-        EPF_TRY(self->device.backend->upload(&self->device, epf_slot_address(tensor, move->to_slot),
-                                             from, tensor->bytes));
+        EPF_TRY(epf_device_copy_pageable(&self->device, EPF_TO_DEVICE,
+                                         epf_slot_address(tensor, move->to_slot), from,
+                                         tensor->bytes));
     }
     return EPF_OK;
 }

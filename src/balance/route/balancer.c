@@ -1,12 +1,11 @@
 // Creates and destroys a balancer.
 #include "balance/route/balancer.h"
 
-#include "core/backend.h"
-#include "core/status.h"
-
 #include <stdlib.h>
 
 #define MAX_WINDOW (1 << 20)
+
+typedef uint64_t __attribute__((may_alias)) word;
 
 static void fill_defaults(epf_balancer_config *config) {
     config->layers = config->layers ? config->layers : 1;
@@ -45,7 +44,7 @@ static epf_status check_config(const epf_balancer_config *config) {
     EPF_TRY(check_range("window", config->window, 1, MAX_WINDOW));
     EPF_REQUIRE(config->decay > 0 && config->decay <= 1,
                 "decay is %g; it must be above 0 and at most 1", config->decay);
-    return EPF_OK;
+    return epf_require_device(&(epf_device){.backend = config->backend, .index = config->device});
 }
 
 static void *take(char *block, size_t *used, size_t bytes) {
@@ -88,12 +87,33 @@ static size_t lay_out(epf_balancer *balancer) {
     return used;
 }
 
+epf_status epf_balancer_copy(const epf_balancer *balancer, epf_copy_direction direction, void *to,
+                             const void *from, size_t words) {
+    const epf_device *device = &balancer->device;
+    if (EPF_IS_GPU(device->backend)) {
+        epf_device_scope scope;
+        EPF_TRY(epf_device_enter_relaxed(device, &scope));
+        return epf_device_leave(
+            &scope, epf_device_copy_pageable(device, direction, to, from, words * sizeof(word)));
+    }
+    for (size_t at = 0; at < words; at++)
+        __atomic_store_n((word *)to + at,
+                         __atomic_load_n((const word *)from + at, __ATOMIC_ACQUIRE),
+                         __ATOMIC_RELEASE);
+    return EPF_OK;
+}
+
 static epf_status open_balancer(epf_balancer *balancer, const int32_t *slot_to_expert) {
     const int64_t no_switch = EPF_NO_SWITCH;
     const epf_balancer_memory *memory = &balancer->memory;
-    EPF_TRY(balancer->backend->open(balancer, lay_out(balancer)));
+    EPF_TRY(epf_device_open(&balancer->device));
+    EPF_TRY(epf_device_allocate(&balancer->device, EPF_MEMORY_DEVICE, lay_out(balancer),
+                                "a balancer", &balancer->block));
     lay_out(balancer);
-    EPF_TRY(balancer->backend->put(balancer, &memory->control->switch_step, &no_switch, 1));
+    if (balancer->backend->prepare)
+        EPF_TRY(balancer->backend->prepare(memory->scratch, balancer->device.stream));
+    EPF_TRY(
+        epf_balancer_copy(balancer, EPF_TO_DEVICE, &memory->control->switch_step, &no_switch, 1));
     return epf_balancer_put_tables(balancer, memory->tables, 0, memory->layers, slot_to_expert);
 }
 
@@ -111,13 +131,13 @@ epf_status epf_balancer_create(const epf_balancer_config *config, epf_balancer *
     made->config = ours;
     made->process = getpid();
     made->config.slot_to_expert = NULL;
-    made->backend = &epf_balancer_cpu;
-#if EPF_WITH_CUDA
-    if (ours.backend == EPF_BACKEND_CUDA)
-        made->backend = &epf_balancer_cuda;
-#endif
+    made->device = (epf_device){.backend = ours.backend, .index = ours.device};
+    made->backend = EPF_IS_GPU(ours.backend) ? &epf_balancer_cuda : &epf_balancer_cpu;
     pthread_mutex_init(&made->lock, NULL);
-    epf_status status = open_balancer(made, ours.slot_to_expert);
+    epf_device_scope scope;
+    epf_status status = epf_device_enter_relaxed(&made->device, &scope);
+    if (status == EPF_OK)
+        status = epf_device_leave(&scope, open_balancer(made, ours.slot_to_expert));
     if (status == EPF_OK)
         *balancer = made;
     else
@@ -128,7 +148,12 @@ epf_status epf_balancer_create(const epf_balancer_config *config, epf_balancer *
 void epf_balancer_destroy(epf_balancer *balancer) {
     if (!balancer || epf_balancer_is_inherited(balancer))
         return;
-    balancer->backend->close(balancer);
+    epf_device_scope scope;
+    if (epf_device_enter(&balancer->device, &scope) == EPF_OK) {
+        epf_device_close(&balancer->device);
+        epf_device_free(&balancer->device, EPF_MEMORY_DEVICE, balancer->block);
+        epf_device_leave(&scope, EPF_OK);
+    }
     pthread_mutex_destroy(&balancer->lock);
     free(balancer);
 }

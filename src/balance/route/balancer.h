@@ -3,6 +3,7 @@
 #define EPF_BALANCE_ROUTE_BALANCER_H
 
 #include "balance/route/state.h"
+#include "device/device.h"
 #include "gate/problem.h"
 
 #include <epflow/balancer.h>
@@ -14,39 +15,30 @@ EPF_BEGIN_C
 
 #define EPF_BALANCER_MAX_LAYERS 4096
 
+// Its functions are called with the device entered.
 typedef struct epf_balancer_backend {
     size_t scratch_bytes_per_expert, scratch_bytes;
-    // Sets `block` to that many bytes: its scratch, then zeros. `close` follows even a failure.
-    epf_status (*open)(epf_balancer *balancer, size_t bytes);
-    void (*close)(epf_balancer *balancer);
-    // Copies of whole 8-byte words, beside the step's work and finished on return. `fetch`
-    // acquires and `put` releases. The caller holds `lock`.
-    epf_status (*fetch)(epf_balancer *balancer, void *to, const void *from, size_t words);
-    epf_status (*put)(epf_balancer *balancer, void *to, const void *from, size_t words);
-
+    // Optional: readies the zeroed scratch memory, and loads the kernels.
+    epf_status (*prepare)(void *scratch, epf_stream stream);
     // The step's work. `gate` is NULL, or gives the ids first.
-    epf_status (*route)(const epf_balancer *balancer, const epf_gate_problem *gate,
-                        const epf_balancer_call *call, epf_stream stream);
-    epf_status (*end_step)(const epf_balancer *balancer, const int32_t *gathered,
+    epf_status (*route)(const epf_gate_problem *gate, const epf_balancer_call *call, void *scratch,
+                        epf_stream stream);
+    epf_status (*end_step)(const epf_balancer_memory *memory, const int32_t *gathered,
                            epf_stream stream);
-    epf_status (*set_paused)(const epf_balancer *balancer, bool paused, epf_stream stream);
+    epf_status (*set_paused)(const epf_balancer_memory *memory, bool paused, epf_stream stream);
     // Makes the pending switch, whatever its step.
-    epf_status (*force_switch)(const epf_balancer *balancer, epf_stream stream);
-    // Fails if `stream` is being captured. NULL where there are no graphs.
-    epf_status (*refuse_capture)(epf_stream stream, const char *call);
+    epf_status (*force_switch)(const epf_balancer_memory *memory, epf_stream stream);
 } epf_balancer_backend;
 
 struct epf_balancer {
     epf_balancer_config config; // with its defaults, and without the plan
     const epf_balancer_backend *backend;
+    epf_device device;
     epf_balancer_memory memory;
     void *block;   // holds all of `memory`
     pid_t process; // that made it
     // Serialises host threads' copies. The step's calls do not take it.
     pthread_mutex_t lock;
-    // CUDA only: the stream and the pinned memory of those copies.
-    epf_stream copy_stream;
-    void *copy_buffer;
 };
 
 // A forked child has neither the parent's threads nor its CUDA context, and locks may have been
@@ -57,6 +49,11 @@ static inline bool epf_balancer_is_inherited(const epf_balancer *balancer) {
 
 extern const epf_balancer_backend epf_balancer_cpu;
 extern const epf_balancer_backend epf_balancer_cuda;
+
+// Copies whole 8-byte words, beside the step's work and finished on return. A copy to the host
+// acquires, and one to the device releases. The caller holds `lock`.
+epf_status epf_balancer_copy(const epf_balancer *balancer, epf_copy_direction direction, void *to,
+                             const void *from, size_t words);
 
 // Checks the plans of `layers` layers, and copies their tables to that place in `tables`. NULL
 // stands for the default plan. The caller holds `lock`, or is the only thread.

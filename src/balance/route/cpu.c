@@ -3,36 +3,12 @@
 #include "core/dtype.h"
 #include "core/status.h"
 
-#include <stdlib.h>
-
-typedef uint64_t __attribute__((may_alias)) word;
-
 // What a call knows of an expert.
 typedef struct expert_state {
     int64_t token; // the latest that chose it
     int32_t slot;  // that token's
     uint16_t cursor;
 } expert_state;
-
-static epf_status open_cpu(epf_balancer *balancer, size_t bytes) {
-    balancer->block = calloc(1, bytes);
-    if (!balancer->block)
-        return EPF_FAIL(EPF_ERROR_MEMORY, "no memory for a balancer's %zu bytes", bytes);
-    return EPF_OK;
-}
-
-static void close_cpu(epf_balancer *balancer) {
-    free(balancer->block);
-}
-
-static epf_status copy_words(epf_balancer *balancer, void *to, const void *from, size_t words) {
-    (void)balancer;
-    for (size_t at = 0; at < words; at++)
-        __atomic_store_n((word *)to + at,
-                         __atomic_load_n((const word *)from + at, __ATOMIC_ACQUIRE),
-                         __ATOMIC_RELEASE);
-    return EPF_OK;
-}
 
 static void count_ids(const epf_balancer_call *call, int64_t tokens) {
     for (int64_t token = 0; token < tokens; token++) {
@@ -79,8 +55,8 @@ static void choose_slots(const epf_balancer_call *call, int64_t real_tokens, exp
         call->cursors[expert] = states[expert].cursor;
 }
 
-static epf_status route_cpu(const epf_balancer *balancer, const epf_gate_problem *gate,
-                            const epf_balancer_call *given, epf_stream stream) {
+static epf_status route_cpu(const epf_gate_problem *gate, const epf_balancer_call *given,
+                            void *scratch, epf_stream stream) {
     // In a copy, the compiler knows that no store to an array changes a field.
     const epf_balancer_call call = *given;
     if (gate)
@@ -89,7 +65,7 @@ static epf_status route_cpu(const epf_balancer *balancer, const epf_gate_problem
     if (call.counts)
         count_ids(&call, real_tokens);
     if (call.slots)
-        choose_slots(&call, real_tokens, balancer->memory.scratch);
+        choose_slots(&call, real_tokens, scratch);
     return EPF_OK;
 }
 
@@ -102,17 +78,17 @@ static void switch_if_due(const epf_balancer_memory *memory, bool forced) {
     for (size_t layer = 0; layer < (size_t)memory->layers; layer++) {
         if (memory->staged[layer])
             memcpy(memory->tables + layer * words, memory->staged_tables + layer * words,
-                   words * sizeof(word));
+                   words * sizeof(uint64_t));
         memory->staged[layer] = 0;
     }
     __atomic_store_n(&control->switched_step, control->step, __ATOMIC_RELAXED);
     __atomic_store_n(&control->switch_step, EPF_NO_SWITCH, __ATOMIC_RELEASE);
 }
 
-static epf_status end_step_cpu(const epf_balancer *balancer, const int32_t *gathered,
+static epf_status end_step_cpu(const epf_balancer_memory *given, const int32_t *gathered,
                                epf_stream stream) {
     (void)stream;
-    const epf_balancer_memory memory = balancer->memory;
+    const epf_balancer_memory memory = *given;
     epf_balancer_control *control = memory.control;
     int elements = memory.layers * memory.experts;
     if (!control->paused) {
@@ -130,24 +106,21 @@ static epf_status end_step_cpu(const epf_balancer *balancer, const int32_t *gath
     return EPF_OK;
 }
 
-static epf_status set_paused_cpu(const epf_balancer *balancer, bool paused, epf_stream stream) {
+static epf_status set_paused_cpu(const epf_balancer_memory *memory, bool paused,
+                                 epf_stream stream) {
     (void)stream;
-    balancer->memory.control->paused = paused;
+    memory->control->paused = paused;
     return EPF_OK;
 }
 
-static epf_status force_switch_cpu(const epf_balancer *balancer, epf_stream stream) {
+static epf_status force_switch_cpu(const epf_balancer_memory *memory, epf_stream stream) {
     (void)stream;
-    switch_if_due(&balancer->memory, true);
+    switch_if_due(memory, true);
     return EPF_OK;
 }
 
 const epf_balancer_backend epf_balancer_cpu = {
     .scratch_bytes_per_expert = sizeof(expert_state),
-    .open = open_cpu,
-    .close = close_cpu,
-    .fetch = copy_words,
-    .put = copy_words,
     .route = route_cpu,
     .end_step = end_step_cpu,
     .set_paused = set_paused_cpu,

@@ -46,9 +46,11 @@ static epf_status read_own(epf_balancer *balancer, const epf_balancer_loads *loa
     epf_status status = EPF_OK;
     pthread_mutex_lock(&balancer->lock);
     if (loads->window)
-        status = balancer->backend->fetch(balancer, loads->window, memory->window_loads, count);
+        status =
+            epf_balancer_copy(balancer, EPF_TO_HOST, loads->window, memory->window_loads, count);
     if (loads->decayed && status == EPF_OK)
-        status = balancer->backend->fetch(balancer, loads->decayed, memory->decayed_loads, count);
+        status =
+            epf_balancer_copy(balancer, EPF_TO_HOST, loads->decayed, memory->decayed_loads, count);
     pthread_mutex_unlock(&balancer->lock);
     return status;
 }

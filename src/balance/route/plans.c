@@ -84,18 +84,20 @@ epf_status epf_balancer_put_tables(epf_balancer *balancer, uint64_t *tables, int
                              slot_to_expert ? slot_to_expert + at * config->slots : default_plan,
                              built + (size_t)at * words);
     if (status == EPF_OK)
-        status = balancer->backend->put(balancer, tables + (size_t)first_layer * words, built,
-                                        (size_t)layers * words);
+        status = epf_balancer_copy(balancer, EPF_TO_DEVICE, tables + (size_t)first_layer * words,
+                                   built, (size_t)layers * words);
     free(built);
     return status;
 }
 
 static epf_status fetch_switch_step(epf_balancer *balancer, int64_t *step) {
-    return balancer->backend->fetch(balancer, step, &balancer->memory.control->switch_step, 1);
+    return epf_balancer_copy(balancer, EPF_TO_HOST, step, &balancer->memory.control->switch_step,
+                             1);
 }
 
 static epf_status put_switch_step(epf_balancer *balancer, int64_t step) {
-    return balancer->backend->put(balancer, &balancer->memory.control->switch_step, &step, 1);
+    return epf_balancer_copy(balancer, EPF_TO_DEVICE, &balancer->memory.control->switch_step, &step,
+                             1);
 }
 
 static epf_status require_no_switch(epf_balancer *balancer) {
@@ -113,7 +115,8 @@ static epf_status stage(epf_balancer *balancer, int first_layer, int layers, con
         marks[at] = 1;
     EPF_TRY(require_no_switch(balancer));
     EPF_TRY(epf_balancer_put_tables(balancer, memory->staged_tables, first_layer, layers, plans));
-    return balancer->backend->put(balancer, memory->staged + first_layer, marks, (size_t)layers);
+    return epf_balancer_copy(balancer, EPF_TO_DEVICE, memory->staged + first_layer, marks,
+                             (size_t)layers);
 }
 
 epf_status epf_balancer_stage(epf_balancer *balancer, int32_t first_layer, int32_t layers,
@@ -144,13 +147,14 @@ epf_status epf_balancer_switch_at(epf_balancer *balancer, int64_t step) {
 static epf_status switch_now(epf_balancer *balancer, epf_stream stream) {
     EPF_TRY(require_no_switch(balancer));
     EPF_TRY(put_switch_step(balancer, INT64_MAX));
-    return balancer->backend->force_switch(balancer, stream);
+    epf_device_scope scope;
+    EPF_TRY(epf_device_enter(&balancer->device, &scope));
+    return epf_device_leave(&scope, balancer->backend->force_switch(&balancer->memory, stream));
 }
 
 epf_status epf_balancer_switch_now(epf_balancer *balancer, epf_stream stream) {
     EPF_REQUIRE(balancer, "balancer is NULL");
-    if (balancer->backend->refuse_capture)
-        EPF_TRY(balancer->backend->refuse_capture(stream, "epf_balancer_switch_now"));
+    EPF_TRY(epf_device_refuse_capture(&balancer->device, stream, "epf_balancer_switch_now"));
     pthread_mutex_lock(&balancer->lock);
     epf_status status = switch_now(balancer, stream);
     pthread_mutex_unlock(&balancer->lock);
@@ -164,8 +168,8 @@ epf_status epf_balancer_get_state(epf_balancer *balancer, epf_balancer_state *st
     // In this order, a switch that is no longer pending shows in `switched_step`.
     epf_status status = fetch_switch_step(balancer, &control.switch_step);
     if (status == EPF_OK)
-        status = balancer->backend->fetch(balancer, &control, balancer->memory.control,
-                                          offsetof(epf_balancer_control, switch_step) / 8);
+        status = epf_balancer_copy(balancer, EPF_TO_HOST, &control, balancer->memory.control,
+                                   offsetof(epf_balancer_control, switch_step) / 8);
     pthread_mutex_unlock(&balancer->lock);
     EPF_TRY(status);
     epf_balancer_state ours = {

@@ -54,7 +54,9 @@ static epf_status route_checked(const epf_balancer *balancer, const epf_gate_pro
         .cursors = args->repeat || !args->slots ? NULL : memory->cursors + row,
         .pin = args->pin ? (uint32_t *)args->pin : memory->pins + row,
     };
-    return balancer->backend->route(balancer, gate, &call, stream);
+    epf_device_scope scope;
+    EPF_TRY(epf_device_enter(&balancer->device, &scope));
+    return epf_device_leave(&scope, balancer->backend->route(gate, &call, memory->scratch, stream));
 }
 
 epf_status epf_balancer_route(epf_balancer *balancer, const epf_balancer_route_args *args,
@@ -101,10 +103,16 @@ epf_status epf_balancer_end_step(epf_balancer *balancer, const int32_t *gathered
                                  epf_stream stream) {
     EPF_REQUIRE(balancer, "balancer is NULL");
     EPF_TRY(epf_check_alignment("gathered", gathered, EPF_INT32));
-    return balancer->backend->end_step(balancer, gathered, stream);
+    epf_device_scope scope;
+    EPF_TRY(epf_device_enter(&balancer->device, &scope));
+    return epf_device_leave(&scope,
+                            balancer->backend->end_step(&balancer->memory, gathered, stream));
 }
 
 epf_status epf_balancer_set_counting(epf_balancer *balancer, bool counting, epf_stream stream) {
     EPF_REQUIRE(balancer, "balancer is NULL");
-    return balancer->backend->set_paused(balancer, !counting, stream);
+    epf_device_scope scope;
+    EPF_TRY(epf_device_enter(&balancer->device, &scope));
+    return epf_device_leave(&scope,
+                            balancer->backend->set_paused(&balancer->memory, !counting, stream));
 }

@@ -7,7 +7,6 @@
 // group is ordered on its stream like a kernel: it reads what earlier work wrote, and later work
 // may overwrite what it sent and sees what it received. All of that holds in a graph too.
 #include "comm/nccl/watchdog.h"
-#include "comm/plugin.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -17,8 +16,8 @@
 typedef struct transport {
     const epf_transport_ctx *ctx;
     epf_watchdog *watchdog;
-    cudaStream_t stream;
-    cudaEvent_t ready, done;
+    epf_stream stream;
+    epf_event ready, done;
     char *warmup_bytes;
     bool captured; // ever
 } transport;
@@ -31,8 +30,7 @@ static epf_status check_nccl(const epf_transport_ctx *ctx, ncclResult_t result, 
 
 // ---- Send batches ----
 
-static ncclResult_t post(ncclComm_t communicator, const epf_send_batch *batch,
-                         cudaStream_t stream) {
+static ncclResult_t post(ncclComm_t communicator, const epf_send_batch *batch, epf_stream stream) {
     ncclResult_t result = ncclGroupStart();
     if (result != ncclSuccess)
         return result;
@@ -67,25 +65,25 @@ static epf_status post_unless_aborted(transport *self, const epf_send_batch *bat
 static epf_status start(void *state, const epf_send_batch *batch, epf_stream stream) {
     transport *self = state;
     const epf_transport_ctx *ctx = self->ctx;
-    enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    TRY(CUDA(ctx, cudaStreamIsCapturing(stream, &capture)));
-    self->captured |= capture != cudaStreamCaptureStatusNone;
+    bool capturing = false;
+    TRY(GPU(ctx, epf_gpu_is_capturing(stream, &capturing)));
+    self->captured |= capturing;
     // Behind a batch that is stuck, NCCL's queues would fill up and block this thread while it
     // holds the lock that the watchdog needs. So there is never one to queue behind.
-    if (capture == cudaStreamCaptureStatusNone)
-        TRY(CUDA(ctx, cudaStreamSynchronize(self->stream)));
-    TRY(CUDA(ctx, cudaEventRecord(self->ready, stream)));
-    TRY(CUDA(ctx, cudaStreamWaitEvent(self->stream, self->ready, 0)));
-    TRY(CUDA(ctx, epf_add_progress(self->watchdog->progress, self->stream)));
+    if (!capturing)
+        TRY(GPU(ctx, epf_gpu_synchronize(self->stream)));
+    TRY(GPU(ctx, epf_gpu_record_event(self->ready, stream)));
+    TRY(GPU(ctx, epf_gpu_wait_event(self->ready, self->stream)));
+    TRY(GPU(ctx, epf_add_progress(self->watchdog->progress, self->stream)));
     epf_status posted = post_unless_aborted(self, batch);
-    TRY(CUDA(ctx, epf_add_progress(self->watchdog->progress, self->stream)));
-    TRY(CUDA(ctx, cudaEventRecord(self->done, self->stream)));
+    TRY(GPU(ctx, epf_add_progress(self->watchdog->progress, self->stream)));
+    TRY(GPU(ctx, epf_gpu_record_event(self->done, self->stream)));
     return posted;
 }
 
 static epf_status finish(void *state, epf_stream stream) {
     transport *self = state;
-    return CUDA(self->ctx, cudaStreamWaitEvent(stream, self->done, 0));
+    return GPU(self->ctx, epf_gpu_wait_event(self->done, stream));
 }
 
 // ---- Opening ----
@@ -96,7 +94,7 @@ typedef struct peer_info {
 } peer_info;
 
 static epf_status begin(const epf_transport_ctx *ctx, void **state, peer_info *mine) {
-    int least = 0, greatest = 0, ranks = ctx->ranks;
+    int ranks = ctx->ranks;
     transport *self = *state = calloc(1, sizeof *self);
     if (!self)
         return FAIL(ctx, EPF_ERROR_MEMORY, "no memory for the NCCL transport");
@@ -108,11 +106,11 @@ static epf_status begin(const epf_transport_ctx *ctx, void **state, peer_info *m
         return FAIL(ctx, EPF_ERROR_ARGUMENT,
                     "communicator has %d ranks; it must have just the group's %d", ranks,
                     ctx->ranks);
-    TRY(CUDA(ctx, cudaDeviceGetStreamPriorityRange(&least, &greatest)));
-    TRY(CUDA(ctx, cudaStreamCreateWithPriority(&self->stream, cudaStreamNonBlocking, greatest)));
-    TRY(CUDA(ctx, cudaEventCreateWithFlags(&self->ready, cudaEventDisableTiming)));
-    TRY(CUDA(ctx, cudaEventCreateWithFlags(&self->done, cudaEventDisableTiming)));
-    TRY(CUDA(ctx, cudaMalloc((void **)&self->warmup_bytes, (size_t)ctx->ranks + sizeof(uint64_t))));
+    TRY(GPU(ctx, epf_gpu_create_stream(true, &self->stream)));
+    TRY(GPU(ctx, epf_gpu_create_event(&self->ready)));
+    TRY(GPU(ctx, epf_gpu_create_event(&self->done)));
+    TRY(GPU(ctx, epf_gpu_allocate(EPF_MEMORY_DEVICE, (size_t)ctx->ranks + sizeof(uint64_t),
+                                  (void **)&self->warmup_bytes)));
     return ctx->rank == 0 && !ctx->communicator ? NCCL(ctx, ncclGetUniqueId(&mine->id)) : EPF_OK;
 }
 
@@ -155,9 +153,9 @@ static epf_status connect_peers(transport *self) {
     epf_status status = post_unless_aborted(self, &warmup);
     free(messages);
     TRY(status);
-    TRY(CUDA(ctx, cudaStreamSynchronize(self->stream)));
-    TRY(CUDA(ctx, epf_add_progress((uint64_t *)self->warmup_bytes, self->stream)));
-    return CUDA(ctx, cudaStreamSynchronize(self->stream));
+    TRY(GPU(ctx, epf_gpu_synchronize(self->stream)));
+    TRY(GPU(ctx, epf_add_progress((uint64_t *)self->warmup_bytes, self->stream)));
+    return GPU(ctx, epf_gpu_synchronize(self->stream));
 }
 
 static epf_status open_transport(const epf_transport_ctx *ctx, void **state) {
@@ -184,14 +182,10 @@ static bool close_transport(void *state) {
     transport *self = state;
     if (self->watchdog)
         epf_watchdog_stop(self->watchdog);
-    if (self->ready)
-        (void)cudaEventDestroy(self->ready);
-    if (self->done)
-        (void)cudaEventDestroy(self->done);
-    if (self->stream)
-        (void)cudaStreamDestroy(self->stream);
-    (void)cudaFree(self->warmup_bytes);
-    (void)cudaGetLastError();
+    epf_gpu_destroy_event(self->ready);
+    epf_gpu_destroy_event(self->done);
+    epf_gpu_destroy_stream(self->stream);
+    epf_gpu_free(EPF_MEMORY_DEVICE, self->warmup_bytes);
     free(self);
     return true;
 }

@@ -5,7 +5,6 @@ static __global__ void add_progress(volatile uint64_t *progress) {
     *progress = *progress + 1;
 }
 
-cudaError_t epf_add_progress(uint64_t *progress, cudaStream_t stream) {
-    void *arguments[] = {&progress};
-    return cudaLaunchKernel((const void *)add_progress, 1, 1, arguments, 0, stream);
+epf_status epf_add_progress(uint64_t *progress, epf_stream stream) {
+    return launch_kernel("NCCL's progress count", add_progress, {1, 1}, stream, progress);
 }

@@ -25,10 +25,9 @@ static void unlock_and_release(epf_watchdog *self) {
     if (!last)
         return;
     // Otherwise this would spoil a capture that another thread has under way.
-    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    (void)cudaThreadExchangeStreamCaptureMode(&mode);
-    (void)cudaFreeHost(self->progress);
-    (void)cudaThreadExchangeStreamCaptureMode(&mode);
+    int mode = epf_gpu_relax_capture_mode();
+    epf_gpu_free(EPF_MEMORY_MAPPED, self->progress);
+    epf_gpu_restore_capture_mode(mode);
     pthread_cond_destroy(&self->changed);
     pthread_mutex_destroy(&self->lock);
     free(self);
@@ -72,9 +71,8 @@ static bool monitor_batches(epf_watchdog *self) {
 
 static void *run(void *argument) {
     epf_watchdog *self = argument;
-    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    (void)cudaSetDevice(self->device);
-    (void)cudaThreadExchangeStreamCaptureMode(&mode);
+    (void)epf_gpu_enter(self->device, &(int){0});
+    (void)epf_gpu_relax_capture_mode();
     pthread_mutex_lock(&self->lock);
     bool gave_up = monitor_batches(self);
     ncclComm_t communicator = self->communicator;
@@ -91,8 +89,8 @@ static void *run(void *argument) {
 
 epf_watchdog *epf_watchdog_start(const epf_transport_ctx *ctx, ncclComm_t communicator) {
     epf_watchdog *self = calloc(1, sizeof *self);
-    if (!self ||
-        cudaHostAlloc((void **)&self->progress, sizeof *self->progress, cudaHostAllocMapped)) {
+    if (!self || epf_gpu_allocate(EPF_MEMORY_MAPPED, sizeof *self->progress,
+                                  (void **)&self->progress) != EPF_OK) {
         free(self);
         (void)ncclCommAbort(communicator);
         return NULL;

@@ -4,9 +4,8 @@
 #ifndef EPF_COMM_NCCL_WATCHDOG_H
 #define EPF_COMM_NCCL_WATCHDOG_H
 
-#include "comm/transport.h"
+#include "comm/plugin.h"
 
-#include <cuda_runtime_api.h>
 #include <nccl.h>
 #include <pthread.h>
 
@@ -33,7 +32,7 @@ epf_watchdog *epf_watchdog_start(const epf_transport_ctx *ctx, ncclComm_t commun
 // Has the communicator ended, and waits a short while for that.
 void epf_watchdog_stop(epf_watchdog *watchdog);
 
-cudaError_t epf_add_progress(uint64_t *progress, cudaStream_t stream);
+epf_status epf_add_progress(uint64_t *progress, epf_stream stream);
 
 EPF_END_C
 #endif

@@ -79,7 +79,7 @@ static epf_status attach(const epf_transport_ctx *ctx, epf_stream stream) {
         TRY(epf_runtime_attach(ctx));
     job.attached = true;
     job.device = ctx->device;
-    TRY(CUDA(ctx, epf_load_kernels()));
+    TRY(GPU(ctx, epf_load_kernels()));
     // A group that failed may have puts under way, into a block that is about to be freed.
     return epf_job_quiet(ctx, stream);
 }
@@ -159,6 +159,6 @@ void epf_job_leave(const char *block) {
 }
 
 epf_status epf_job_quiet(const epf_transport_ctx *ctx, epf_stream stream) {
-    TRY(CUDA(ctx, epf_launch_quiet(stream)));
-    return CUDA(ctx, cudaStreamSynchronize(stream));
+    TRY(GPU(ctx, epf_launch_quiet(stream)));
+    return GPU(ctx, epf_gpu_synchronize(stream));
 }

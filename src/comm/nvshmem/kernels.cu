@@ -105,24 +105,21 @@ static __global__ void complete_puts() {
     nvshmem_quiet();
 }
 
-cudaError_t epf_load_kernels(void) {
-    cudaFuncAttributes attributes;
-    cudaError_t error = cudaFuncGetAttributes(&attributes, issue_puts);
-    return error ? error : cudaFuncGetAttributes(&attributes, await_puts);
+epf_status epf_load_kernels(void) {
+    const void *kernels[] = {(const void *)issue_puts, (const void *)await_puts};
+    return epf_gpu_preload(EPF_KERNEL_LIST(kernels), 0);
 }
 
-cudaError_t epf_launch_puts(const epf_put_ctx *put_ctx, const epf_put_batch *put_batch,
-                            cudaStream_t stream) {
-    void *arguments[] = {(void *)put_ctx, (void *)put_batch};
-    return cudaLaunchKernel((const void *)issue_puts, dim3(put_ctx->peer_count, EPF_PARTS),
-                            PUT_THREADS, arguments, 0, stream);
+epf_status epf_launch_puts(const epf_put_ctx *put_ctx, const epf_put_batch *put_batch,
+                           epf_stream stream) {
+    return launch_kernel("puts", issue_puts, {put_ctx->peer_count, PUT_THREADS, 0, EPF_PARTS},
+                         stream, *put_ctx, *put_batch);
 }
 
-cudaError_t epf_launch_wait(const epf_put_ctx *put_ctx, const uint64_t *step, cudaStream_t stream) {
-    void *arguments[] = {(void *)put_ctx, &step};
-    return cudaLaunchKernel((const void *)await_puts, 1, WAIT_THREADS, arguments, 0, stream);
+epf_status epf_launch_wait(const epf_put_ctx *put_ctx, const uint64_t *step, epf_stream stream) {
+    return launch_kernel("a wait for puts", await_puts, {1, WAIT_THREADS}, stream, *put_ctx, step);
 }
 
-cudaError_t epf_launch_quiet(cudaStream_t stream) {
-    return cudaLaunchKernel((const void *)complete_puts, 1, 1, NULL, 0, stream);
+epf_status epf_launch_quiet(epf_stream stream) {
+    return launch_kernel("a quiet", complete_puts, {1, 1}, stream);
 }

@@ -3,8 +3,7 @@
 #define EPF_COMM_NVSHMEM_KERNELS_H
 
 #include "comm/nvshmem/put_batch.h"
-
-#include <cuda_runtime_api.h>
+#include "device/gpu.h"
 
 EPF_BEGIN_C
 
@@ -21,13 +20,12 @@ typedef struct epf_put_ctx {
     epf_async_error *async_error;
 } epf_put_ctx;
 
-// Loading a kernel at its first launch can wait for the device, and so for a peer.
-cudaError_t epf_load_kernels(void);
-cudaError_t epf_launch_puts(const epf_put_ctx *put_ctx, const epf_put_batch *put_batch,
-                            cudaStream_t stream);
-cudaError_t epf_launch_wait(const epf_put_ctx *put_ctx, const uint64_t *step, cudaStream_t stream);
+epf_status epf_load_kernels(void);
+epf_status epf_launch_puts(const epf_put_ctx *put_ctx, const epf_put_batch *put_batch,
+                           epf_stream stream);
+epf_status epf_launch_wait(const epf_put_ctx *put_ctx, const uint64_t *step, epf_stream stream);
 // Completes the puts of all this process's earlier kernels. It has no deadline.
-cudaError_t epf_launch_quiet(cudaStream_t stream);
+epf_status epf_launch_quiet(epf_stream stream);
 
 EPF_END_C
 #endif

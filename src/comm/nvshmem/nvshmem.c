@@ -9,8 +9,8 @@
 
 typedef struct transport {
     const epf_transport_ctx *ctx;
-    cudaStream_t stream; // for opening and resetting
-    char *block;         // the context's memory, then the signals, then the peers
+    epf_stream stream; // for opening and resetting
+    char *block;       // the context's memory, then the signals, then the peers
     epf_put_ctx put_ctx;
     epf_put_batch put_batch; // the latest
 } transport;
@@ -23,12 +23,12 @@ static epf_status start(void *state, const epf_send_batch *batch, epf_stream str
         return FAIL(self->ctx, EPF_ERROR_ARGUMENT,
                     "a batch of %d messages is not alike for all %d ranks of other nodes",
                     batch->send_count, self->put_ctx.peer_count);
-    return CUDA(self->ctx, epf_launch_puts(&self->put_ctx, &self->put_batch, stream));
+    return GPU(self->ctx, epf_launch_puts(&self->put_ctx, &self->put_batch, stream));
 }
 
 static epf_status finish(void *state, epf_stream stream) {
     transport *self = state;
-    return CUDA(self->ctx, epf_launch_wait(&self->put_ctx, self->put_batch.step, stream));
+    return GPU(self->ctx, epf_launch_wait(&self->put_ctx, self->put_batch.step, stream));
 }
 
 // ---- Opening ----
@@ -60,10 +60,9 @@ static epf_status init_memory(transport *self, const int32_t *pes) {
                                   .aborted = ctx->aborted,
                                   .async_error = ctx->async_error};
     // An earlier group's signals and headers would pass for this one's.
-    TRY(CUDA(ctx, cudaMemsetAsync(self->block, 0, (size_t)(table - self->block), self->stream)));
-    TRY(CUDA(ctx, cudaMemcpyAsync(table, peers, (size_t)count * sizeof *peers,
-                                  cudaMemcpyHostToDevice, self->stream)));
-    return CUDA(ctx, cudaStreamSynchronize(self->stream));
+    TRY(GPU(ctx, epf_gpu_fill(self->block, 0, (size_t)(table - self->block), self->stream)));
+    TRY(GPU(ctx, epf_gpu_copy(table, peers, (size_t)count * sizeof *peers, self->stream)));
+    return GPU(ctx, epf_gpu_synchronize(self->stream));
 }
 
 // The ranks synchronise before any of them sends, so no put lands in memory yet to be cleared.
@@ -76,7 +75,7 @@ static epf_status open_transport(const epf_transport_ctx *ctx, void **state) {
     int64_t bytes =
         signals_offset(ctx) + signals_bytes(ctx) + ctx->ranks * (int64_t)sizeof(epf_internode_peer);
     self->ctx = ctx;
-    epf_status begun = CUDA(ctx, cudaStreamCreateWithFlags(&self->stream, cudaStreamNonBlocking));
+    epf_status begun = GPU(ctx, epf_gpu_create_stream(false, &self->stream));
     TRY(epf_job_join(ctx, begun, bytes, self->stream, pes, &self->block));
     return init_memory(self, pes);
 }
@@ -91,18 +90,15 @@ static epf_status reset(void *state) {
     transport *self = state;
     const epf_transport_ctx *ctx = self->ctx;
     TRY(ctx->gather(ctx, epf_job_quiet(ctx, self->stream), NULL, 0, NULL));
-    TRY(CUDA(ctx,
-             cudaMemsetAsync(self->put_ctx.signals, 0, (size_t)signals_bytes(ctx), self->stream)));
-    return CUDA(ctx, cudaStreamSynchronize(self->stream));
+    TRY(GPU(ctx, epf_gpu_fill(self->put_ctx.signals, 0, (size_t)signals_bytes(ctx), self->stream)));
+    return GPU(ctx, epf_gpu_synchronize(self->stream));
 }
 
 // Peers may yet put into the block, which is why it stays until all have left it.
 static bool close_transport(void *state) {
     transport *self = state;
     epf_job_leave(self->block);
-    if (self->stream)
-        (void)cudaStreamDestroy(self->stream);
-    (void)cudaGetLastError();
+    epf_gpu_destroy_stream(self->stream);
     free(self);
     return true;
 }

@@ -2,8 +2,8 @@
 // the outputs need no clearing by another launch. The other blocks write the map.
 #include "convert/counting.h"
 
+#include "device/gpu.h"
 #include "device/ptx.cuh"
-#include "device/runtime.h"
 
 constexpr int THREADS = 1024;
 constexpr int WARPS = THREADS / WARP;
@@ -85,17 +85,14 @@ static __global__ void __launch_bounds__(THREADS)
         map_ranks(call);
 }
 
+static const void *const kernel = (const void *)count_destinations;
+
 epf_status epf_count_cuda(const epf_counting *call, epf_stream stream) {
     int64_t map_blocks = call->rank_map ? epf_div_up(call->tokens, THREADS) : 0;
-    unsigned blocks = 1 + (unsigned)epf_min(map_blocks, MOST_MAP_BLOCKS);
-    void *parameters[] = {(void *)call};
-    return epf_cuda_status(cudaLaunchKernel((const void *)count_destinations, blocks, THREADS,
-                                            parameters, 0, (cudaStream_t)stream),
-                           "launching a count of destinations");
+    int64_t blocks = 1 + epf_min(map_blocks, MOST_MAP_BLOCKS);
+    return launch_kernel("a count of destinations", kernel, {blocks, THREADS}, stream, *call);
 }
 
 epf_status epf_count_cuda_preload(void) {
-    cudaFuncAttributes attributes;
-    return epf_cuda_status(cudaFuncGetAttributes(&attributes, (const void *)count_destinations),
-                           "loading the count of destinations");
+    return epf_gpu_preload({&kernel, 1}, 0);
 }

@@ -2,8 +2,8 @@
 // choice.
 #include "convert/conversion.h"
 
+#include "device/gpu.h"
 #include "device/ptx.cuh"
-#include "device/runtime.h"
 
 constexpr int THREADS = 256;
 constexpr int WARPS = THREADS / WARP;
@@ -120,24 +120,19 @@ static __global__ void __launch_bounds__(THREADS) gather_from_dense(const epf_co
     }
 }
 
-static void (*const kernels[EPF_DIRECTIONS])(epf_conversion) = {lists_to_dense, dense_to_lists,
-                                                                gather_from_dense};
+static const void *const kernels[EPF_DIRECTIONS] = {
+    (const void *)lists_to_dense, (const void *)dense_to_lists, (const void *)gather_from_dense};
 
 epf_status epf_convert_cuda(epf_direction direction, const epf_conversion *call,
                             epf_stream stream) {
     bool gathers = direction == EPF_GATHER_FROM_DENSE;
     int tokens_per_block = gathers ? THREADS / call->topk : WARPS;
-    dim3 threads = gathers ? dim3(call->topk, tokens_per_block) : dim3(THREADS);
-    unsigned blocks = (unsigned)epf_min(epf_div_up(call->tokens, tokens_per_block), MOST_BLOCKS);
-    void *parameters[] = {(void *)call};
-    return epf_cuda_status(cudaLaunchKernel((const void *)kernels[direction], blocks, threads,
-                                            parameters, 0, (cudaStream_t)stream),
-                           "launching a conversion");
+    int64_t blocks = epf_min(epf_div_up(call->tokens, tokens_per_block), MOST_BLOCKS);
+    epf_launch_config config = {blocks, gathers ? call->topk : THREADS};
+    config.threads_y = gathers ? tokens_per_block : 1;
+    return launch_kernel("a conversion", kernels[direction], config, stream, *call);
 }
 
 epf_status epf_convert_cuda_preload(void) {
-    cudaFuncAttributes attributes;
-    for (auto kernel : kernels)
-        EPF_CUDA_TRY(cudaFuncGetAttributes(&attributes, (const void *)kernel));
-    return EPF_OK;
+    return epf_gpu_preload(EPF_KERNEL_LIST(kernels), 0);
 }

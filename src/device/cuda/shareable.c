@@ -1,7 +1,8 @@
 // Segments in GPU memory, through the driver's virtual memory calls: unlike those of cudaIpc, their
-// mappings stay valid when the exporting process dies.
-#include "comm/segment.h"
-#include "device/runtime.h"
+// mappings stay valid when the exporting process dies. A name's opaque bytes hold the GPU's UUID.
+#include "device/shareable.h"
+
+#include "device/cuda/status.h"
 
 #include <cuda.h>
 #include <inttypes.h>
@@ -70,13 +71,6 @@ static epf_status status_of(CUresult result, const char *what) {
 
 #define CALL(name, ...) status_of(driver.name(__VA_ARGS__), #name)
 
-static epf_status identify(int device, epf_gpu_id *id) {
-    CUuuid uuid;
-    EPF_TRY(CALL(cuDeviceGetUuid, &uuid, device));
-    memcpy(id->bytes, uuid.bytes, sizeof id->bytes);
-    return EPF_OK;
-}
-
 static epf_status map(epf_segment *segment) {
     CUdeviceptr base = 0;
     EPF_TRY(CALL(cuMemAddressReserve, &base, segment->name.bytes, 0, 0, 0));
@@ -111,7 +105,7 @@ static epf_status create(epf_segment *segment) {
     CUmemGenericAllocationHandle handle = 0;
     EPF_CUDA_TRY(cudaGetDevice(&device));
     EPF_TRY(load_driver());
-    EPF_TRY(identify(device, &segment->name.gpu));
+    EPF_TRY(CALL(cuDeviceGetUuid, (CUuuid *)segment->name.opaque, device));
     EPF_TRY(describe(device, &properties));
     EPF_TRY(CALL(cuMemGetAllocationGranularity, &granule, &properties,
                  CU_MEM_ALLOC_GRANULARITY_RECOMMENDED));
@@ -140,14 +134,14 @@ static epf_status import(epf_segment *segment, int descriptor) {
 }
 
 // Says nothing about a GPU that is hidden from this process; then only the attempt can tell.
-static epf_status require_peer_access(int device, const epf_gpu_id *owner) {
+static epf_status require_peer_access(int device, const void *owner_uuid) {
     int devices = 0;
-    EPF_TRY(epf_cuda_device_count(&devices));
+    EPF_TRY(epf_gpu_count(&devices));
     for (int other = 0; other < devices; other++) {
-        epf_gpu_id id;
+        CUuuid uuid;
         int allowed = 1;
-        EPF_TRY(identify(other, &id));
-        if (other != device && memcmp(&id, owner, sizeof id) == 0)
+        EPF_TRY(CALL(cuDeviceGetUuid, &uuid, other));
+        if (other != device && memcmp(&uuid, owner_uuid, sizeof uuid) == 0)
             EPF_CUDA_TRY(cudaDeviceCanAccessPeer(&allowed, device, other));
         if (!allowed)
             return EPF_FAIL(EPF_ERROR_UNAVAILABLE,
@@ -164,7 +158,7 @@ static epf_status enable_access(epf_segment *segment) {
     uint64_t bit = device < 64 ? UINT64_C(1) << device : 0;
     if (segment->accessible_from & bit)
         return EPF_OK;
-    EPF_TRY(require_peer_access(device, &segment->name.gpu));
+    EPF_TRY(require_peer_access(device, segment->name.opaque));
     CUmemAccessDesc access = {{.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device},
                               CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     epf_status status =
@@ -201,4 +195,4 @@ static void destroy(epf_segment *segment) {
         driver.cuMemRelease(segment->handle);
 }
 
-const epf_memory_kind epf_cuda_memory = {create, share, import, enable_access, remap, destroy};
+const epf_memory_kind epf_gpu_memory = {create, share, import, enable_access, remap, destroy};

@@ -1,17 +1,8 @@
 // The CUDA back end's table, and how its kernels are loaded.
 #include "exchange/gpu/launch.h"
 
-// Graphs can hold a programmatic dependent launch (PDL) from this version of CUDA on.
-#define PDL_VERSION 12030
-
-// Code compiled for a GPU before Hopper has no griddepcontrol.wait, whatever it now runs on.
 epf_status epf_cuda_supports_pdl(bool *can) {
-    struct cudaFuncAttributes compiled;
-    int driver = 0;
-    EPF_CUDA_TRY(cudaFuncGetAttributes(&compiled, epf_ht_open_kernels.kernels[0]));
-    EPF_CUDA_TRY(cudaDriverGetVersion(&driver));
-    *can = compiled.ptxVersion >= 90 && epf_min(driver, CUDART_VERSION) >= PDL_VERSION;
-    return EPF_OK;
+    return epf_gpu_supports_pdl(epf_ht_open_kernels.kernels[0], can);
 }
 
 epf_status epf_cuda_exchange_preload(void) {
@@ -21,18 +12,8 @@ epf_status epf_cuda_exchange_preload(void) {
         epf_ht_combine_kernels, epf_sends_kernels,      epf_gradient_kernels,
         epf_network_kernels,
     };
-    int shared_bytes = 0;
-    EPF_TRY(epf_device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, &shared_bytes));
-    for (const epf_kernel_list *list = lists; list < lists + EPF_COUNT_OF(lists); list++) {
-        for (size_t at = 0; at < list->count; at++) {
-            struct cudaFuncAttributes attributes;
-            EPF_CUDA_TRY(cudaFuncGetAttributes(&attributes, list->kernels[at]));
-            // Without opting in, a kernel gets only 48 KiB.
-            EPF_CUDA_TRY(cudaFuncSetAttribute(list->kernels[at],
-                                              cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                              shared_bytes - (int)attributes.sharedSizeBytes));
-        }
-    }
+    for (size_t at = 0; at < EPF_COUNT_OF(lists); at++)
+        EPF_TRY(epf_gpu_preload(lists[at], EPF_ALL_SHARED_BYTES));
     return EPF_OK;
 }
 

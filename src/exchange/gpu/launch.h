@@ -2,21 +2,12 @@
 #ifndef EPF_EXCHANGE_GPU_LAUNCH_H
 #define EPF_EXCHANGE_GPU_LAUNCH_H
 
-#include "device/runtime.h"
+#include "device/cuda/status.h" // for ht/copiers.cuh
 #include "exchange/step.h"
 
 EPF_BEGIN_C
 
 #define EPF_BLOCK_THREADS 512
-
-// The kernels of one file, for preloading.
-typedef struct epf_kernel_list {
-    const void *const *kernels;
-    size_t count;
-} epf_kernel_list;
-
-#define EPF_KERNEL_LIST(array)                                                                     \
-    { (const void *const *)(array), sizeof(array) / sizeof(const void *) }
 
 // A kernel's instances, for unaligned and aligned rows, and for each dtype in the order of
 // epf_form_index.
@@ -47,8 +38,8 @@ epf_status epf_launch(const void *kernel, const epf_step *step, int64_t blocks, 
 epf_status epf_launch_pdl(const void *kernel, const epf_step *step, int64_t blocks,
                           size_t shared_bytes, const void *const *arguments, epf_stream stream);
 
-// Of the current device.
-epf_status epf_device_attribute(enum cudaDeviceAttr attribute, int *value);
+// For ht/copiers.cuh, which asks for this one only.
+#define epf_device_attribute(name, value) epf_gpu_get_attribute(EPF_GPU_SHARED_BYTES, value)
 
 // ---- maps.cu ----
 

@@ -4,8 +4,6 @@
 #include "exchange/gpu/sums.cuh"
 #include "exchange/host_staged/stages.h"
 
-#include <string.h>
-
 constexpr int LOADS = 8;
 constexpr int SUM_VECTORS = 4;
 // Large enough to hide a round's launches, and small enough for rounds to overlap.
@@ -205,8 +203,7 @@ static const struct {
              (const void *)write_replies,
              (const void *)record_metadata,
              (const void *)record_routing};
-const epf_kernel_list epf_network_kernels = {(const void *const *)&kernels,
-                                             sizeof kernels / sizeof(const void *)};
+const epf_kernel_list epf_network_kernels = EPF_KERNEL_LIST(kernels);
 
 static epf_status run(const epf_step *step, const epf_stage_args *args, int64_t items,
                       epf_stream stream) {
@@ -261,28 +258,9 @@ static epf_status zero_step_gaps(const epf_step *step, const epf_stage_args *arg
                               : EPF_OK;
 }
 
-// With unified addressing, which every supported GPU has, the device uses the host's address.
-static epf_status share(size_t bytes, void **memory) {
-    EPF_CUDA_TRY(cudaHostAlloc(memory, bytes, cudaHostAllocMapped));
-    memset(*memory, 0, bytes);
-    return EPF_OK;
-}
-
-static void unshare_memory(void *memory) {
-    if (cudaFreeHost(memory) != cudaSuccess)
-        (void)cudaGetLastError();
-}
-
-static epf_status fetch(void *to, const void *from, size_t bytes, epf_stream stream) {
-    return epf_cuda_status(
-        cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, (cudaStream_t)stream),
-        "fetching the sizes of messages");
-}
-
 static bool is_capturing(epf_stream stream) {
-    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    return cudaStreamIsCapturing((cudaStream_t)stream, &capture) == cudaSuccess &&
-           capture != cudaStreamCaptureStatusNone;
+    bool capturing = false;
+    return epf_gpu_is_capturing(stream, &capturing) == EPF_OK && capturing;
 }
 
 const epf_network_backend epf_cuda_network = {run,
@@ -293,8 +271,8 @@ const epf_network_backend epf_cuda_network = {run,
                                               receive_metadata,
                                               end_routing,
                                               zero_step_gaps,
-                                              share,
-                                              unshare_memory,
-                                              fetch,
+                                              NULL,
+                                              NULL,
+                                              epf_gpu_copy,
                                               is_capturing,
                                               MESSAGE_BYTES};

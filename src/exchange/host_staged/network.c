@@ -156,14 +156,15 @@ static layout lay_out(const epf_network *network, const epf_comm *comm) {
 }
 
 static epf_status init_memory(epf_network *network, layout at) {
-    const epf_group *group = network->group;
-    const epf_platform *platform = epf_platform_of(group);
+    epf_group *group = network->group;
     if (!network->ops->memory)
-        EPF_TRY(epf_segment_create(platform->memory, (size_t)at.end, &network->segment));
+        EPF_TRY(epf_segment_create(epf_memory_kind_of(&group->device), (size_t)at.end,
+                                   &network->segment));
     if (network->segment)
         EPF_TRY(epf_segment_enable_access(network->segment));
     char *memory = network->segment ? network->segment->base : network->ops->memory(network->state);
-    network->dummy_buffer = memory;
+    group->dummy_buffer = memory;
+    group->network_bytes = at.end;
     epf_stage_args *args = &network->base_args;
     args->map = map_at((int32_t *)(memory + at.tables), group->comm.ranks, network->map);
     args->async_error = &network->mirror->async_error;
@@ -178,8 +179,9 @@ static epf_status init_memory(epf_network *network, layout at) {
     args->layout.memory = memory + at.rounds;
     args->layout.sizes = (int32_t *)(memory + at.sizes);
     args->outward = args->homeward = -1;
-    EPF_TRY(platform->copy(memory, NULL, sizeof(epf_state)));
-    return platform->copy(memory + at.tables, network->tables, sizeof network->tables);
+    EPF_TRY(epf_device_copy(&group->device, memory, NULL, sizeof(epf_state)));
+    return epf_device_copy(&group->device, memory + at.tables, network->tables,
+                           sizeof network->tables);
 }
 
 static epf_status begin(epf_group *group, epf_transport transport, const int32_t *nodes) {
@@ -188,9 +190,9 @@ static epf_status begin(epf_group *group, epf_transport transport, const int32_t
     if (!network)
         return epf_system_failure("allocating a group's network");
     network->group = group;
-    network->transport = transport;
+    group->network_transport = transport;
     network->local = group->backend;
-    network->backend = epf_platform_of(group)->network;
+    network->backend = EPF_IS_GPU(group->device.backend) ? &epf_cuda_network : &epf_cpu_network;
     EPF_TRY(epf_find_transport(transport, &network->ops));
     EPF_REQUIRE(!network->ops->one_sided || comm->window_bytes == 0,
                 "window_bytes is %zu; the %s transport is for low latency, so it must be 0",
@@ -199,8 +201,9 @@ static epf_status begin(epf_group *group, epf_transport transport, const int32_t
     if (comm->window_bytes)
         epf_widen_window(comm, epf_least_network_window(network, comm));
     network->base_args.mailboxes.box_bytes = epf_max_body_bytes(comm, group->config.invariant);
-    EPF_TRY(network->backend->share(sizeof(epf_host_mirror) + (size_t)sizes_bytes(network, comm),
-                                    (void **)&network->mirror));
+    EPF_TRY(epf_device_allocate(&group->device, EPF_MEMORY_MAPPED,
+                                sizeof(epf_host_mirror) + (size_t)sizes_bytes(network, comm),
+                                "a network", (void **)&network->mirror));
     network->ctx = (epf_transport_ctx){
         .rank = comm->rank,
         .ranks = comm->ranks,
@@ -268,7 +271,6 @@ void epf_network_destroy(epf_network *network) {
     close_transport(network);
     if (!network->segment_in_use)
         epf_segment_release(network->segment);
-    if (network->mirror)
-        network->backend->unshare(network->mirror);
+    epf_device_free(&network->group->device, EPF_MEMORY_MAPPED, network->mirror);
     free(network);
 }

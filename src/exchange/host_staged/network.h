@@ -32,7 +32,6 @@ struct epf_network {
     bool all_failed;                // in one of its gathers
     int64_t asked_ns;               // when the config's `interrupted` last was
     int64_t paused_ns;              // when the latest pause began
-    epf_transport transport;
     const epf_transport_ops *ops;
     void *state;
     const epf_exchange_backend *local;
@@ -46,7 +45,6 @@ struct epf_network {
 
     epf_segment *segment; // NULL if the memory is the transport's
     bool segment_in_use;  // by a transport that has been closed
-    char *dummy_buffer;
     epf_host_mirror *mirror;
     epf_stage_args base_args; // what all stages share
 
@@ -55,17 +53,6 @@ struct epf_network {
     epf_send_batch batch;
     bool under_way;
 };
-
-// ---- network.c ----
-
-// Collective. Widens the group's window if its rounds need that, and replaces its back end. The
-// network is to be destroyed even after a failure.
-epf_status epf_network_create(epf_bootstrap_session *session, epf_group *group,
-                              epf_transport transport, const int32_t *nodes);
-// Collective, with no rank's work running.
-epf_status epf_network_reset(epf_bootstrap_session *session, epf_network *network);
-// Local. NULL is ignored.
-void epf_network_destroy(epf_network *network);
 
 // ---- batch.c ----
 

@@ -19,20 +19,19 @@ static __global__ void __launch_bounds__(WARPS_PER_BLOCK *WARP, blocks_per_sm(N)
      (const void *)gate_in_registers<N, SINGLES, ANY_RULE>},
 
 static const void *const kernels[][VARIANT_COUNT] = {FOR_EACH_WIDTH(KERNELS)};
+static const void *const shared_kernel = (const void *)gate_in_shared;
 
 // Each block stays for its share of the tokens. Twice what the device holds at once is quickest:
 // the second wave fills the gaps that the first leaves as it drains.
 static epf_status count_blocks(int64_t wanted, int per_sm, unsigned *blocks) {
-    int device = 0;
     int sms = 0;
-    EPF_CUDA_TRY(cudaGetDevice(&device));
-    EPF_CUDA_TRY(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device));
+    EPF_TRY(epf_gpu_get_attribute(EPF_GPU_SMS, &sms));
     *blocks = (unsigned)epf_min(wanted, 2 * sms * per_sm);
     return EPF_OK;
 }
 
 static epf_status launch_in_registers(const epf_gate_problem *problem, kernel_choice choice,
-                                      cudaStream_t stream) {
+                                      epf_stream stream) {
     const epf_gate_args *args = &problem->args;
     unsigned blocks = 0;
     EPF_TRY(count_blocks(epf_div_up(args->tokens, WARPS_PER_BLOCK), blocks_per_sm(choice.per_lane),
@@ -43,32 +42,25 @@ static epf_status launch_in_registers(const epf_gate_problem *problem, kernel_ch
                       warps * args->logits_stride * epf_dtype_bytes(args->logits_dtype),
                       warps * args->weights_stride,
                       warps * args->ids_stride * epf_dtype_bytes(args->ids_dtype)};
-    void *parameters[] = {(void *)problem, &choice.group_shift, &step};
-    return epf_cuda_status(cudaLaunchKernel(kernels[choice.row][choice.variant], blocks,
-                                            WARPS_PER_BLOCK * WARP, parameters, 0, stream),
-                           "launching the gating kernel");
+    return launch_kernel("gating", kernels[choice.row][choice.variant],
+                         {blocks, WARPS_PER_BLOCK * WARP}, stream, *problem, choice.group_shift,
+                         step);
 }
 
-static epf_status launch_in_shared(const epf_gate_problem *problem, cudaStream_t stream) {
+static epf_status launch_in_shared(const epf_gate_problem *problem, epf_stream stream) {
     unsigned blocks = 0;
     EPF_TRY(count_blocks(problem->args.tokens, SHARED_BLOCKS_PER_SM, &blocks));
-    void *parameters[] = {(void *)problem};
-    return epf_cuda_status(cudaLaunchKernel((const void *)gate_in_shared, blocks, WARP, parameters,
-                                            shared_rank_bytes(problem->args), stream),
-                           "launching the gating kernel");
+    return launch_kernel("gating", shared_kernel,
+                         {blocks, WARP, (int)shared_rank_bytes(problem->args)}, stream, *problem);
 }
 
 epf_status epf_gate_cuda(const epf_gate_problem *problem, epf_stream stream) {
     kernel_choice choice = choose_kernel(problem);
-    return choice.row >= 0 ? launch_in_registers(problem, choice, (cudaStream_t)stream)
-                           : launch_in_shared(problem, (cudaStream_t)stream);
+    return choice.row >= 0 ? launch_in_registers(problem, choice, stream)
+                           : launch_in_shared(problem, stream);
 }
 
 epf_status epf_gate_cuda_preload(void) {
-    cudaFuncAttributes attributes;
-    for (const auto &row : kernels)
-        for (const void *kernel : row)
-            EPF_CUDA_TRY(cudaFuncGetAttributes(&attributes, kernel));
-    EPF_CUDA_TRY(cudaFuncGetAttributes(&attributes, (const void *)gate_in_shared));
-    return EPF_OK;
+    EPF_TRY(epf_gpu_preload(EPF_KERNEL_LIST(kernels), 0));
+    return epf_gpu_preload({&shared_kernel, 1}, 0);
 }

@@ -8,9 +8,6 @@ EPF_BEGIN_C
 
 // Takes T above 0.
 epf_status epf_gate_cuda(const epf_gate_problem *problem, epf_stream stream);
-
-// Loads every gating kernel. CUDA otherwise loads each at its first launch, which waits for the
-// device, and so deadlocks against another rank's kernel that is waiting there for this rank.
 epf_status epf_gate_cuda_preload(void);
 
 EPF_END_C

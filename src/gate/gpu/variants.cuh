@@ -3,7 +3,7 @@
 #ifndef EPF_GATE_GPU_VARIANTS_CUH
 #define EPF_GATE_GPU_VARIANTS_CUH
 
-#include "device/runtime.h"
+#include "device/gpu.h"
 #include "gate/gpu/in_registers.cuh"
 
 // The experts that a lane holds. A table of kernels has a row for each, by `kernel_variant`.

@@ -1,7 +1,7 @@
 // The control plane's end of a step, and the sum of two replicas' gradients.
 #include "balance/migrate/gpu/launch.h"
 #include "core/dtype.h"
-#include "device/runtime.h"
+#include "device/gpu.h"
 
 constexpr int THREADS = 256;
 constexpr int MOST_BLOCKS = 2048;
@@ -33,24 +33,17 @@ static __global__ void __launch_bounds__(THREADS)
 }
 
 epf_status epf_control_end_step_cuda(const epf_control_plane *plane, epf_stream stream) {
-    void *parameters[] = {(void *)plane};
-    return epf_cuda_status(cudaLaunchKernel((const void *)control_end_step, 1, THREADS, parameters,
-                                            0, (cudaStream_t)stream),
-                           "launching the end of a step");
+    return launch_kernel("the end of a step", control_end_step, {1, THREADS}, stream, *plane);
 }
 
 epf_status epf_add_cuda(void *to, const void *from, int64_t elements, epf_dtype dtype,
                         epf_stream stream) {
-    unsigned blocks = (unsigned)epf_min(epf_div_up(elements, THREADS), MOST_BLOCKS);
-    void *parameters[] = {&to, &from, &elements, &dtype};
-    return epf_cuda_status(
-        cudaLaunchKernel((const void *)add, blocks, THREADS, parameters, 0, (cudaStream_t)stream),
-        "launching a sum of replicas");
+    int64_t blocks = epf_min(epf_div_up(elements, THREADS), MOST_BLOCKS);
+    return launch_kernel("a sum of replicas", add, {blocks, THREADS}, stream, to, from, elements,
+                         dtype);
 }
 
 epf_status epf_migrate_cuda_preload(void) {
-    cudaFuncAttributes attributes;
-    EPF_CUDA_TRY(cudaFuncGetAttributes(&attributes, (const void *)control_end_step));
-    EPF_CUDA_TRY(cudaFuncGetAttributes(&attributes, (const void *)add));
-    return EPF_OK;
+    const void *kernels[] = {(const void *)control_end_step, (const void *)add};
+    return epf_gpu_preload(EPF_KERNEL_LIST(kernels), 0);
 }

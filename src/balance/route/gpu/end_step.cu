@@ -1,6 +1,6 @@
 // Ends a step, and switches plans.
 #include "balance/route/gpu/launch.h"
-#include "device/runtime.h"
+#include "device/gpu.h"
 
 constexpr int THREADS = 256;
 
@@ -65,23 +65,16 @@ static __global__ void __launch_bounds__(THREADS)
 
 epf_status epf_end_step_cuda(const epf_balancer_memory *memory, const int32_t *gathered,
                              epf_stream stream) {
-    unsigned blocks = (unsigned)epf_div_up((int64_t)memory->layers * memory->experts, THREADS);
-    void *parameters[] = {(void *)memory, &gathered};
-    return epf_cuda_status(cudaLaunchKernel((const void *)end_step, blocks, THREADS, parameters, 0,
-                                            (cudaStream_t)stream),
-                           "launching the end of a step");
+    int64_t blocks = epf_div_up((int64_t)memory->layers * memory->experts, THREADS);
+    return launch_kernel("the end of a step", end_step, {blocks, THREADS}, stream, *memory,
+                         gathered);
 }
 
 epf_status epf_force_switch_cuda(const epf_balancer_memory *memory, epf_stream stream) {
-    void *parameters[] = {(void *)memory};
-    return epf_cuda_status(cudaLaunchKernel((const void *)force_switch, 1, THREADS, parameters, 0,
-                                            (cudaStream_t)stream),
-                           "launching a switch of plans");
+    return launch_kernel("a switch of plans", force_switch, {1, THREADS}, stream, *memory);
 }
 
 epf_status epf_end_step_cuda_preload(void) {
-    cudaFuncAttributes attributes;
-    EPF_CUDA_TRY(cudaFuncGetAttributes(&attributes, (const void *)end_step));
-    EPF_CUDA_TRY(cudaFuncGetAttributes(&attributes, (const void *)force_switch));
-    return EPF_OK;
+    const void *kernels[] = {(const void *)end_step, (const void *)force_switch};
+    return epf_gpu_preload(EPF_KERNEL_LIST(kernels), 0);
 }

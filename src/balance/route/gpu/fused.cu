@@ -62,6 +62,8 @@ static const void *const kernels[][SORTED_SINGLES] = {FOR_EACH_WIDTH(KERNELS)};
 
 epf_status epf_gate_and_route_cuda(const epf_gate_problem *gate, const epf_balancer_call *call,
                                    void *scratch, epf_stream stream) {
+    if (!gate)
+        return epf_route_cuda(call, scratch, stream);
     kernel_choice choice = choose_kernel(gate);
     tiling tile = tiling_of(call, WARPS_PER_BLOCK * WARP, most_threads(choice.per_lane));
     if (choice.row < 0 || choice.variant == SORTED_SINGLES ||
@@ -69,18 +71,15 @@ epf_status epf_gate_and_route_cuda(const epf_gate_problem *gate, const epf_balan
         EPF_TRY(epf_gate_cuda(gate, stream));
         return epf_route_cuda(call, scratch, stream);
     }
-    unsigned blocks = (unsigned)epf_div_up(call->tokens, WARPS_PER_BLOCK) + 1;
-    void *parameters[] = {(void *)gate, &choice.group_shift, (void *)call, &tile, &scratch};
-    return epf_cuda_status(
-        cudaLaunchKernel(kernels[choice.row][choice.variant], blocks, tile.threads, parameters,
-                         block_tables_bytes(call->experts, call->slot_count), (cudaStream_t)stream),
-        "launching gating with the replica choice");
+    int64_t blocks = epf_div_up(call->tokens, WARPS_PER_BLOCK) + 1;
+    return launch_kernel(
+        "gating with the replica choice", kernels[choice.row][choice.variant],
+        {blocks, tile.threads, block_tables_bytes(call->experts, call->slot_count)}, stream, *gate,
+        choice.group_shift, *call, tile, scratch);
 }
 
 epf_status epf_gate_and_route_cuda_preload(void) {
-    for (const auto &row : kernels)
-        for (const void *kernel : row)
-            EPF_CUDA_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                              block_tables_bytes(WARP * WARP, EPF_MAX_EXPERTS)));
-    return epf_gate_cuda_preload();
+    EPF_TRY(epf_gate_cuda_preload());
+    return epf_gpu_preload(EPF_KERNEL_LIST(kernels),
+                           block_tables_bytes(WARP * WARP, EPF_MAX_EXPERTS));
 }

@@ -13,7 +13,7 @@ EPF_BEGIN_C
 #define EPF_ROUTE_MAX_BLOCKS 128
 
 epf_status epf_route_cuda(const epf_balancer_call *call, void *scratch, epf_stream stream);
-// One kernel where that is quicker; otherwise gating, and then the call above.
+// One kernel where that is quicker; otherwise gating, unless `gate` is NULL, and the call above.
 epf_status epf_gate_and_route_cuda(const epf_gate_problem *gate, const epf_balancer_call *call,
                                    void *scratch, epf_stream stream);
 epf_status epf_end_step_cuda(const epf_balancer_memory *memory, const int32_t *gathered,

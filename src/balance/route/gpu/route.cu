@@ -3,7 +3,7 @@
 // the second starts each span where those before it end.
 #include "balance/route/gpu/launch.h"
 #include "balance/route/gpu/tile.cuh"
-#include "device/runtime.h"
+#include "device/gpu.h"
 
 // Beyond this, a second launch costs less than more tiles in one block.
 constexpr int MOST_TILES_IN_ONE_BLOCK = 5;
@@ -108,12 +108,10 @@ static epf_status launch_pass(route_pass pass, epf_balancer_call call, tiling ti
     if (pass == SECOND)
         call.counts = NULL;
     uint32_t *advances = (uint32_t *)scratch + EPF_MAX_POSTED_IDS;
-    void *parameters[] = {&call, &tile, &span, &advances};
-    return epf_cuda_status(cudaLaunchKernel(kernels[pass], (unsigned)epf_div_up(call.tokens, span),
-                                            tile.threads, parameters,
-                                            block_tables_bytes(call.experts, call.slot_count),
-                                            (cudaStream_t)stream),
-                           "launching the replica choice");
+    return launch_kernel("the replica choice", kernels[pass],
+                         {epf_div_up(call.tokens, span), tile.threads,
+                          block_tables_bytes(call.experts, call.slot_count)},
+                         stream, call, tile, span, advances);
 }
 
 epf_status epf_route_cuda(const epf_balancer_call *call, void *scratch, epf_stream stream) {
@@ -129,8 +127,6 @@ epf_status epf_route_cuda(const epf_balancer_call *call, void *scratch, epf_stre
 }
 
 epf_status epf_route_cuda_preload(void) {
-    for (const void *kernel : kernels)
-        EPF_CUDA_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                          block_tables_bytes(EPF_MAX_EXPERTS, EPF_MAX_EXPERTS)));
-    return EPF_OK;
+    return epf_gpu_preload(EPF_KERNEL_LIST(kernels),
+                           block_tables_bytes(EPF_MAX_EXPERTS, EPF_MAX_EXPERTS));
 }
