@@ -10,10 +10,8 @@
 #define LONGEST_NAME 64
 
 epf_status epf_require_rank(int32_t rank, int32_t ranks) {
-    EPF_REQUIRE(ranks >= 1 && ranks <= EPF_MAX_RANKS, "ranks is %d; it must be from 1 to %d", ranks,
-                EPF_MAX_RANKS);
-    EPF_REQUIRE(rank >= 0 && rank < ranks, "rank is %d; it must be from 0 to %d", rank, ranks - 1);
-    return EPF_OK;
+    EPF_TRY(epf_require_range("ranks", ranks, 1, EPF_MAX_RANKS));
+    return epf_require_range("rank", rank, 0, ranks - 1);
 }
 
 // ---- The built-in bootstrap ----

@@ -4,17 +4,12 @@
 #include "core/overlap.h"
 #include "device/device.h"
 
-#include <inttypes.h>
-
 #define MOST_TOKENS (INT64_C(1) << 48)
 
 static epf_status read_shape(epf_conversion *call) {
-    EPF_REQUIRE(call->tokens >= 0 && call->tokens <= MOST_TOKENS,
-                "tokens is %" PRId64 "; it must be from 0 to %" PRId64, call->tokens, MOST_TOKENS);
-    EPF_REQUIRE(call->topk >= 1 && call->topk <= EPF_MAX_TOPK,
-                "topk is %d; it must be from 1 to %d", call->topk, EPF_MAX_TOPK);
-    EPF_REQUIRE(call->experts >= 1 && call->experts <= 2 * EPF_MAX_EXPERTS,
-                "experts is %d; it must be from 1 to %d", call->experts, 2 * EPF_MAX_EXPERTS);
+    EPF_TRY(epf_require_range("tokens", call->tokens, 0, MOST_TOKENS));
+    EPF_TRY(epf_require_range("topk", call->topk, 1, EPF_MAX_TOPK));
+    EPF_TRY(epf_require_range("experts", call->experts, 1, INT64_C(2) * EPF_MAX_EXPERTS));
     EPF_REQUIRE(call->first_expert >= 0 && call->first_expert <= call->experts,
                 "first_expert is %d; it must be from 0 to experts, which is %d", call->first_expert,
                 call->experts);

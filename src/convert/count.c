@@ -8,14 +8,10 @@
 #define MOST_TOKENS (INT32_MAX / EPF_MAX_TOPK)
 
 static epf_status read_shape(epf_counting *call) {
-    EPF_REQUIRE(call->tokens >= 0 && call->tokens <= MOST_TOKENS,
-                "tokens is %" PRId64 "; it must be from 0 to %d", call->tokens, MOST_TOKENS);
-    EPF_REQUIRE(call->topk >= 1 && call->topk <= EPF_MAX_TOPK,
-                "topk is %d; it must be from 1 to %d", call->topk, EPF_MAX_TOPK);
-    EPF_REQUIRE(call->experts >= 1 && call->experts <= EPF_MAX_EXPERTS,
-                "experts is %d; it must be from 1 to %d", call->experts, EPF_MAX_EXPERTS);
-    EPF_REQUIRE(call->ranks >= 1 && call->ranks <= EPF_MAX_RANKS,
-                "ranks is %d; it must be from 1 to %d", call->ranks, EPF_MAX_RANKS);
+    EPF_TRY(epf_require_range("tokens", call->tokens, 0, MOST_TOKENS));
+    EPF_TRY(epf_require_range("topk", call->topk, 1, EPF_MAX_TOPK));
+    EPF_TRY(epf_require_range("experts", call->experts, 1, EPF_MAX_EXPERTS));
+    EPF_TRY(epf_require_range("ranks", call->ranks, 1, EPF_MAX_RANKS));
     EPF_REQUIRE(call->node_ranks >= 0 && call->node_ranks <= call->ranks,
                 "node_ranks is %d; it must be from 0 to ranks, which is %d", call->node_ranks,
                 call->ranks);

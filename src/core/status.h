@@ -4,6 +4,8 @@
 
 #include "core/common.h"
 
+#include <inttypes.h>
+
 EPF_BEGIN_C
 
 #define EPF_MESSAGE_BYTES 512
@@ -27,6 +29,14 @@ __attribute__((format(printf, 1, 2), cold)) void epf_set_message(const char *for
         if (!(condition))                                                                          \
             return EPF_FAIL(EPF_ERROR_ARGUMENT, __VA_ARGS__);                                      \
     } while (0)
+
+static inline epf_status epf_require_range(const char *name, int64_t value, int64_t least,
+                                           int64_t most) {
+    EPF_REQUIRE(value >= least && value <= most,
+                "%s is %" PRId64 "; it must be from %" PRId64 " to %" PRId64, name, value, least,
+                most);
+    return EPF_OK;
+}
 
 // "rank 3", or "ranks 1, 4, 7"; a long list ends in "and 12 more".
 typedef struct epf_rank_list {

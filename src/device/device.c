@@ -28,11 +28,11 @@ epf_status epf_device_count(epf_backend backend, int32_t *count) {
 }
 
 epf_status epf_require_device(const epf_device *device) {
-    int32_t devices = 0;
-    EPF_TRY(epf_device_count(device->backend, &devices));
-    EPF_REQUIRE(!EPF_IS_GPU(device->backend) || (device->index >= 0 && device->index < devices),
-                "device is %d; it must be from 0 to %d", device->index, devices - 1);
-    return EPF_OK;
+    int devices = 0;
+    if (!EPF_IS_GPU(device->backend))
+        return EPF_OK;
+    EPF_TRY(epf_gpu_count(&devices));
+    return epf_require_range("device", device->index, 0, devices - 1);
 }
 
 epf_status epf_device_enter(const epf_device *device, epf_device_scope *scope) {

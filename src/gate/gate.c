@@ -14,10 +14,8 @@
 
 static epf_status check_shape(const epf_gate_args *args) {
     EPF_REQUIRE(args->tokens >= 0, "tokens is %" PRId64 "; it must not be negative", args->tokens);
-    EPF_REQUIRE(args->experts >= 1 && args->experts <= EPF_MAX_EXPERTS,
-                "experts is %d; it must be from 1 to %d", args->experts, EPF_MAX_EXPERTS);
-    EPF_REQUIRE(args->topk >= 1 && args->topk <= EPF_MAX_TOPK,
-                "topk is %d; it must be from 1 to %d", args->topk, EPF_MAX_TOPK);
+    EPF_TRY(epf_require_range("experts", args->experts, 1, EPF_MAX_EXPERTS));
+    EPF_TRY(epf_require_range("topk", args->topk, 1, EPF_MAX_TOPK));
     EPF_REQUIRE(args->ids_given || args->topk <= args->experts,
                 "topk is %d; it must not exceed the %d experts", args->topk, args->experts);
     return EPF_OK;

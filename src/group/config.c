@@ -12,13 +12,6 @@
 // More than any machine has, and little enough that sums of sizes cannot overflow.
 #define MOST_BYTES (INT64_C(1) << 48)
 
-static epf_status require_range(const char *name, int64_t value, int64_t least, int64_t most) {
-    EPF_REQUIRE(value >= least && value <= most,
-                "%s is %" PRId64 "; it must be from %" PRId64 " to %" PRId64, name, value, least,
-                most);
-    return EPF_OK;
-}
-
 static epf_status require_bytes(const char *name, size_t bytes) {
     EPF_REQUIRE(bytes <= MOST_BYTES, "%s is %zu; it must be at most %" PRId64, name, bytes,
                 MOST_BYTES);
@@ -27,9 +20,7 @@ static epf_status require_bytes(const char *name, size_t bytes) {
 
 epf_status epf_read_hidden(int64_t hidden, epf_dtype dtype) {
     int64_t most = EPF_MAX_ROW_BYTES / epf_max(epf_dtype_bytes(dtype), 1);
-    EPF_REQUIRE(hidden >= 1 && hidden <= most,
-                "hidden is %" PRId64 "; it must be from 1 to %" PRId64, hidden, most);
-    return EPF_OK;
+    return epf_require_range("hidden", hidden, 1, most);
 }
 
 static epf_status check_fields(const epf_group_config *config, int32_t ranks) {
@@ -37,20 +28,20 @@ static epf_status check_fields(const epf_group_config *config, int32_t ranks) {
     // A preview of a CUDA group is of use on a machine that could not create it.
     if (config->backend != EPF_BACKEND_CUDA)
         EPF_TRY(epf_require_backend(config->backend));
-    EPF_TRY(require_range("experts", config->experts, 1, EPF_MAX_EXPERTS));
-    EPF_TRY(require_range("identity_experts", config->identity_experts, 0, EPF_MAX_EXPERTS));
-    EPF_TRY(require_range("max_topk", config->max_topk, 1, EPF_MAX_TOPK));
+    EPF_TRY(epf_require_range("experts", config->experts, 1, EPF_MAX_EXPERTS));
+    EPF_TRY(epf_require_range("identity_experts", config->identity_experts, 0, EPF_MAX_EXPERTS));
+    EPF_TRY(epf_require_range("max_topk", config->max_topk, 1, EPF_MAX_TOPK));
     EPF_REQUIRE(epf_dtype_is_float(config->dtype) || config->dtype == EPF_BYTE,
                 "dtype is %s; it must be float32, float16, bfloat16 or byte",
                 epf_dtype_name(config->dtype));
     EPF_TRY(epf_read_hidden(config->hidden, config->dtype));
     // The choices that a rank can receive, in both windows, are counted in 32 bits.
-    EPF_TRY(require_range("max_tokens", config->max_tokens, 0,
-                          INT32_MAX / (2 * ranks * config->max_topk)));
+    EPF_TRY(epf_require_range("max_tokens", config->max_tokens, 0,
+                              INT32_MAX / (2 * ranks * config->max_topk)));
     EPF_TRY(require_bytes("window_bytes", config->window_bytes));
     EPF_TRY(require_bytes("arena_bytes", config->arena_bytes));
     EPF_REQUIRE(config->sms >= 0, "sms is %d; it must not be negative", config->sms);
-    EPF_TRY(require_range("max_statistics", config->max_statistics, 0, MOST_STATISTICS));
+    EPF_TRY(epf_require_range("max_statistics", config->max_statistics, 0, MOST_STATISTICS));
     EPF_TRY(epf_require_transport(config->transport, config->backend));
     return epf_read_timeout("timeout_seconds", config->timeout_seconds, &timeout_ns);
 }

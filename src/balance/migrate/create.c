@@ -24,8 +24,7 @@ static epf_status read_layout(epf_rebalancer *self, const epf_balancer_config *s
     epf_rebalancer_config *config = &self->config;
     int32_t serving = shape->slots ? shape->slots : shape->experts;
     self->layers = shape->layers ? shape->layers : 1;
-    EPF_REQUIRE(self->layers >= 1 && self->layers <= EPF_BALANCER_MAX_LAYERS,
-                "layers is %d; it must be from 1 to %d", self->layers, EPF_BALANCER_MAX_LAYERS);
+    EPF_TRY(epf_require_range("layers", self->layers, 1, EPF_BALANCER_MAX_LAYERS));
     EPF_REQUIRE(shape->experts >= 1, "experts is %d; it must be positive", shape->experts);
     EPF_REQUIRE(serving >= shape->experts, "slots is %d; the %d experts need one each", serving,
                 shape->experts);

@@ -31,8 +31,7 @@ static epf_status read_tensor(const epf_rebalancer *self, const epf_expert_tenso
     EPF_REQUIRE(size == tensors->size, "size is %zu; it must be the first tensor's, %zu", size,
                 tensors->size);
     EPF_TRY(epf_read_struct(tensor, sizeof *tensor, theirs, "epf_expert_tensor"));
-    EPF_REQUIRE(tensor->layer >= 0 && tensor->layer < self->layers,
-                "layer is %d; it must be from 0 to %d", tensor->layer, self->layers - 1);
+    EPF_TRY(epf_require_range("layer", tensor->layer, 0, self->layers - 1));
     EPF_REQUIRE(tensor->bytes > 0, "bytes is 0; it must be positive");
     EPF_REQUIRE(tensor->slots, "slots is NULL");
     EPF_REQUIRE(tensor->host || floats || self->config.source != EPF_WEIGHTS_FROM_HOST,

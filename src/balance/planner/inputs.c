@@ -20,10 +20,8 @@ int32_t epf_plan_live_slots(const epf_plan_shape *shape) {
 
 static epf_status check_shape(const epf_plan_shape *shape) {
     EPF_REQUIRE(shape->layers >= 0, "layers is %d; it must not be negative", shape->layers);
-    EPF_REQUIRE(shape->experts >= 1 && shape->experts <= EPF_MAX_EXPERTS,
-                "experts is %d; it must be from 1 to %d", shape->experts, EPF_MAX_EXPERTS);
-    EPF_REQUIRE(shape->ranks >= 1 && shape->ranks <= EPF_MAX_RANKS,
-                "ranks is %d; it must be from 1 to %d", shape->ranks, EPF_MAX_RANKS);
+    EPF_TRY(epf_require_range("experts", shape->experts, 1, EPF_MAX_EXPERTS));
+    EPF_TRY(epf_require_range("ranks", shape->ranks, 1, EPF_MAX_RANKS));
     EPF_REQUIRE(shape->slots >= shape->experts,
                 "slots is %d, fewer than the %d experts; every expert needs a slot", shape->slots,
                 shape->experts);

@@ -17,12 +17,6 @@ static void fill_defaults(epf_balancer_config *config) {
     config->decay = config->decay != 0 ? config->decay : 0.95;
 }
 
-static epf_status check_range(const char *name, int value, int low, int high) {
-    EPF_REQUIRE(value >= low && value <= high, "%s is %d; it must be from %d to %d", name, value,
-                low, high);
-    return EPF_OK;
-}
-
 static epf_status check_divides_ranks(const char *name, int value, int ranks) {
     EPF_REQUIRE(value >= 1 && ranks % value == 0,
                 "%s is %d; it must be positive and divide the %d ranks", name, value, ranks);
@@ -31,17 +25,17 @@ static epf_status check_divides_ranks(const char *name, int value, int ranks) {
 
 static epf_status check_config(const epf_balancer_config *config) {
     EPF_TRY(epf_require_backend(config->backend));
-    EPF_TRY(check_range("layers", config->layers, 1, EPF_BALANCER_MAX_LAYERS));
-    EPF_TRY(check_range("experts", config->experts, 1, EPF_MAX_EXPERTS));
-    EPF_TRY(check_range("identity_experts", config->identity_experts, 0, EPF_MAX_EXPERTS));
-    EPF_TRY(check_range("slots", config->slots, config->experts, EPF_MAX_EXPERTS));
-    EPF_TRY(check_range("ranks", config->ranks, 1, EPF_MAX_RANKS));
-    EPF_TRY(check_range("rank", config->rank, 0, config->ranks - 1));
+    EPF_TRY(epf_require_range("layers", config->layers, 1, EPF_BALANCER_MAX_LAYERS));
+    EPF_TRY(epf_require_range("experts", config->experts, 1, EPF_MAX_EXPERTS));
+    EPF_TRY(epf_require_range("identity_experts", config->identity_experts, 0, EPF_MAX_EXPERTS));
+    EPF_TRY(epf_require_range("slots", config->slots, config->experts, EPF_MAX_EXPERTS));
+    EPF_TRY(epf_require_range("ranks", config->ranks, 1, EPF_MAX_RANKS));
+    EPF_TRY(epf_require_range("rank", config->rank, 0, config->ranks - 1));
     EPF_TRY(check_divides_ranks("nodes", config->nodes, config->ranks));
     EPF_TRY(check_divides_ranks("ranks_alike", config->ranks_alike, config->ranks));
     EPF_REQUIRE((unsigned)config->preference <= EPF_PREFER_RANK,
                 "preference is %d; it must be an epf_preference", (int)config->preference);
-    EPF_TRY(check_range("window", config->window, 1, MAX_WINDOW));
+    EPF_TRY(epf_require_range("window", config->window, 1, MAX_WINDOW));
     EPF_REQUIRE(config->decay > 0 && config->decay <= 1,
                 "decay is %g; it must be above 0 and at most 1", config->decay);
     return epf_require_device(&(epf_device){.backend = config->backend, .index = config->device});

@@ -18,11 +18,9 @@ static epf_status check_arrays(epf_balancer_route_args *args) {
 }
 
 static epf_status check_route(const epf_balancer *balancer, epf_balancer_route_args *args) {
-    EPF_REQUIRE(args->layer >= 0 && args->layer < balancer->config.layers,
-                "layer is %d; it must be from 0 to %d", args->layer, balancer->config.layers - 1);
+    EPF_TRY(epf_require_range("layer", args->layer, 0, balancer->config.layers - 1));
     EPF_REQUIRE(args->tokens >= 0, "tokens is %" PRId64 "; it must not be negative", args->tokens);
-    EPF_REQUIRE(args->topk >= 1 && args->topk <= EPF_MAX_TOPK,
-                "topk is %d; it must be from 1 to %d", args->topk, EPF_MAX_TOPK);
+    EPF_TRY(epf_require_range("topk", args->topk, 1, EPF_MAX_TOPK));
     EPF_REQUIRE(args->slots || !args->repeat || args->tokens == 0,
                 "slots is NULL, but a repeat does nothing else than choose them");
     return check_arrays(args);
