@@ -11,9 +11,10 @@ epf_status epf_require_rank(int32_t rank, int32_t ranks);
 // A checked bootstrap, for the length of one public call.
 typedef struct epf_bootstrap_session {
     epf_bootstrap bootstrap;
-    const char *purpose; // as in "rank 3 failed to ..."
-    void *gathered;      // room for EPF_MESSAGE_BYTES from each rank
-    epf_status broken;   // once an all-gather has failed, no other is tried
+    const char *purpose;   // as in "rank 3 failed to ..."
+    void *gathered;        // room for EPF_MESSAGE_BYTES from each rank
+    epf_status broken;     // once an all-gather has failed, no other is tried
+    bool transport_failed; // on all ranks, in its latest gather
 } epf_bootstrap_session;
 
 // Local. If it succeeds, epf_session_close must follow.

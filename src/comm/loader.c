@@ -1,11 +1,20 @@
 #include "comm/loader.h"
 
+#include "comm/system.h"
+
 #include <dlfcn.h>
 #include <limits.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+// A wait on the host yields its core to the rank that it may be waiting for, and later naps.
+#define YIELDING_NS (5 * EPF_NS_PER_MS)
+#define NAP_NS 100000
+// All ranks have just synchronised when a transport opens or resets.
+#define LEAST_SETUP_NS (10 * EPF_NS_PER_SECOND)
 
 typedef struct transport_info {
     const char *name;
@@ -99,4 +108,25 @@ epf_status epf_transport_load(epf_transport transport) {
     const epf_transport_ops *ops = NULL;
     EPF_TRY(require_known(transport));
     return transports[transport].remedy ? epf_find_transport(transport, &ops) : EPF_OK;
+}
+
+epf_status epf_transport_gather(const epf_transport_ctx *ctx, epf_status status, const void *mine,
+                                size_t bytes, const void **all) {
+    epf_bootstrap_session *session = ctx->session;
+    if (all)
+        *all = session->gathered;
+    status = bytes ? epf_gather(session, status, mine, bytes) : epf_agree(session, status);
+    session->transport_failed = status != EPF_OK;
+    return status;
+}
+
+epf_async_cause epf_transport_pause(const epf_transport_ctx *ctx, int64_t waited_ns) {
+    int64_t allowed = (int64_t)__atomic_load_n(ctx->timeout_ns, __ATOMIC_RELAXED);
+    if (waited_ns >= (ctx->session ? epf_max(allowed, LEAST_SETUP_NS) : allowed))
+        return EPF_ASYNC_TIMEOUT;
+    if (waited_ns < YIELDING_NS)
+        sched_yield();
+    else
+        epf_sleep_ns(NAP_NS);
+    return EPF_ASYNC_NONE;
 }

@@ -62,6 +62,7 @@ struct epf_transport_ctx {
     // writes these two words, so read them relaxed each time.
     const uint64_t *timeout_ns, *aborted;
     epf_async_error *async_error;
+    struct epf_bootstrap_session *session; // the library's own; set during `open` and `reset`
 
     __attribute__((format(printf, 1, 2))) void (*set_message)(const char *format, ...);
     // Collective, and only during `open` and `reset`. Fails on all ranks unless every `status` is

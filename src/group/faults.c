@@ -178,22 +178,23 @@ void epf_group_abort(epf_group *group) {
         __atomic_store_n(&group->monitor->aborted, 1, __ATOMIC_RELAXED);
 }
 
+bool epf_group_poll_abort(epf_group *group, int64_t now_ns, int64_t *asked_ns) {
+    const epf_group_config *config = &group->config;
+    if (config->interrupted && now_ns - *asked_ns >= ASKING_INTERVAL_NS) {
+        *asked_ns = now_ns;
+        if (config->interrupted(config->interrupted_context))
+            epf_group_abort(group);
+    }
+    return __atomic_load_n(&group->monitor->aborted, __ATOMIC_RELAXED);
+}
+
 epf_status epf_group_wait_for_stream(epf_group *group, epf_stream stream) {
     if (!EPF_IS_GPU(group->device.backend))
         return EPF_OK;
-    const epf_group_config *config = &group->config;
     int64_t start = epf_now_ns(), asked = start;
-    while (config->interrupted && epf_gpu_is_busy(stream)) {
-        int64_t now = epf_now_ns();
-        if (now - asked >= ASKING_INTERVAL_NS) {
-            asked = now;
-            if (config->interrupted(config->interrupted_context)) {
-                epf_group_abort(group);
-                break;
-            }
-        }
-        if (now - start >= POLLING_NS)
+    while (group->config.interrupted && epf_gpu_is_busy(stream) &&
+           !epf_group_poll_abort(group, epf_now_ns(), &asked))
+        if (epf_now_ns() - start >= POLLING_NS)
             epf_sleep_ns(NAP_NS);
-    }
     return epf_gpu_synchronize(stream);
 }

@@ -44,6 +44,8 @@ void epf_group_disconnect(epf_group *group);
 // ---- faults.c ----
 
 bool epf_has_timed_out(const epf_group *group);
+// Whether the group is aborted. Asks the config's `interrupted` first, if `*asked_ns` is long ago.
+bool epf_group_poll_abort(epf_group *group, int64_t now_ns, int64_t *asked_ns);
 
 // ---- reset.c ----
 

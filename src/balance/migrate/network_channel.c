@@ -7,21 +7,15 @@
 #include "balance/migrate/channel.h"
 #include "comm/loader.h"
 
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define BUFFERS 4 // each way
-#define YIELDING_NS (5 * EPF_NS_PER_MS)
-#define SLEEP_NS 100000
-// All ranks have just passed a barrier when the transport opens.
-#define LEAST_SETUP_NS (10 * EPF_NS_PER_SECOND)
 
 typedef struct network_channel {
     epf_weight_channel channel;
     epf_transport_ctx ctx;
     epf_rebalancer *owner;
-    epf_bootstrap_session *session; // while the transport opens
     const epf_transport_ops *ops;
     void *state;
     epf_segment *buffers;
@@ -30,32 +24,12 @@ typedef struct network_channel {
     int32_t nodes[EPF_MAX_RANKS];
 } network_channel;
 
-static const network_channel *channel_of(const epf_transport_ctx *ctx) {
-    return (const network_channel *)((const char *)ctx - offsetof(network_channel, ctx));
-}
-
-static epf_status gather(const epf_transport_ctx *ctx, epf_status status, const void *mine,
-                         size_t bytes, const void **all) {
-    epf_bootstrap_session *session = channel_of(ctx)->session;
-    if (all)
-        *all = session->gathered;
-    return bytes ? epf_gather(session, status, mine, bytes) : epf_agree(session, status);
-}
-
 static epf_async_cause pause_between_polls(const epf_transport_ctx *ctx, int64_t *began) {
-    const network_channel *self = channel_of(ctx);
+    const network_channel *self =
+        (const void *)((const char *)ctx - offsetof(network_channel, ctx));
     int64_t now = epf_now_ns();
     *began = *began ? *began : now;
-    if (epf_is_aborted(self->owner))
-        return EPF_ASYNC_ABORTED;
-    if (now - *began >=
-        epf_max(epf_rebalancer_timeout_ns(self->owner), self->session ? LEAST_SETUP_NS : 0))
-        return EPF_ASYNC_TIMEOUT;
-    if (now - *began < YIELDING_NS)
-        sched_yield();
-    else
-        epf_sleep_ns(SLEEP_NS);
-    return EPF_ASYNC_NONE;
+    return epf_is_aborted(self->owner) ? EPF_ASYNC_ABORTED : epf_transport_pause(ctx, now - *began);
 }
 
 typedef struct chunk_batch {
@@ -170,7 +144,7 @@ static epf_status begin(network_channel *self, epf_rebalancer *owner, epf_transp
                                     .aborted = &owner->aborted,
                                     .async_error = &self->async_error,
                                     .set_message = epf_set_message,
-                                    .gather = gather,
+                                    .gather = epf_transport_gather,
                                     .pause = pause_between_polls};
     EPF_TRY(epf_find_transport(transport, &self->ops));
     EPF_TRY(epf_segment_create(epf_memory_kind_of(&owner->device), bytes, &self->buffers));
@@ -186,8 +160,8 @@ epf_status epf_network_channel_create(epf_bootstrap_session *session, epf_rebala
     epf_status begun = begin(self, owner, transport);
     EPF_TRY(epf_agree(session, begun));
     EPF_TRY(begun);
-    self->session = session;
+    self->ctx.session = session;
     epf_status status = self->ops->open(&self->ctx, &self->state);
-    self->session = NULL;
+    self->ctx.session = NULL;
     return epf_agree(session, status);
 }

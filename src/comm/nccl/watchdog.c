@@ -1,21 +1,15 @@
 #include "comm/nccl/watchdog.h"
 
+#include "comm/system.h"
+
 #include <stdlib.h>
-#include <time.h>
 
-#define NS_PER_SECOND INT64_C(1000000000)
 #define LOOK_INTERVAL_NS 5000000
-#define SHUTDOWN_NS NS_PER_SECOND
-
-static int64_t now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * NS_PER_SECOND + now.tv_nsec;
-}
+#define SHUTDOWN_NS EPF_NS_PER_SECOND
 
 static void wait_until(epf_watchdog *self, int64_t ns) {
     pthread_cond_timedwait(&self->changed, &self->lock,
-                           &(struct timespec){ns / NS_PER_SECOND, ns % NS_PER_SECOND});
+                           &(struct timespec){ns / EPF_NS_PER_SECOND, ns % EPF_NS_PER_SECOND});
 }
 
 // Called with the lock held, which it gives up.
@@ -50,13 +44,13 @@ static epf_async_cause check_health(epf_watchdog *self, int64_t waited_ns) {
 // Gives whether it has given up on a send batch, or else the transport has closed.
 static bool monitor_batches(epf_watchdog *self) {
     uint64_t seen = 0;
-    for (int64_t since = 0; self->ctx; wait_until(self, now_ns() + LOOK_INTERVAL_NS)) {
+    for (int64_t since = 0; self->ctx; wait_until(self, epf_now_ns() + LOOK_INTERVAL_NS)) {
         uint64_t progress = __atomic_load_n(self->progress, __ATOMIC_RELAXED);
         if (progress != seen)
-            since = now_ns();
+            since = epf_now_ns();
         seen = progress;
         epf_async_cause cause =
-            progress & 1 ? check_health(self, now_ns() - since) : EPF_ASYNC_NONE;
+            progress & 1 ? check_health(self, epf_now_ns() - since) : EPF_ASYNC_NONE;
         if (!cause)
             continue;
         epf_async_error *async_error = self->ctx->async_error;
@@ -124,7 +118,7 @@ void epf_watchdog_stop(epf_watchdog *watchdog) {
     pthread_mutex_lock(&watchdog->lock);
     watchdog->ctx = NULL;
     pthread_cond_broadcast(&watchdog->changed);
-    for (int64_t end = now_ns() + SHUTDOWN_NS; !watchdog->ended && now_ns() < end;)
+    for (int64_t end = epf_now_ns() + SHUTDOWN_NS; !watchdog->ended && epf_now_ns() < end;)
         wait_until(watchdog, end);
     unlock_and_release(watchdog);
 }

@@ -4,17 +4,10 @@
 #include "comm/loader.h"
 #include "group/parts.h"
 
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
-// A wait on the host spins, then yields its core to the rank that it may be waiting for, then naps.
-#define SPINNING_NS 20000
-#define YIELDING_NS (5 * EPF_NS_PER_MS)
-#define NAP_NS 100000
-#define ASKING_INTERVAL_NS (50 * EPF_NS_PER_MS)
-// All ranks have just synchronised when a transport opens or resets.
-#define LEAST_SETUP_NS (10 * EPF_NS_PER_SECOND)
+#define SPINNING_NS 20000 // before a wait on the host first pauses
 
 // ---- The transport context's callbacks ----
 
@@ -22,50 +15,21 @@ static epf_network *network_of(const epf_transport_ctx *ctx) {
     return (epf_network *)ctx;
 }
 
-static epf_status gather(const epf_transport_ctx *ctx, epf_status status, const void *mine,
-                         size_t bytes, const void **all) {
-    epf_network *network = network_of(ctx);
-    epf_bootstrap_session *session = network->session;
-    if (all)
-        *all = session->gathered;
-    status = bytes ? epf_gather(session, status, mine, bytes) : epf_agree(session, status);
-    network->all_failed = status != EPF_OK;
-    return status;
-}
-
-static bool is_aborted(epf_network *network, int64_t now) {
-    const epf_group_config *config = &network->group->config;
-    if (config->interrupted && now - network->asked_ns >= ASKING_INTERVAL_NS) {
-        network->asked_ns = now;
-        if (config->interrupted(config->interrupted_context))
-            epf_group_abort(network->group);
-    }
-    return __atomic_load_n(network->ctx.aborted, __ATOMIC_RELAXED);
-}
-
 static epf_async_cause pause_between_polls(const epf_transport_ctx *ctx, int64_t *began) {
     epf_network *network = network_of(ctx);
     int64_t now = network->paused_ns = epf_now_ns();
     if (!*began)
         *began = network->asked_ns = now;
-    int64_t waited = now - *began;
-    int64_t allowed = (int64_t)__atomic_load_n(ctx->timeout_ns, __ATOMIC_RELAXED);
-    if (waited < SPINNING_NS)
+    if (now - *began < SPINNING_NS)
         return EPF_ASYNC_NONE;
-    if (!network->session && is_aborted(network, now))
+    if (!ctx->session && epf_group_poll_abort(network->group, now, &network->asked_ns))
         return EPF_ASYNC_ABORTED;
-    if (waited >= (network->session ? epf_max(allowed, LEAST_SETUP_NS) : allowed))
-        return EPF_ASYNC_TIMEOUT;
-    if (waited < YIELDING_NS)
-        sched_yield();
-    else
-        epf_sleep_ns(NAP_NS);
-    return EPF_ASYNC_NONE;
+    return epf_transport_pause(ctx, now - *began);
 }
 
 static void count_wait(const epf_transport_ctx *ctx, int peer, int64_t began) {
     const epf_network *network = network_of(ctx);
-    if (network->session)
+    if (ctx->session)
         return;
     epf_peer_health *health = epf_peer_health_of(&network->group->comm, peer);
     int64_t uncounted = network->paused_ns - epf_max(began, (int64_t)health->counted_until);
@@ -215,7 +179,7 @@ static epf_status begin(epf_group *group, epf_transport transport, const int32_t
         .aborted = &group->monitor->aborted,
         .async_error = &network->mirror->async_error,
         .set_message = epf_set_message,
-        .gather = gather,
+        .gather = epf_transport_gather,
         .pause = pause_between_polls,
         .count_wait = group->config.backend == EPF_BACKEND_CPU ? count_wait : NULL,
     };
@@ -228,16 +192,16 @@ epf_status epf_network_create(epf_bootstrap_session *session, epf_group *group,
     EPF_TRY(epf_agree(session, begun));
     EPF_TRY(begun);
     epf_network *network = group->network;
-    network->session = session;
+    network->ctx.session = session;
     epf_status status = network->ops->open(&network->ctx, &network->state);
-    network->session = NULL;
+    network->ctx.session = NULL;
     if (status == EPF_OK)
         status = init_memory(network, lay_out(network, &group->comm));
     network->exchange = *network->local;
     epf_network_set_ll_steps(&network->exchange);
     epf_network_set_ht_steps(&network->exchange);
     group->backend = &network->exchange;
-    return network->all_failed ? status : epf_agree(session, status);
+    return session->transport_failed ? status : epf_agree(session, status);
 }
 
 // ---- Reset and end ----
@@ -250,16 +214,16 @@ static void close_transport(epf_network *network) {
 
 epf_status epf_network_reset(epf_bootstrap_session *session, epf_network *network) {
     epf_async_error *async_error = &network->mirror->async_error;
-    network->pending.open = network->under_way = network->all_failed = false;
+    network->pending.open = network->under_way = false;
     network->batch = (epf_send_batch){0};
     if (!network->ops->reset)
         close_transport(network);
     memset(async_error, 0, sizeof *async_error);
-    network->session = session;
+    network->ctx.session = session;
     epf_status status = network->state ? network->ops->reset(network->state)
                                        : network->ops->open(&network->ctx, &network->state);
-    network->session = NULL;
-    status = network->all_failed ? status : epf_agree(session, status);
+    network->ctx.session = NULL;
+    status = session->transport_failed ? status : epf_agree(session, status);
     if (status != EPF_OK)
         __atomic_store_n(&async_error->cause, EPF_ASYNC_ABORTED, __ATOMIC_RELEASE);
     return status;

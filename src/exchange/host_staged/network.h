@@ -28,10 +28,8 @@ typedef struct epf_pending_step {
 struct epf_network {
     epf_transport_ctx ctx; // first, so that its callbacks find the rest
     epf_group *group;
-    epf_bootstrap_session *session; // while the transport opens or resets
-    bool all_failed;                // in one of its gathers
-    int64_t asked_ns;               // when the config's `interrupted` last was
-    int64_t paused_ns;              // when the latest pause began
+    int64_t asked_ns;  // when the config's `interrupted` last was
+    int64_t paused_ns; // when the latest pause began
     const epf_transport_ops *ops;
     void *state;
     const epf_exchange_backend *local;
