@@ -62,12 +62,16 @@ function(epflow_sources)
     endif()
 endfunction()
 
-# Each folder of src/ is an area with its own list of files.
-file(GLOB areas CONFIGURE_DEPENDS src/*/CMakeLists.txt)
-foreach(area ${areas})
-    cmake_path(GET area PARENT_PATH folder)
-    add_subdirectory(${folder})
-endforeach()
+# Adds each folder of `parent` that has its own list of files.
+function(epflow_subfolders parent)
+    file(GLOB lists CONFIGURE_DEPENDS ${parent}/*/CMakeLists.txt)
+    foreach(list ${lists})
+        cmake_path(GET list PARENT_PATH folder)
+        add_subdirectory(${folder})
+    endforeach()
+endfunction()
+
+epflow_subfolders(src)
 
 add_library(epflow SHARED $<TARGET_OBJECTS:epflow_objects>)
 add_library(epflow::epflow ALIAS epflow)

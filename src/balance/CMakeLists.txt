@@ -1,5 +1,1 @@
-file(GLOB parts CONFIGURE_DEPENDS */CMakeLists.txt)
-foreach(part ${parts})
-    cmake_path(GET part PARENT_PATH folder)
-    add_subdirectory(${folder})
-endforeach()
+epflow_subfolders(.)

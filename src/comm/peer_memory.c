@@ -164,7 +164,7 @@ static epf_status enable_access_to_all(epf_peer_memory *memory, const peer_info 
     return EPF_OK;
 }
 
-epf_status epf_node_memory_create(epf_bootstrap_session *session, const epf_memory_kind *kind,
+epf_status epf_peer_memory_create(epf_bootstrap_session *session, const epf_memory_kind *kind,
                                   const int32_t *nodes, size_t bytes, int64_t timeout_ns,
                                   epf_peer_memory **memory) {
     peer_info mine;
@@ -179,11 +179,6 @@ epf_status epf_node_memory_create(epf_bootstrap_session *session, const epf_memo
     EPF_TRY(nodes ? epf_agree(session, status) : status);
     EPF_TRY(join_processes(session, *memory, &own_node, epf_max(timeout_ns, LEAST_TIMEOUT_NS)));
     return epf_agree(session, enable_access_to_all(*memory, infos, &own_node));
-}
-
-epf_status epf_peer_memory_create(epf_bootstrap_session *session, const epf_memory_kind *kind,
-                                  size_t bytes, int64_t timeout_ns, epf_peer_memory **memory) {
-    return epf_node_memory_create(session, kind, NULL, bytes, timeout_ns, memory);
 }
 
 void epf_peer_memory_destroy(epf_peer_memory *memory) {

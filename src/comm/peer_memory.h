@@ -11,10 +11,8 @@ typedef struct epf_peer_memory {
 } epf_peer_memory;
 
 // Collective, in failure too. `*memory` is to be destroyed either way.
+// Memory is shared within each of the `nodes` [ranks]. NULL stands for one node.
 epf_status epf_peer_memory_create(epf_bootstrap_session *session, const epf_memory_kind *kind,
-                                  size_t bytes, int64_t timeout_ns, epf_peer_memory **memory);
-// The same, within each of the `nodes` [ranks]. NULL stands for one node.
-epf_status epf_node_memory_create(epf_bootstrap_session *session, const epf_memory_kind *kind,
                                   const int32_t *nodes, size_t bytes, int64_t timeout_ns,
                                   epf_peer_memory **memory);
 

@@ -141,7 +141,7 @@ static epf_status connect_ranks(epf_bootstrap_session *session, epf_group *group
                                 const epf_topology *topology) {
     if (topology->transport != EPF_TRANSPORT_PEER_MEMORY && group->comm.nodes > 1)
         EPF_TRY(epf_network_create(session, group, topology->transport, topology->nodes));
-    return epf_node_memory_create(
+    return epf_peer_memory_create(
         session, epf_memory_kind_of(&group->device), group->network ? topology->nodes : NULL,
         (size_t)group->comm.offsets.end, (int64_t)group->monitor->timeout_ns, &group->memory);
 }

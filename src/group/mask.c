@@ -119,7 +119,7 @@ static epf_status move_survivors(epf_bootstrap_session *session, epf_group *grou
     }
 
     epf_peer_memory *memory = NULL;
-    status = epf_peer_memory_create(session, epf_memory_kind_of(&group->device),
+    status = epf_peer_memory_create(session, epf_memory_kind_of(&group->device), NULL,
                                     (size_t)comm->offsets.end, (int64_t)group->monitor->timeout_ns,
                                     &memory);
     bool created = status == EPF_OK;

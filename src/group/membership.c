@@ -23,7 +23,7 @@ epf_status epf_recovery_create(epf_bootstrap_session *session, epf_group *group)
     if (status != EPF_OK || !recovery || group->network)
         return status;
     epf_peer_memory *memory = NULL;
-    status = epf_peer_memory_create(session, &epf_host_memory,
+    status = epf_peer_memory_create(session, &epf_host_memory, NULL,
                                     (size_t)group->comm.ranks * sizeof(uint64_t),
                                     (int64_t)group->monitor->timeout_ns, &memory);
     if (status == EPF_OK)

@@ -160,8 +160,8 @@ epf_status epf_peer_channel_create(epf_bootstrap_session *session, const epf_reb
     self->rank = owner->rank;
     EPF_TRY(epf_agree(session, EPF_OK));
     int64_t timeout_ns = epf_rebalancer_timeout_ns(owner);
-    EPF_TRY(
-        epf_peer_memory_create(session, &epf_host_memory, sizeof(flags), timeout_ns, &self->flags));
-    return epf_peer_memory_create(session, epf_memory_kind_of(&owner->device), bytes, timeout_ns,
-                                  &self->buffers);
+    EPF_TRY(epf_peer_memory_create(session, &epf_host_memory, NULL, sizeof(flags), timeout_ns,
+                                   &self->flags));
+    return epf_peer_memory_create(session, epf_memory_kind_of(&owner->device), NULL, bytes,
+                                  timeout_ns, &self->buffers);
 }
