@@ -21,6 +21,19 @@ void epf_sleep_ns(int64_t ns) {
     nanosleep(&(struct timespec){ns / EPF_NS_PER_SECOND, ns % EPF_NS_PER_SECOND}, NULL);
 }
 
+void epf_cond_init(pthread_cond_t *cond) {
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(cond, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+}
+
+void epf_cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *lock, int64_t ns) {
+    pthread_cond_timedwait(cond, lock,
+                           &(struct timespec){ns / EPF_NS_PER_SECOND, ns % EPF_NS_PER_SECOND});
+}
+
 epf_status epf_read_timeout(const char *name, double seconds, int64_t *ns) {
     EPF_REQUIRE(seconds >= 0, "%s is %g; it must be positive, or 0 for the default of %g", name,
                 seconds, DEFAULT_SECONDS);

@@ -5,12 +5,16 @@
 #include "core/status.h"
 
 #include <errno.h>
+#include <pthread.h>
 
 #define EPF_NS_PER_SECOND INT64_C(1000000000)
 #define EPF_NS_PER_MS INT64_C(1000000)
 
 int64_t epf_now_ns(void);
 void epf_sleep_ns(int64_t ns);
+// A condition variable whose timed waits end at a time of epf_now_ns.
+void epf_cond_init(pthread_cond_t *cond);
+void epf_cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *lock, int64_t ns);
 
 // From a caller's seconds, where 0 is the default and infinity some thirty years.
 epf_status epf_read_timeout(const char *name, double seconds, int64_t *ns);

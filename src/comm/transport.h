@@ -62,7 +62,6 @@ struct epf_transport_ctx {
     // writes these two words, so read them relaxed each time.
     const uint64_t *timeout_ns, *aborted;
     epf_async_error *async_error;
-    struct epf_bootstrap_session *session; // the library's own; set during `open` and `reset`
 
     __attribute__((format(printf, 1, 2))) void (*set_message)(const char *format, ...);
     // Collective, and only during `open` and `reset`. Fails on all ranks unless every `status` is
@@ -75,6 +74,7 @@ struct epf_transport_ctx {
     epf_async_cause (*pause)(const epf_transport_ctx *ctx, int64_t *began);
     // May be NULL. After a pause: `peer` was still awaited during it.
     void (*count_wait)(const epf_transport_ctx *ctx, int peer, int64_t began);
+    struct epf_bootstrap_session *session; // the library's own; set during `open` and `reset`
 };
 
 typedef struct epf_transport_ops {

@@ -292,11 +292,7 @@ static epf_status begin(epf_rebalancer **made, epf_rebalancer **result) {
     epf_rebalancer *self = *made = calloc(1, sizeof *self);
     if (!self)
         return epf_system_failure("allocating a rebalancer");
-    pthread_condattr_t attributes;
-    pthread_condattr_init(&attributes);
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(&self->wake, &attributes);
-    pthread_condattr_destroy(&attributes);
+    epf_cond_init(&self->wake);
     pthread_mutex_init(&self->lock, NULL);
     return EPF_OK;
 }

@@ -2,7 +2,6 @@
 #include "balance/migrate/rebalancer.h"
 
 #include <string.h>
-#include <time.h>
 
 // A step tells the thread nothing, since on a GPU it could not. So the thread polls, and sleeps
 // for a time that grows with the wait.
@@ -198,13 +197,9 @@ epf_status epf_sleep_until(epf_rebalancer *self, epf_condition *condition, int64
     pthread_mutex_lock(&self->lock);
     bool met = condition(self, value);
     while (!met && !self->requests.stopping) {
-        struct timespec until;
-        clock_gettime(CLOCK_MONOTONIC, &until);
-        int64_t end = until.tv_nsec +
-                      epf_min(SHORTEST_SLEEP_NS + (epf_now_ns() - start) / 4, LONGEST_SLEEP_NS);
-        until.tv_sec += end / EPF_NS_PER_SECOND;
-        until.tv_nsec = end % EPF_NS_PER_SECOND;
-        pthread_cond_timedwait(&self->wake, &self->lock, &until);
+        int64_t now = epf_now_ns();
+        int64_t sleep_ns = epf_min(SHORTEST_SLEEP_NS + (now - start) / 4, LONGEST_SLEEP_NS);
+        epf_cond_wait_until(&self->wake, &self->lock, now + sleep_ns);
         met = condition(self, value);
     }
     pthread_mutex_unlock(&self->lock);

@@ -7,11 +7,6 @@
 #define LOOK_INTERVAL_NS 5000000
 #define SHUTDOWN_NS EPF_NS_PER_SECOND
 
-static void wait_until(epf_watchdog *self, int64_t ns) {
-    pthread_cond_timedwait(&self->changed, &self->lock,
-                           &(struct timespec){ns / EPF_NS_PER_SECOND, ns % EPF_NS_PER_SECOND});
-}
-
 // Called with the lock held, which it gives up.
 static void unlock_and_release(epf_watchdog *self) {
     bool last = --self->users == 0;
@@ -44,7 +39,8 @@ static epf_async_cause check_health(epf_watchdog *self, int64_t waited_ns) {
 // Gives whether it has given up on a send batch, or else the transport has closed.
 static bool monitor_batches(epf_watchdog *self) {
     uint64_t seen = 0;
-    for (int64_t since = 0; self->ctx; wait_until(self, epf_now_ns() + LOOK_INTERVAL_NS)) {
+    for (int64_t since = 0; self->ctx;
+         epf_cond_wait_until(&self->changed, &self->lock, epf_now_ns() + LOOK_INTERVAL_NS)) {
         uint64_t progress = __atomic_load_n(self->progress, __ATOMIC_RELAXED);
         if (progress != seen)
             since = epf_now_ns();
@@ -89,11 +85,7 @@ epf_watchdog *epf_watchdog_start(const epf_transport_ctx *ctx, ncclComm_t commun
         (void)ncclCommAbort(communicator);
         return NULL;
     }
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-    pthread_cond_init(&self->changed, &monotonic);
-    pthread_condattr_destroy(&monotonic);
+    epf_cond_init(&self->changed);
     pthread_mutex_init(&self->lock, NULL);
     self->ctx = ctx;
     self->communicator = communicator;
@@ -119,6 +111,6 @@ void epf_watchdog_stop(epf_watchdog *watchdog) {
     watchdog->ctx = NULL;
     pthread_cond_broadcast(&watchdog->changed);
     for (int64_t end = epf_now_ns() + SHUTDOWN_NS; !watchdog->ended && epf_now_ns() < end;)
-        wait_until(watchdog, end);
+        epf_cond_wait_until(&watchdog->changed, &watchdog->lock, end);
     unlock_and_release(watchdog);
 }
