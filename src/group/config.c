@@ -69,14 +69,14 @@ static int64_t row_room(const epf_group_config *config) {
     return epf_round_up(epf_max(plain, quantized), EPF_ROW_ALIGNMENT);
 }
 
-static int64_t take(int64_t *used, int64_t count, int64_t element_bytes) {
+int64_t epf_take(int64_t *used, int64_t count, int64_t element_bytes) {
     int64_t start = *used;
     *used += epf_round_up(count * element_bytes, EPF_ARENA_ALIGNMENT);
     return start;
 }
 
 static void take_pair(int64_t *used, int64_t slots, int64_t slot_bytes, int64_t starts[2]) {
-    starts[0] = take(used, slots, slot_bytes);
+    starts[0] = epf_take(used, slots, slot_bytes);
     starts[1] = starts[0] + slots / 2 * slot_bytes;
 }
 
@@ -85,26 +85,26 @@ static void lay_out(epf_comm *comm, int64_t arena_bytes) {
     int64_t ranks = comm->ranks, used = 0;
     int64_t dispatch_slots = INT64_C(2) * epf_dispatch_slots(comm);
     int64_t combine_slots = INT64_C(2) * epf_combine_slots(comm);
-    take(&used, 1, sizeof(epf_state));
-    at->progress = take(&used, ranks, sizeof(epf_progress));
-    at->summaries = take(&used, EPF_RING * ranks, sizeof(epf_summary));
-    at->round_flags = take(&used, EPF_MAX_CHANNELS * ranks, sizeof(uint64_t));
-    at->dispatch_flags = take(&used, dispatch_slots, sizeof(uint64_t));
-    at->combine_flags = take(&used, combine_slots, sizeof(uint64_t));
+    epf_take(&used, 1, sizeof(epf_state));
+    at->progress = epf_take(&used, ranks, sizeof(epf_progress));
+    at->summaries = epf_take(&used, EPF_RING * ranks, sizeof(epf_summary));
+    at->round_flags = epf_take(&used, EPF_MAX_CHANNELS * ranks, sizeof(uint64_t));
+    at->dispatch_flags = epf_take(&used, dispatch_slots, sizeof(uint64_t));
+    at->combine_flags = epf_take(&used, combine_slots, sizeof(uint64_t));
     at->flags_end = used;
-    at->counts = take(&used, EPF_RING * ranks * comm->max_local_experts, sizeof(int32_t));
-    at->statistics = take(&used, EPF_RING * ranks * comm->max_statistics, sizeof(int32_t));
-    at->replies = take(&used, comm->experts + ranks, sizeof(int32_t));
-    at->histogram = take(&used, comm->experts + ranks, sizeof(int32_t));
-    at->peer_health = take(&used, ranks, sizeof(epf_peer_health));
-    at->zero_row = take(&used, 1, comm->row_bytes);
-    at->nodes = take(&used, ranks, sizeof(int32_t));
-    at->peers = take(&used, ranks, sizeof(char *));
+    at->counts = epf_take(&used, EPF_RING * ranks * comm->max_local_experts, sizeof(int32_t));
+    at->statistics = epf_take(&used, EPF_RING * ranks * comm->max_statistics, sizeof(int32_t));
+    at->replies = epf_take(&used, comm->experts + ranks, sizeof(int32_t));
+    at->histogram = epf_take(&used, comm->experts + ranks, sizeof(int32_t));
+    at->peer_health = epf_take(&used, ranks, sizeof(epf_peer_health));
+    at->zero_row = epf_take(&used, 1, comm->row_bytes);
+    at->nodes = epf_take(&used, ranks, sizeof(int32_t));
+    at->peers = epf_take(&used, ranks, sizeof(char *));
     take_pair(&used, dispatch_slots, epf_meta_bytes(comm->max_topk), at->metadata);
     take_pair(&used, dispatch_slots, comm->row_bytes, at->dispatch_rows);
     take_pair(&used, combine_slots, comm->row_bytes, at->combine_rows);
-    at->window = take(&used, comm->window_bytes, 1);
-    at->arena = take(&used, arena_bytes, 1);
+    at->window = epf_take(&used, comm->window_bytes, 1);
+    at->arena = epf_take(&used, arena_bytes, 1);
     at->end = used;
 }
 

@@ -15,6 +15,8 @@
 // Fills in all of `comm` but its addresses and nodes.
 epf_status epf_read_config(const epf_group_config *theirs, int32_t rank, int32_t ranks,
                            epf_group_config *config, epf_comm *comm);
+// Gives the offset of a block's next array, and adds that array to `*used`.
+int64_t epf_take(int64_t *used, int64_t count, int64_t element_bytes);
 void epf_widen_window(epf_comm *comm, int64_t least_bytes);
 epf_status epf_require_same_config(const epf_group_config *first, const epf_group_config *other,
                                    int other_rank);

@@ -81,12 +81,6 @@ typedef struct layout {
     int64_t rounds, sizes, scratch, tables, end;
 } layout;
 
-static int64_t take(int64_t *used, int64_t bytes) {
-    int64_t start = *used;
-    *used += epf_round_up(bytes, EPF_ARENA_ALIGNMENT);
-    return start;
-}
-
 static int64_t sizes_bytes(const epf_network *network, const epf_comm *comm) {
     return (int64_t)(comm->nodes + network->most_relay_slots) * EPF_BATCH_ROUNDS *
            (int64_t)sizeof(int32_t);
@@ -96,25 +90,24 @@ static int64_t sizes_bytes(const epf_network *network, const epf_comm *comm) {
 // under way; and rounds run when their step's messages have been read. So the three share their
 // memory, apart from inboxes that peers write with one-sided puts.
 static layout lay_out(const epf_network *network, const epf_comm *comm) {
-    int64_t headers = comm->ranks * (int64_t)sizeof(epf_message_header);
-    int64_t bodies = comm->ranks * network->base_args.mailboxes.box_bytes;
+    int64_t body_bytes = network->base_args.mailboxes.box_bytes;
     int64_t used = comm->offsets.metadata[0];
     layout at = {.rounds = used};
-    at.out_headers = take(&used, headers);
-    at.outboxes = take(&used, bodies);
+    at.out_headers = epf_take(&used, comm->ranks, sizeof(epf_message_header));
+    at.outboxes = epf_take(&used, comm->ranks, body_bytes);
     if (network->ops->one_sided)
         used = epf_max(used, comm->offsets.window);
-    at.in_headers = take(&used, headers);
-    at.inboxes = take(&used, bodies);
+    at.in_headers = epf_take(&used, comm->ranks, sizeof(epf_message_header));
+    at.inboxes = epf_take(&used, comm->ranks, body_bytes);
     if (network->ops->one_sided) {
         at.second_set = used - at.in_headers;
         used += at.second_set;
     }
     used = epf_max(used, epf_max(comm->offsets.window,
                                  at.rounds + comm->offsets.arena - comm->offsets.window));
-    at.sizes = take(&used, sizes_bytes(network, comm));
-    at.scratch = take(&used, comm->row_bytes);
-    at.tables = take(&used, sizeof network->tables);
+    at.sizes = epf_take(&used, 1, sizes_bytes(network, comm));
+    at.scratch = epf_take(&used, 1, comm->row_bytes);
+    at.tables = epf_take(&used, 1, sizeof network->tables);
     at.end = used;
     return at;
 }
