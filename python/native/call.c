@@ -2,7 +2,7 @@
 #include "native.h"
 
 #if EPF_WITH_CUDA
-#include "device/runtime.h"
+#include "device/gpu.h"
 #endif
 
 #include <stdarg.h>
@@ -103,7 +103,7 @@ bool epy_enter_device(epy_call *call, int *previous) {
     *previous = 0;
 #if EPF_WITH_CUDA
     if (!call->failed && call->device.device_type == kDLCUDA) {
-        epf_status status = epf_cuda_enter(call->device.device_id, previous);
+        epf_status status = epf_gpu_enter(call->device.device_id, previous);
         call->failed = status != EPF_OK && !epy_raise(status);
     }
 #endif
@@ -113,7 +113,7 @@ bool epy_enter_device(epy_call *call, int *previous) {
 void epy_leave_device(const epy_call *call, int previous) {
 #if EPF_WITH_CUDA
     if (call->device.device_type == kDLCUDA)
-        epf_cuda_leave(call->device.device_id, previous);
+        epf_gpu_leave(call->device.device_id, previous);
 #else
     (void)call;
     (void)previous;

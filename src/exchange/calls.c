@@ -4,10 +4,6 @@
 
 #include <string.h>
 
-#if EPF_WITH_CUDA
-#include "device/runtime.h"
-#endif
-
 static bool on_cuda(const epf_call *call) {
     return call->group->config.backend == EPF_BACKEND_CUDA;
 }
@@ -33,19 +29,14 @@ epf_status epf_call_enter(epf_call *call, epf_group *group, const epf_handle *ha
                  .plain_copies = group->plain_copies,
                  .uses_pdl = group->uses_pdl},
     };
-#if EPF_WITH_CUDA
-    if (on_cuda(call))
-        return epf_cuda_enter(group->config.device, &call->previous_device);
-#endif
+    if (EPF_IS_GPU(call->group->device.backend))
+        return epf_gpu_enter(group->config.device, &call->previous_device);
     return EPF_OK;
 }
 
 epf_status epf_call_leave_open(epf_call *call, epf_status status) {
-#if EPF_WITH_CUDA
-    if (on_cuda(call))
-        epf_cuda_leave(call->group->config.device, call->previous_device);
-#endif
-    (void)call;
+    if (EPF_IS_GPU(call->group->device.backend))
+        epf_gpu_leave(call->group->config.device, call->previous_device);
     return status;
 }
 

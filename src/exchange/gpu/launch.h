@@ -2,7 +2,7 @@
 #ifndef EPF_EXCHANGE_GPU_LAUNCH_H
 #define EPF_EXCHANGE_GPU_LAUNCH_H
 
-#include "device/cuda/status.h" // for ht/copiers.cuh
+#include "device/gpu.h"
 #include "exchange/step.h"
 
 EPF_BEGIN_C
@@ -37,9 +37,6 @@ epf_status epf_launch(const void *kernel, const epf_step *step, int64_t blocks, 
 // the two never hold SMs together.
 epf_status epf_launch_pdl(const void *kernel, const epf_step *step, int64_t blocks,
                           size_t shared_bytes, const void *const *arguments, epf_stream stream);
-
-// For ht/copiers.cuh, which asks for this one only.
-#define epf_device_attribute(name, value) epf_gpu_get_attribute(EPF_GPU_SHARED_BYTES, value)
 
 // ---- maps.cu ----
 

@@ -12,7 +12,17 @@ bool epf_has_async_error(const epf_network *network) {
 }
 
 bool epf_must_pad(const epf_network *network, epf_stream stream) {
-    return network->group->pads_messages || network->backend->is_capturing(stream);
+    bool capturing = false;
+    if (EPF_IS_GPU(network->group->device.backend))
+        (void)epf_gpu_is_capturing(stream, &capturing);
+    return network->group->pads_messages || capturing;
+}
+
+epf_status epf_fetch(const epf_network *network, void *to, const void *from, size_t bytes,
+                     epf_stream stream) {
+    const epf_device *device = &network->group->device;
+    return EPF_IS_GPU(device->backend) ? epf_gpu_copy(to, from, bytes, stream)
+                                       : epf_device_copy(device, to, from, bytes);
 }
 
 epf_message *epf_batch_add_send(epf_network *network, epf_stage_args *args, int peer, char *data,

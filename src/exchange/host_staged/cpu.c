@@ -1,10 +1,7 @@
 // The network's local work on the CPU: stages are plain loops, around the back end's own routing
 // and row code.
-#include "comm/system.h"
 #include "exchange/cpu/rows.h"
 #include "exchange/host_staged/stages.h"
-
-#include <stdlib.h>
 
 // A message of about this size is still in a cache when the transport or its reader comes to it.
 #define MESSAGE_BYTES (256 << 10)
@@ -150,26 +147,6 @@ static epf_status zero_gaps(const epf_step *step, const epf_stage_args *args, ep
     return EPF_OK;
 }
 
-static epf_status share(size_t bytes, void **memory) {
-    size_t rounded = (size_t)epf_round_up((int64_t)bytes, EPF_LINE);
-    *memory = aligned_alloc(EPF_LINE, rounded);
-    if (!*memory)
-        return epf_system_failure("allocating a group's network");
-    memset(*memory, 0, rounded);
-    return EPF_OK;
-}
-
-static epf_status fetch(void *to, const void *from, size_t bytes, epf_stream stream) {
-    (void)stream;
-    memcpy(to, from, bytes);
-    return EPF_OK;
-}
-
-static bool is_capturing(epf_stream stream) {
-    (void)stream;
-    return false;
-}
-
 const epf_network_backend epf_cpu_network = {
     .run = run,
     .choose = choose,
@@ -179,10 +156,6 @@ const epf_network_backend epf_cpu_network = {
     .receive_metadata = receive_metadata,
     .end_routing = end_routing,
     .zero_gaps = zero_gaps,
-    .share = share,
-    .unshare = free,
-    .fetch = fetch,
-    .is_capturing = is_capturing,
     .message_bytes = MESSAGE_BYTES,
     .reads_inboxes = true,
 };

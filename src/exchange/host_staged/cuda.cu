@@ -258,21 +258,6 @@ static epf_status zero_step_gaps(const epf_step *step, const epf_stage_args *arg
                               : EPF_OK;
 }
 
-static bool is_capturing(epf_stream stream) {
-    bool capturing = false;
-    return epf_gpu_is_capturing(stream, &capturing) == EPF_OK && capturing;
-}
-
-const epf_network_backend epf_cuda_network = {run,
-                                              choose,
-                                              epf_cuda_open_step,
-                                              launch_node_barrier,
-                                              reply,
-                                              receive_metadata,
-                                              end_routing,
-                                              zero_step_gaps,
-                                              NULL,
-                                              NULL,
-                                              epf_gpu_copy,
-                                              is_capturing,
-                                              MESSAGE_BYTES};
+const epf_network_backend epf_cuda_network = {
+    run,         choose,         epf_cuda_open_step, launch_node_barrier, reply, receive_metadata,
+    end_routing, zero_step_gaps, MESSAGE_BYTES};

@@ -113,8 +113,8 @@ static epf_status fetch_headers(epf_network *network, epf_stream stream) {
     epf_host_mirror *mirror = network->mirror;
     size_t bytes = (size_t)network->ctx.ranks * sizeof(epf_message_header);
     EPF_TRY(epf_batch_finish(network, stream));
-    EPF_TRY(network->backend->fetch(mirror->out_headers, mailboxes->out_headers, bytes, stream));
-    EPF_TRY(network->backend->fetch(mirror->in_headers, mailboxes->in_headers, bytes, stream));
+    EPF_TRY(epf_fetch(network, mirror->out_headers, mailboxes->out_headers, bytes, stream));
+    EPF_TRY(epf_fetch(network, mirror->in_headers, mailboxes->in_headers, bytes, stream));
     return epf_group_wait_for_stream(network->group, stream);
 }
 

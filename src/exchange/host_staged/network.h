@@ -59,6 +59,9 @@ epf_status epf_run_stage(const epf_step *step, epf_stage_args *args, epf_stage s
 bool epf_has_async_error(const epf_network *network);
 // Whether the host must do without the sizes of messages.
 bool epf_must_pad(const epf_network *network, epf_stream stream);
+// Into the mirror, in stream order.
+epf_status epf_fetch(const epf_network *network, void *to, const void *from, size_t bytes,
+                     epf_stream stream);
 // Puts a message, unless it is empty, into the next send batch.
 epf_message *epf_batch_add_send(epf_network *network, epf_stage_args *args, int peer, char *data,
                                 int64_t bytes);

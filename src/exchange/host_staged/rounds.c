@@ -258,9 +258,8 @@ static epf_status count_forwards(ht_step *work, int first, int rounds) {
                 rounds * bytes);
     EPF_TRY(epf_batch_start(network, work->stream));
     EPF_TRY(epf_batch_finish(network, work->stream));
-    EPF_TRY(network->backend->fetch(network->mirror->sizes, args->layout.sizes,
-                                    (size_t)(own_boxes(work) * bytes * EPF_BATCH_ROUNDS),
-                                    work->stream));
+    EPF_TRY(epf_fetch(network, network->mirror->sizes, args->layout.sizes,
+                      (size_t)(own_boxes(work) * bytes * EPF_BATCH_ROUNDS), work->stream));
     return epf_group_wait_for_stream(network->group, work->stream);
 }
 

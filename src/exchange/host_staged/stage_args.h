@@ -205,12 +205,6 @@ typedef struct epf_network_backend {
     epf_status (*zero_gaps)(const epf_step *step, const epf_stage_args *args,
                             epf_stream stream); // live
 
-    // Host memory that the back end's work can reach at the same address; zeroed.
-    epf_status (*share)(size_t bytes, void **memory);
-    void (*unshare)(void *memory);
-    // Into shared memory, in stream order.
-    epf_status (*fetch)(void *to, const void *from, size_t bytes, epf_stream stream);
-    bool (*is_capturing)(epf_stream stream);
     // The most that a round's message should hold.
     int64_t message_bytes;
     // Its receive halves take `internode_rows`, and it packs a rank's sums in token order.

@@ -62,14 +62,13 @@ static inline epf_status plan_tma_parts(const void *kernel, const epf_payload *p
                                         int *part_bytes) {
     // The rest of shared memory is for a round's tables, and the first-level cache.
     constexpr int RESERVED_BYTES = 32 << 10;
-    cudaFuncAttributes compiled;
-    int shared_bytes = 0;
+    int capability = 0, shared_bytes = 0;
     *part_bytes = 0;
     if (payload->quantization || !payload->aligned || !payload->data_bytes)
         return EPF_OK;
-    EPF_CUDA_TRY(cudaFuncGetAttributes(&compiled, kernel));
-    EPF_TRY(epf_device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, &shared_bytes));
-    if (compiled.ptxVersion < 90)
+    EPF_TRY(epf_gpu_compiled_for(kernel, &capability));
+    EPF_TRY(epf_gpu_get_attribute(EPF_GPU_SHARED_BYTES, &shared_bytes));
+    if (capability < 90)
         return EPF_OK;
     int room = (shared_bytes - RESERVED_BYTES) / (WARPS * EPF_ROW_ALIGNMENT) * EPF_ROW_ALIGNMENT;
     int64_t parts = epf_div_up(payload->data_bytes, room);
