@@ -25,11 +25,12 @@ typedef struct epf_send_batch {
     const epf_message *sends, *receives;
     int32_t send_count, receive_count;
     // One-sided only: the step's number, in device memory. Each step has one batch, in which a rank
-    // sends to and hears from every rank of the other nodes. Two sets of inboxes are therefore
-    // enough: a peer starts step n + 2 after finishing n + 1, which this rank started after it had
-    // read all of n. The number is 0 once this rank has failed, and then nothing may be sent. Every
-    // peer, in rising order, gets a header and then either all or none get a body. Headers, and
-    // likewise bodies, differ only in `data` and `used`, which are evenly spaced by rank.
+    // sends to and hears from every rank of the other nodes. Two sets of receive buffers are
+    // therefore enough: a peer starts step n + 2 after finishing n + 1, which this rank started
+    // after it had read all of n. The number is 0 once this rank has failed, and then nothing may
+    // be sent. Every peer, in rising order, gets a header and then either all or none get a body.
+    // Headers, and likewise bodies, differ only in `data` and `used`, which are evenly spaced by
+    // rank.
     const uint64_t *step;
     int64_t second_set;
 } epf_send_batch;

@@ -31,7 +31,7 @@ constexpr uint64_t ASKING_INTERVAL_NS = 50000;
 static __global__ void __launch_bounds__(PUT_THREADS)
     issue_puts(epf_put_ctx put_ctx, const __grid_constant__ epf_put_batch put_batch) {
     uint64_t step = *put_batch.step;
-    // This rank has failed and waits for nobody, so its peers' inboxes may still be in use.
+    // This rank has failed and waits for nobody, so its peers' receive buffers may still be in use.
     if (step == 0)
         return;
     epf_internode_peer peer = put_ctx.peers[blockIdx.x];
@@ -92,7 +92,7 @@ static __global__ void __launch_bounds__(WAIT_THREADS)
         if (block_barrier_and(next >= count))
             break;
         // No quiet: it has no deadline, and the peer may be dead. Puts may thus outlast this
-        // kernel, but a rank that has failed writes to its outboxes only to invalidate headers.
+        // kernel, but a rank that has failed writes to its send buffers only to invalidate headers.
         if (!patient)
             return give_up(put_ctx, step, next, cause);
     }

@@ -1,6 +1,6 @@
-// The NVSHMEM transport: one kernel puts a step's messages into the peers' inboxes, and another
-// waits for theirs. Both are on the caller's stream and read the step and the sizes from device
-// memory, so a graph holds them as they are. kernels.cu lists what they rely on.
+// The NVSHMEM transport: one kernel puts a step's messages into the peers' receive buffers, and
+// another waits for theirs. Both are on the caller's stream and read the step and the sizes from
+// device memory, so a graph holds them as they are. kernels.cu lists what they rely on.
 #include "comm/nvshmem/job.h"
 #include "comm/nvshmem/kernels.h"
 #include "comm/plugin.h"

@@ -37,8 +37,9 @@ EPF_INLINE int64_t epf_signal_count(int ranks) {
 }
 
 // A signal lies with the receiver. Only `source` writes it: the put-with-signal of that part sets
-// it to the step's number, after the data. The receiver tests it for that number. Like the inboxes
-// there are two sets, so that a source one step ahead changes nothing that is still awaited.
+// it to the step's number, after the data. The receiver tests it for that number. Like the receive
+// buffers there are two sets, so that a source one step ahead changes nothing that is still
+// awaited.
 EPF_INLINE int64_t epf_signal_index(int source, uint64_t step, int part) {
     return ((int64_t)source * 2 + (int64_t)(step & 1)) * EPF_PARTS + part;
 }

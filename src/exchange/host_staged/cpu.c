@@ -157,5 +157,5 @@ const epf_network_backend epf_cpu_network = {
     .end_routing = end_routing,
     .zero_gaps = zero_gaps,
     .message_bytes = MESSAGE_BYTES,
-    .reads_inboxes = true,
+    .reads_in_place = true,
 };

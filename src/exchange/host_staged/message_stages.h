@@ -5,21 +5,21 @@
 
 #include "exchange/host_staged/stage_ctx.h"
 
-EPF_STAGE char *epf_outbox(const epf_stage_ctx *ctx, int rank) {
-    return ctx->args->mailboxes.outboxes + rank * ctx->args->mailboxes.box_bytes;
+EPF_STAGE char *epf_body_to(const epf_stage_ctx *ctx, int rank) {
+    return ctx->args->buffers.send_bodies + rank * ctx->args->buffers.body_stride;
 }
 
 EPF_STAGE int64_t epf_incoming_set(const epf_stage_ctx *ctx) {
-    return (int64_t)(ctx->counter.step & 1) * ctx->args->mailboxes.second_set;
+    return (int64_t)(ctx->counter.step & 1) * ctx->args->buffers.second_set;
 }
 
-EPF_STAGE char *epf_inbox(const epf_stage_ctx *ctx, int source) {
-    const epf_mailboxes *mailboxes = &ctx->args->mailboxes;
-    return mailboxes->inboxes + epf_incoming_set(ctx) + source * mailboxes->box_bytes;
+EPF_STAGE char *epf_body_from(const epf_stage_ctx *ctx, int source) {
+    const epf_message_buffers *buffers = &ctx->args->buffers;
+    return buffers->recv_bodies + epf_incoming_set(ctx) + source * buffers->body_stride;
 }
 
 EPF_STAGE const epf_message_header *epf_header_from(const epf_stage_ctx *ctx, int source) {
-    return (const epf_message_header *)((char *)ctx->args->mailboxes.in_headers +
+    return (const epf_message_header *)((char *)ctx->args->buffers.in_headers +
                                         epf_incoming_set(ctx)) +
            source;
 }
@@ -59,9 +59,9 @@ EPF_STAGE void epf_copy_line(int32_t *to, const int32_t *from, int item, int cou
 
 EPF_STAGE void epf_write_header(const epf_stage_ctx *ctx, int rank, const int32_t *histogram) {
     const epf_stage_args *args = ctx->args;
-    epf_message_header *header = &args->mailboxes.out_headers[rank];
+    epf_message_header *header = &args->buffers.out_headers[rank];
     // An abandoned put may still be reading the header, and must find it intact or marked invalid.
-    if (ctx->broken && args->mailboxes.second_set) {
+    if (ctx->broken && args->buffers.second_set) {
         header->key.step = 0;
         return;
     }
@@ -98,7 +98,7 @@ EPF_STAGE void epf_write_headers(const epf_stage_ctx *ctx, int rank, int item) {
         epf_set_async_abort(ctx);
     if (!ctx->step->routes || ctx->broken)
         return;
-    int32_t *prefix = (int32_t *)epf_outbox(ctx, rank);
+    int32_t *prefix = (int32_t *)epf_body_to(ctx, rank);
     int first = epf_first_expert(comm, rank);
     // A low-latency step's choices are counted as its rows are packed.
     epf_copy_line(prefix, ctx->step->kind == EPF_STEP_LL_DISPATCH ? NULL : histogram + first, item,
@@ -128,7 +128,7 @@ EPF_STAGE void epf_read_headers(const epf_stage_ctx *ctx, int source, int item) 
         epf_read_header(ctx, source);
     if (!ctx->step->routes || !epf_has_body(ctx, source))
         return;
-    const int32_t *prefix = (const int32_t *)epf_inbox(ctx, source);
+    const int32_t *prefix = (const int32_t *)epf_body_from(ctx, source);
     epf_copy_line(epf_counts_of(comm, ctx->counter.step, source), prefix, item,
                   comm->local_experts);
     epf_copy_line(epf_statistics_of(comm, ctx->counter.step, source),
@@ -153,12 +153,13 @@ EPF_STAGE void epf_pack_row(const epf_stage_ctx *ctx, int64_t token, epf_row_cop
         int rank = epf_destination_of(ctx->comm, choices[k].expert);
         if (rank < 0 || !epf_is_internode(ctx->map, rank))
             continue;
-        char *box = epf_outbox(ctx, rank);
+        char *buffer = epf_body_to(ctx, rank);
         if (ctx->step->routes)
-            epf_stage_count((int32_t *)box + choices[k].expert - epf_first_expert(ctx->comm, rank));
+            epf_stage_count((int32_t *)buffer + choices[k].expert -
+                            epf_first_expert(ctx->comm, rank));
         if (!choices[k].first_on_rank)
             continue;
-        char *record = epf_record(args, box, choices[k].position);
+        char *record = epf_record(args, buffer, choices[k].position);
         if (ctx->step->routes)
             epf_write_meta(ctx, token, &choices[k], rank, record);
         epf_copy_add_dst(copy, epf_window_row(&args->payload, record + args->header_bytes), false);
@@ -172,7 +173,7 @@ EPF_STAGE void epf_unpack_row(const epf_stage_ctx *ctx, int source, int64_t posi
     int parity = epf_counter_parity(ctx->counter);
     int64_t slot = (int64_t)source * comm->max_tokens + position;
     int64_t meta_bytes = epf_meta_bytes(ctx->route->topk);
-    char *record = epf_record(args, epf_inbox(ctx, source), position);
+    char *record = epf_record(args, epf_body_from(ctx, source), position);
     char *meta = epf_metadata_of(comm, parity) + slot * meta_bytes;
     for (int64_t word = 0; ctx->step->routes && word < meta_bytes / 4; word++)
         ((int32_t *)meta)[word] = ((const int32_t *)record)[word];
@@ -202,8 +203,8 @@ EPF_STAGE void epf_pack_sum(const epf_stage_ctx *ctx, int home, int64_t returned
         return;
     const epf_recv_token *recv_token = &ctx->route->recv_tokens[returned / epf_returned_rows(ctx)];
     char *record =
-        epf_outbox(ctx, home) +
-        epf_stage_add(&args->mailboxes.out_headers[home].body_bytes, (uint64_t)args->record_bytes);
+        epf_body_to(ctx, home) +
+        epf_stage_add(&args->buffers.out_headers[home].body_bytes, (uint64_t)args->record_bytes);
     epf_sum_header sum_header = {recv_token->token, slot, recv_token->ordinal};
     *(epf_sum_header *)record = sum_header;
     total->to = record + args->header_bytes;
@@ -214,7 +215,7 @@ EPF_STAGE void epf_unpack_sum(const epf_stage_ctx *ctx, int source, int64_t numb
     const epf_comm *comm = ctx->comm;
     const epf_stage_args *args = ctx->args;
     int parity = epf_counter_parity(ctx->counter);
-    char *record = epf_record(args, epf_inbox(ctx, source), number);
+    char *record = epf_record(args, epf_body_from(ctx, source), number);
     epf_sum_header sum_header = *(const epf_sum_header *)record;
     *epf_combine_flag_of(comm, parity, sum_header.token, sum_header.ordinal) = ctx->counter.step;
     epf_row_sum_copy(total, record + args->header_bytes);

@@ -71,12 +71,12 @@ static epf_status write_headers(epf_network *network, epf_stream stream) {
 
 static void add_body(epf_network *network, int peer, int64_t out_bytes, int64_t in_bytes) {
     epf_stage_args *args = &network->pending.args;
-    const epf_mailboxes *mailboxes = &args->mailboxes;
+    const epf_message_buffers *buffers = &args->buffers;
     epf_message *body = epf_batch_add_send(
-        network, args, peer, mailboxes->outboxes + peer * mailboxes->box_bytes, out_bytes);
-    body->place = mailboxes->inboxes + network->ctx.rank * mailboxes->box_bytes;
-    body->used = &mailboxes->out_headers[peer].body_bytes;
-    epf_batch_add_receive(network, peer, mailboxes->inboxes + peer * mailboxes->box_bytes,
+        network, args, peer, buffers->send_bodies + peer * buffers->body_stride, out_bytes);
+    body->place = buffers->recv_bodies + network->ctx.rank * buffers->body_stride;
+    body->used = &buffers->out_headers[peer].body_bytes;
+    epf_batch_add_receive(network, peer, buffers->recv_bodies + peer * buffers->body_stride,
                           in_bytes);
     if (args->payload.data_bytes && out_bytes)
         args->sent_rows += (uint64_t)((out_bytes - args->prefix_bytes) / args->record_bytes);
@@ -89,38 +89,37 @@ static epf_status start_messages(epf_network *network, epf_stream stream) {
     for (int peer = 0; peer < network->ctx.ranks; peer++) {
         if (!epf_is_internode(&network->map, peer))
             continue;
-        epf_batch_add_send(network, args, peer, (char *)&args->mailboxes.out_headers[peer],
+        epf_batch_add_send(network, args, peer, (char *)&args->buffers.out_headers[peer],
                            sizeof(epf_message_header))
-            ->place = (char *)&args->mailboxes.in_headers[network->ctx.rank];
-        epf_batch_add_receive(network, peer, (char *)&args->mailboxes.in_headers[peer],
+            ->place = (char *)&args->buffers.in_headers[network->ctx.rank];
+        epf_batch_add_receive(network, peer, (char *)&args->buffers.in_headers[peer],
                               sizeof(epf_message_header));
         // Every step then has a body, if only of a byte, whatever call the peer makes.
         if (network->ops->allows_short_sends)
-            add_body(network, peer,
-                     epf_max((int64_t)args->mailboxes.out_headers[peer].body_bytes, 1),
-                     args->mailboxes.box_bytes);
+            add_body(network, peer, epf_max((int64_t)args->buffers.out_headers[peer].body_bytes, 1),
+                     args->buffers.body_stride);
         else
             add_body(network, peer, padded, padded);
     }
-    network->batch.step = &args->mailboxes.out_headers[network->sends[0].peer].key.step;
-    network->batch.second_set = args->mailboxes.second_set;
+    network->batch.step = &args->buffers.out_headers[network->sends[0].peer].key.step;
+    network->batch.second_set = args->buffers.second_set;
     pending->open = true;
     return epf_batch_start(network, stream);
 }
 
 static epf_status fetch_headers(epf_network *network, epf_stream stream) {
-    const epf_mailboxes *mailboxes = &network->pending.args.mailboxes;
+    const epf_message_buffers *buffers = &network->pending.args.buffers;
     epf_host_mirror *mirror = network->mirror;
     size_t bytes = (size_t)network->ctx.ranks * sizeof(epf_message_header);
     EPF_TRY(epf_batch_finish(network, stream));
-    EPF_TRY(epf_fetch(network, mirror->out_headers, mailboxes->out_headers, bytes, stream));
-    EPF_TRY(epf_fetch(network, mirror->in_headers, mailboxes->in_headers, bytes, stream));
+    EPF_TRY(epf_fetch(network, mirror->out_headers, buffers->out_headers, bytes, stream));
+    EPF_TRY(epf_fetch(network, mirror->in_headers, buffers->in_headers, bytes, stream));
     return epf_group_wait_for_stream(network->group, stream);
 }
 
 // Both ranks of a pair see both headers, so they come to the same sizes.
 static epf_status exchange_bodies(epf_network *network, epf_stream stream) {
-    const epf_mailboxes *mailboxes = &network->pending.args.mailboxes;
+    const epf_message_buffers *buffers = &network->pending.args.buffers;
     const epf_host_mirror *mirror = network->mirror;
     EPF_TRY(fetch_headers(network, stream));
     for (int peer = 0; !epf_has_async_error(network) && peer < network->ctx.ranks; peer++) {
@@ -129,12 +128,12 @@ static epf_status exchange_bodies(epf_network *network, epf_stream stream) {
         if (!epf_is_internode(&network->map, peer) || theirs->key.step != ours->key.step ||
             theirs->refused)
             continue;
-        int64_t padded = (int64_t)epf_min((int64_t)theirs->padded_bytes, mailboxes->box_bytes);
+        int64_t padded = (int64_t)epf_min((int64_t)theirs->padded_bytes, buffers->body_stride);
         if (padded)
             add_body(network, peer, padded, padded);
         else if (theirs->key.signature == ours->key.signature)
             add_body(network, peer, (int64_t)ours->body_bytes,
-                     epf_min((int64_t)theirs->body_bytes, mailboxes->box_bytes));
+                     epf_min((int64_t)theirs->body_bytes, buffers->body_stride));
     }
     return epf_batch_start(network, stream);
 }
@@ -213,7 +212,7 @@ static epf_status combine_send(const epf_step *step, const epf_sum *sum, epf_str
 }
 
 // The earlier of two open calls has been completed by the later one's send half. The later one's
-// rows can stay in the inboxes, which saves a copy; `step` then points to `rows`.
+// rows can stay in the receive buffers, which saves a copy; `step` then points to `rows`.
 static epf_status complete_own(epf_step *step, epf_internode_rows *rows, epf_stream stream) {
     epf_network *network = step->network;
     epf_pending_step *pending = &network->pending;
@@ -221,9 +220,10 @@ static epf_status complete_own(epf_step *step, epf_internode_rows *rows, epf_str
     if (!pending->open || pending->step.call_slot != step->call_slot)
         return EPF_OK;
     args->leaves_rows =
-        network->backend->reads_inboxes && !args->sum.invariant && !args->mailboxes.second_set;
-    *rows = (epf_internode_rows){args->mailboxes.inboxes + args->prefix_bytes + args->header_bytes,
-                                 args->mailboxes.box_bytes, args->record_bytes};
+        network->backend->reads_in_place && !args->sum.invariant && !args->buffers.second_set;
+    *rows =
+        (epf_internode_rows){args->buffers.recv_bodies + args->prefix_bytes + args->header_bytes,
+                             args->buffers.body_stride, args->record_bytes};
     step->internode_rows = args->leaves_rows ? rows : NULL;
     return epf_complete_pending(network, stream);
 }

@@ -77,7 +77,7 @@ static void build_node_map(epf_network *network, const epf_comm *comm, const int
 
 // Offsets in the network's memory, which begins with the dummy buffer.
 typedef struct layout {
-    int64_t out_headers, outboxes, in_headers, inboxes, second_set;
+    int64_t out_headers, send_bodies, in_headers, recv_bodies, second_set;
     int64_t rounds, sizes, scratch, tables, end;
 } layout;
 
@@ -88,17 +88,17 @@ static int64_t sizes_bytes(const epf_network *network, const epf_comm *comm) {
 
 // The dummy buffer takes metadata and rows only during a low-latency send half, when no message is
 // under way; and rounds run when their step's messages have been read. So the three share their
-// memory, apart from inboxes that peers write with one-sided puts.
+// memory, apart from receive buffers that peers write with one-sided puts.
 static layout lay_out(const epf_network *network, const epf_comm *comm) {
-    int64_t body_bytes = network->base_args.mailboxes.box_bytes;
+    int64_t body_bytes = network->base_args.buffers.body_stride;
     int64_t used = comm->offsets.metadata[0];
     layout at = {.rounds = used};
     at.out_headers = epf_take(&used, comm->ranks, sizeof(epf_message_header));
-    at.outboxes = epf_take(&used, comm->ranks, body_bytes);
+    at.send_bodies = epf_take(&used, comm->ranks, body_bytes);
     if (network->ops->one_sided)
         used = epf_max(used, comm->offsets.window);
     at.in_headers = epf_take(&used, comm->ranks, sizeof(epf_message_header));
-    at.inboxes = epf_take(&used, comm->ranks, body_bytes);
+    at.recv_bodies = epf_take(&used, comm->ranks, body_bytes);
     if (network->ops->one_sided) {
         at.second_set = used - at.in_headers;
         used += at.second_set;
@@ -127,12 +127,12 @@ static epf_status init_memory(epf_network *network, layout at) {
     args->async_error = &network->mirror->async_error;
     args->open_result = &network->mirror->open_result;
     args->scratch = memory + at.scratch;
-    args->mailboxes = (epf_mailboxes){(epf_message_header *)(memory + at.out_headers),
-                                      (epf_message_header *)(memory + at.in_headers),
-                                      memory + at.outboxes,
-                                      memory + at.inboxes,
-                                      args->mailboxes.box_bytes,
-                                      at.second_set};
+    args->buffers = (epf_message_buffers){(epf_message_header *)(memory + at.out_headers),
+                                          (epf_message_header *)(memory + at.in_headers),
+                                          memory + at.send_bodies,
+                                          memory + at.recv_bodies,
+                                          args->buffers.body_stride,
+                                          at.second_set};
     args->layout.memory = memory + at.rounds;
     args->layout.sizes = (int32_t *)(memory + at.sizes);
     args->outward = args->homeward = -1;
@@ -157,7 +157,7 @@ static epf_status begin(epf_group *group, epf_transport transport, const int32_t
     build_node_map(network, comm, nodes);
     if (comm->window_bytes)
         epf_widen_window(comm, epf_least_network_window(network, comm));
-    network->base_args.mailboxes.box_bytes = epf_max_body_bytes(comm, group->config.invariant);
+    network->base_args.buffers.body_stride = epf_max_body_bytes(comm, group->config.invariant);
     EPF_TRY(epf_device_allocate(&group->device, EPF_MEMORY_MAPPED,
                                 sizeof(epf_host_mirror) + (size_t)sizes_bytes(network, comm),
                                 "a network", (void **)&network->mirror));

@@ -85,8 +85,8 @@ EPF_STAGE epf_items epf_own_tokens(const epf_stage_ctx *ctx, int rounds) {
         first, epf_min(first + (int64_t)rounds * ctx->args->layout.tokens, ctx->route->tokens));
 }
 
-EPF_STAGE int32_t *epf_size_of(const epf_stage_args *args, int box, int64_t round) {
-    return args->layout.sizes + (int64_t)box * EPF_BATCH_ROUNDS + round % EPF_BATCH_ROUNDS;
+EPF_STAGE int32_t *epf_size_of(const epf_stage_args *args, int buffer, int64_t round) {
+    return args->layout.sizes + (int64_t)buffer * EPF_BATCH_ROUNDS + round % EPF_BATCH_ROUNDS;
 }
 
 // For each choice, the index of its forwarding header in the round, or -1 if it has none. The
@@ -145,23 +145,24 @@ EPF_STAGE void epf_write_forward(const epf_stage_ctx *ctx, int64_t token, int k,
     forward->targets = count;
 }
 
-// A rank is its own relay, so for its own node both ends share one box.
+// A rank is its own relay, so for its own node both ends share one buffer.
 
-EPF_STAGE char *epf_box_to_relay(const epf_stage_ctx *ctx, int round, int node) {
+EPF_STAGE char *epf_buffer_to_relay(const epf_stage_ctx *ctx, int round, int node) {
     const epf_node_map *map = ctx->map;
-    return epf_outward_box(&ctx->args->layout, round,
-                           node == map->node ? ctx->comm->nodes + epf_own_relay_slot(map) : node);
+    return epf_outward_buffer(&ctx->args->layout, round,
+                              node == map->node ? ctx->comm->nodes + epf_own_relay_slot(map)
+                                                : node);
 }
 
-EPF_STAGE char *epf_box_from_home(const epf_stage_ctx *ctx, int round, int relay_slot) {
-    return epf_outward_box(&ctx->args->layout, round, ctx->comm->nodes + relay_slot);
+EPF_STAGE char *epf_buffer_from_home(const epf_stage_ctx *ctx, int round, int relay_slot) {
+    return epf_outward_buffer(&ctx->args->layout, round, ctx->comm->nodes + relay_slot);
 }
 
-EPF_STAGE char *epf_box_to_home(const epf_stage_ctx *ctx, int round, int relay_slot) {
+EPF_STAGE char *epf_buffer_to_home(const epf_stage_ctx *ctx, int round, int relay_slot) {
     const epf_node_map *map = ctx->map;
-    return epf_homeward_box(&ctx->args->layout, round,
-                            relay_slot == epf_own_relay_slot(map) ? map->node
-                                                                  : ctx->comm->nodes + relay_slot);
+    return epf_homeward_buffer(
+        &ctx->args->layout, round,
+        relay_slot == epf_own_relay_slot(map) ? map->node : ctx->comm->nodes + relay_slot);
 }
 
 EPF_STAGE void epf_write_forwards(const epf_stage_ctx *ctx, int64_t token) {
@@ -171,29 +172,30 @@ EPF_STAGE void epf_write_forwards(const epf_stage_ctx *ctx, int64_t token) {
         if (numbers[k] < 0)
             continue;
         int node = epf_node_of_choice(ctx, &epf_choices_of(ctx->route, token)[k]);
-        epf_write_forward(ctx, token, k,
-                          epf_record(args, epf_box_to_relay(ctx, args->round, node), numbers[k]));
+        epf_write_forward(
+            ctx, token, k,
+            epf_record(args, epf_buffer_to_relay(ctx, args->round, node), numbers[k]));
     }
 }
 
 // An item is a node or a slot.
-EPF_STAGE void epf_write_round_header(const epf_stage_ctx *ctx, int box) {
+EPF_STAGE void epf_write_round_header(const epf_stage_ctx *ctx, int buffer) {
     const epf_stage_args *args = ctx->args;
-    int relay_slot = box - ctx->comm->nodes;
+    int relay_slot = buffer - ctx->comm->nodes;
     int round = relay_slot < 0 ? args->outward : args->homeward;
     if (round < 0)
         return;
     epf_round_header *header =
-        (epf_round_header *)(relay_slot < 0 ? epf_box_to_relay(ctx, round, box)
-                                            : epf_box_to_home(ctx, round, relay_slot));
+        (epf_round_header *)(relay_slot < 0 ? epf_buffer_to_relay(ctx, round, buffer)
+                                            : epf_buffer_to_home(ctx, round, relay_slot));
     header->step = ctx->live ? ctx->counter.step : 0;
-    header->records = ctx->live && relay_slot < 0 ? *epf_size_of(args, box, round) : 0;
+    header->records = ctx->live && relay_slot < 0 ? *epf_size_of(args, buffer, round) : 0;
 }
 
 EPF_STAGE epf_items epf_forward_items(const epf_stage_ctx *ctx, int relay_slot) {
     return epf_items_of(
-        0,
-        ((const epf_round_header *)epf_box_from_home(ctx, ctx->args->round, relay_slot))->records);
+        0, ((const epf_round_header *)epf_buffer_from_home(ctx, ctx->args->round, relay_slot))
+               ->records);
 }
 
 EPF_STAGE int32_t epf_first_recv_token(const epf_route *route, int source, int64_t token) {
@@ -272,7 +274,8 @@ EPF_STAGE void epf_send_out(const epf_stage_ctx *ctx, int64_t token, epf_row_cop
             epf_copy_to_target(ctx, ctx->comm->rank, token, epf_target_of(ctx, &choices[k], 0),
                                copy);
         } else if (numbers[k] >= 0) {
-            char *record = epf_record(args, epf_box_to_relay(ctx, args->round, node), numbers[k]);
+            char *record =
+                epf_record(args, epf_buffer_to_relay(ctx, args->round, node), numbers[k]);
             epf_write_forward(ctx, token, k, record);
             epf_copy_add_dst(copy, epf_window_row(&args->payload, record + args->header_bytes),
                              false);
@@ -283,7 +286,7 @@ EPF_STAGE void epf_send_out(const epf_stage_ctx *ctx, int64_t token, epf_row_cop
 EPF_STAGE void epf_fan_out(const epf_stage_ctx *ctx, int relay_slot, int64_t number,
                            epf_row_copy *copy) {
     const epf_stage_args *args = ctx->args;
-    char *record = epf_record(args, epf_box_from_home(ctx, args->round, relay_slot), number);
+    char *record = epf_record(args, epf_buffer_from_home(ctx, args->round, relay_slot), number);
     const epf_forward_header *forward = (const epf_forward_header *)record;
     copy->from = epf_window_row(&args->payload, record + args->header_bytes);
     for (int at = 0; at < forward->targets; at++)
@@ -363,17 +366,17 @@ EPF_STAGE const char *epf_row_of_target(const epf_stage_ctx *ctx, int relay_slot
            target.row * zero_copy->row_stride;
 }
 
-EPF_STAGE char *epf_homeward_row(const epf_stage_args *args, char *box, int64_t number) {
-    return box + args->prefix_bytes + number * args->sum.wire_bytes;
+EPF_STAGE char *epf_homeward_row(const epf_stage_args *args, char *buffer, int64_t number) {
+    return buffer + args->prefix_bytes + number * args->sum.wire_bytes;
 }
 
 EPF_STAGE void epf_sum_node(const epf_stage_ctx *ctx, int relay_slot, int64_t number,
                             epf_row_sum *total) {
     const epf_stage_args *args = ctx->args;
     const epf_forward_header *forward = (const epf_forward_header *)epf_record(
-        args, epf_box_from_home(ctx, args->round, relay_slot), number);
+        args, epf_buffer_from_home(ctx, args->round, relay_slot), number);
     const epf_forward_target *targets = (const epf_forward_target *)(forward + 1);
-    total->to = epf_homeward_row(args, epf_box_to_home(ctx, args->round, relay_slot), number);
+    total->to = epf_homeward_row(args, epf_buffer_to_home(ctx, args->round, relay_slot), number);
     // The sum of a node of one is its rank's, which has not been made yet.
     if (ctx->map->node_size == 1 && !args->sum.verbatim) {
         epf_sum_recv_token(ctx, targets[0].recv_token, total);
@@ -387,7 +390,7 @@ EPF_STAGE void epf_sum_node(const epf_stage_ctx *ctx, int relay_slot, int64_t nu
 
 EPF_STAGE const char *epf_row_from_node(const epf_stage_ctx *ctx, int node, int32_t number) {
     const epf_stage_args *args = ctx->args;
-    return epf_homeward_row(args, epf_homeward_box(&args->layout, args->round, node), number);
+    return epf_homeward_row(args, epf_homeward_buffer(&args->layout, args->round, node), number);
 }
 
 // The nodes' rows, in the order of the nodes.
@@ -398,7 +401,7 @@ EPF_STAGE void epf_sum_nodes(const epf_stage_ctx *ctx, int64_t token, epf_row_su
             continue;
         int node = epf_node_of_choice(ctx, &epf_choices_of(ctx->route, token)[k]);
         const char *row = epf_row_from_node(ctx, node, numbers[k]);
-        // Boxes lie in that order too.
+        // Buffers lie in that order too.
         epf_weighted_row *rows = total->terms.rows;
         int at = total->terms.count++;
         for (; at > 0 && rows[at - 1].data > row; at--)

@@ -18,8 +18,8 @@ typedef struct ht_step {
 
 // The room that a round takes for each of its tokens.
 typedef struct needs {
-    int32_t boxes, prefix_bytes, header_bytes;
-    int64_t outward, homeward; // in a box
+    int32_t buffers, prefix_bytes, header_bytes;
+    int64_t outward, homeward; // in a buffer
     int64_t buffered;          // in a node buffer
     int64_t buffered_prefixes;
 } needs;
@@ -35,7 +35,7 @@ static needs meta_needs(const epf_comm *comm, int topk) {
                                                comm->max_local_experts * (int64_t)sizeof(int32_t),
                                            EPF_LINE);
     int64_t meta_bytes = epf_meta_bytes(topk);
-    // A box is a whole number of cache lines, which takes up to one more.
+    // A buffer is a whole number of cache lines, which takes up to one more.
     return (needs){comm->ranks,
                    prefix,
                    0,
@@ -48,7 +48,7 @@ static needs meta_needs(const epf_comm *comm, int topk) {
 static needs dispatch_needs(const epf_network *network, const epf_comm *comm, int topk,
                             int64_t wire_bytes) {
     int32_t forward_bytes = forward_header_bytes(topk, EPF_LINE);
-    return (needs){.boxes = comm->nodes + network->most_relay_slots,
+    return (needs){.buffers = comm->nodes + network->most_relay_slots,
                    .prefix_bytes = sizeof(epf_round_header),
                    .header_bytes = forward_bytes,
                    .outward = forward_bytes + wire_bytes,
@@ -60,7 +60,7 @@ static needs combine_needs(const epf_network *network, const epf_comm *comm, int
     int32_t forward_bytes = forward_header_bytes(invariant ? 1 : topk, sizeof(int32_t));
     int64_t forwards = invariant ? topk : 1;
     int64_t slots = invariant ? topk : epf_min(comm->ranks, topk);
-    return (needs){.boxes = comm->nodes + network->most_relay_slots,
+    return (needs){.buffers = comm->nodes + network->most_relay_slots,
                    .prefix_bytes = sizeof(epf_round_header),
                    .header_bytes = forward_bytes,
                    .outward = forwards * forward_bytes,
@@ -68,13 +68,13 @@ static needs combine_needs(const epf_network *network, const epf_comm *comm, int
                    .buffered = network->most_shared_relay_slots * slots * wire_bytes};
 }
 
-// The node buffers fill the segment's window, and the two sets of boxes as many bytes again.
-static int64_t boxed_prefixes(needs need) {
-    return (int64_t)need.boxes * 2 * (need.prefix_bytes + EPF_LINE);
+// The node buffers fill the segment's window, and the two sets of buffers as many bytes again.
+static int64_t prefix_bytes_of(needs need) {
+    return (int64_t)need.buffers * 2 * (need.prefix_bytes + EPF_LINE);
 }
 
 static int64_t window_for_one_token(needs need) {
-    return epf_max(2 * (boxed_prefixes(need) + need.boxes * (need.outward + need.homeward)),
+    return epf_max(2 * (prefix_bytes_of(need) + need.buffers * (need.outward + need.homeward)),
                    EPF_NODE_BUFFERS *
                        epf_round_up(need.buffered_prefixes + need.buffered, EPF_ROW_ALIGNMENT));
 }
@@ -96,7 +96,7 @@ static void plan_rounds(ht_step *work, needs need) {
     int64_t window = work->step.comm.window_bytes;
     int64_t buffer = window / ((int64_t)EPF_NODE_BUFFERS * EPF_ROW_ALIGNMENT) * EPF_ROW_ALIGNMENT;
     int64_t room =
-        (window / 2 - boxed_prefixes(need)) / (need.boxes * (need.outward + need.homeward));
+        (window / 2 - prefix_bytes_of(need)) / (need.buffers * (need.outward + need.homeward));
     if (need.buffered)
         room = epf_min(room, (buffer - need.buffered_prefixes) / need.buffered);
     int64_t preferred =
@@ -109,13 +109,13 @@ static void plan_rounds(ht_step *work, needs need) {
     args->prefix_bytes = need.prefix_bytes;
     args->header_bytes = need.header_bytes;
     layout->tokens = rounds.tokens;
-    layout->boxes = need.boxes;
+    layout->buffers = need.buffers;
     layout->outward_bytes =
         epf_round_up(need.prefix_bytes + rounds.tokens * need.outward, EPF_LINE);
     layout->homeward_bytes =
         epf_round_up(need.prefix_bytes + rounds.tokens * need.homeward, EPF_LINE);
     // Buffers no larger than they need to be stay in the caches.
-    layout->buffer_bytes =
+    layout->node_buffer_bytes =
         epf_round_up(need.buffered_prefixes + rounds.tokens * need.buffered, EPF_ROW_ALIGNMENT);
 }
 
@@ -194,9 +194,9 @@ static epf_status exchange_metadata(ht_step *work, const epf_receipt *receipt) {
         for (int peer = 0; peer < comm->ranks; peer++) {
             if (!epf_is_internode(&network->map, peer))
                 continue;
-            epf_batch_add_send(network, args, peer, epf_outward_box(&args->layout, round, peer),
+            epf_batch_add_send(network, args, peer, epf_outward_buffer(&args->layout, round, peer),
                                metadata_bytes(work, &network->mirror->out_headers[peer]));
-            epf_batch_add_receive(network, peer, epf_homeward_box(&args->layout, round, peer),
+            epf_batch_add_receive(network, peer, epf_homeward_buffer(&args->layout, round, peer),
                                   metadata_bytes(work, &network->mirror->in_headers[peer]));
         }
         EPF_TRY(epf_batch_start(network, work->stream));
@@ -221,23 +221,24 @@ static epf_status prepare(const epf_step *step, const epf_routing *routing,
 
 // ---- Rows ----
 
-// The rank of another node at the other end of a box, or -1.
-static int peer_of_box(const ht_step *work, int box) {
+// The rank of another node at the other end of a buffer, or -1.
+static int peer_of_buffer(const ht_step *work, int buffer) {
     const epf_node_map *map = &work->network->map;
     const epf_comm *comm = &work->step.comm;
-    int peer = box < comm->nodes ? epf_relay_of(map, comm->rank, box)
-                                 : epf_source_in(map, box - comm->nodes);
+    int peer = buffer < comm->nodes ? epf_relay_of(map, comm->rank, buffer)
+                                    : epf_source_in(map, buffer - comm->nodes);
     return peer == comm->rank ? -1 : peer;
 }
 
-static int own_boxes(const ht_step *work) {
+static int own_buffers(const ht_step *work) {
     return work->step.comm.nodes + work->network->map.relay_slots;
 }
 
-// What comes from the homes goes into a slot's box, and what comes from the relays into a node's.
-static void add_box(ht_step *work, int box, bool outward, char *data, int64_t bytes) {
-    int peer = peer_of_box(work, box);
-    if (peer >= 0 && outward == (box < work->step.comm.nodes))
+// What comes from the homes goes into a slot's buffer, and what comes from the relays into a
+// node's.
+static void add_buffer(ht_step *work, int buffer, bool outward, char *data, int64_t bytes) {
+    int peer = peer_of_buffer(work, buffer);
+    if (peer >= 0 && outward == (buffer < work->step.comm.nodes))
         epf_batch_add_send(work->network, &work->args, peer, data, bytes);
     else if (peer >= 0)
         epf_batch_add_receive(work->network, peer, data, bytes);
@@ -253,21 +254,21 @@ static epf_status count_forwards(ht_step *work, int first, int rounds) {
     EPF_TRY(run(work, EPF_STAGE_COUNT, first, work->step.route.tokens));
     if (work->padded)
         return EPF_OK;
-    for (int64_t box = 0; box < own_boxes(work); box++)
-        add_box(work, (int)box, true, (char *)(args->layout.sizes + box * EPF_BATCH_ROUNDS),
-                rounds * bytes);
+    for (int64_t buffer = 0; buffer < own_buffers(work); buffer++)
+        add_buffer(work, (int)buffer, true,
+                   (char *)(args->layout.sizes + buffer * EPF_BATCH_ROUNDS), rounds * bytes);
     EPF_TRY(epf_batch_start(network, work->stream));
     EPF_TRY(epf_batch_finish(network, work->stream));
     EPF_TRY(epf_fetch(network, network->mirror->sizes, args->layout.sizes,
-                      (size_t)(own_boxes(work) * bytes * EPF_BATCH_ROUNDS), work->stream));
+                      (size_t)(own_buffers(work) * bytes * EPF_BATCH_ROUNDS), work->stream));
     return epf_group_wait_for_stream(network->group, work->stream);
 }
 
-static int64_t forwards_in(const ht_step *work, int box, int round) {
+static int64_t forwards_in(const ht_step *work, int buffer, int round) {
     const epf_stage_args *args = &work->args;
     int64_t most = (int64_t)args->layout.tokens * (args->sum.invariant ? work->step.route.topk : 1);
     int32_t counted =
-        work->network->mirror->sizes[box * EPF_BATCH_ROUNDS + round % EPF_BATCH_ROUNDS];
+        work->network->mirror->sizes[buffer * EPF_BATCH_ROUNDS + round % EPF_BATCH_ROUNDS];
     return work->padded ? most : epf_min(counted, most);
 }
 
@@ -276,17 +277,18 @@ static epf_status start_round(ht_step *work, int outward, int homeward) {
     epf_stage_args *args = &work->args;
     args->outward = outward;
     args->homeward = homeward;
-    EPF_TRY(run(work, EPF_STAGE_WRITE_ROUND_HEADERS, 0, own_boxes(work)));
-    for (int box = 0; outward >= 0 && box < own_boxes(work); box++) {
-        int64_t forwards = forwards_in(work, box, outward);
-        add_box(work, box, true, epf_outward_box(&args->layout, outward, box),
-                args->prefix_bytes + forwards * args->record_bytes);
-        if (args->payload.data_bytes && box < work->step.comm.nodes && peer_of_box(work, box) >= 0)
+    EPF_TRY(run(work, EPF_STAGE_WRITE_ROUND_HEADERS, 0, own_buffers(work)));
+    for (int buffer = 0; outward >= 0 && buffer < own_buffers(work); buffer++) {
+        int64_t forwards = forwards_in(work, buffer, outward);
+        add_buffer(work, buffer, true, epf_outward_buffer(&args->layout, outward, buffer),
+                   args->prefix_bytes + forwards * args->record_bytes);
+        if (args->payload.data_bytes && buffer < work->step.comm.nodes &&
+            peer_of_buffer(work, buffer) >= 0)
             args->sent_rows += (uint64_t)forwards;
     }
-    for (int box = 0; homeward >= 0 && box < own_boxes(work); box++)
-        add_box(work, box, false, epf_homeward_box(&args->layout, homeward, box),
-                args->prefix_bytes + forwards_in(work, box, homeward) * args->sum.wire_bytes);
+    for (int buffer = 0; homeward >= 0 && buffer < own_buffers(work); buffer++)
+        add_buffer(work, buffer, false, epf_homeward_buffer(&args->layout, homeward, buffer),
+                   args->prefix_bytes + forwards_in(work, buffer, homeward) * args->sum.wire_bytes);
     return epf_batch_start(work->network, work->stream);
 }
 

@@ -89,23 +89,23 @@ typedef enum epf_stage {
 } epf_stage;
 
 // The send and receive buffers of a step's messages: a header and a body for each rank, each way.
-typedef struct epf_mailboxes {
+typedef struct epf_message_buffers {
     epf_message_header *out_headers, *in_headers;
-    char *outboxes, *inboxes;
-    int64_t box_bytes;
+    char *send_bodies, *recv_bodies;
+    int64_t body_stride;
     int64_t second_set; // from the incoming ones of even steps to those of odd ones; may be 0
-} epf_mailboxes;
+} epf_message_buffers;
 
-// The send and receive buffers (boxes) of a high-throughput step's rounds. They are
-// double-buffered; a set has `boxes` outward ones and as many homeward ones. Rows use one for each
-// node and then one for each relay slot. Metadata leaves from a rank's outward box and comes into
-// its homeward one.
+// The send and receive buffers of a high-throughput step's rounds. They are
+// double-buffered; a set has `buffers` outward ones and as many homeward ones. Rows use one for
+// each node and then one for each relay slot. Metadata leaves from a rank's outward buffer and
+// comes into its homeward one.
 typedef struct epf_round_layout {
     char *memory;
     int64_t outward_bytes, homeward_bytes;
-    int64_t buffer_bytes; // of one of the EPF_NODE_BUFFERS in the segment's window
-    int32_t *sizes;       // [boxes][EPF_BATCH_ROUNDS]: each round's forwarding headers
-    int32_t boxes;
+    int64_t node_buffer_bytes; // of one of the EPF_NODE_BUFFERS in the segment's window
+    int32_t *sizes;            // [buffers][EPF_BATCH_ROUNDS]: each round's forwarding headers
+    int32_t buffers;
     int32_t tokens; // of each source, in a round
 } epf_round_layout;
 
@@ -116,12 +116,12 @@ typedef struct epf_stage_args {
     bool ahead; // the step has yet to advance `counter`
     bool refuses;
     bool checks_headers;
-    bool leaves_rows;      // in the inboxes, for the receive half that follows at once
+    bool leaves_rows;      // in the receive buffers, for the receive half that follows at once
     uint64_t padded_bytes; // as in epf_message_header
     epf_async_error *async_error;
     epf_open_result *open_result;
     char *scratch; // a row, for the CPU
-    epf_mailboxes mailboxes;
+    epf_message_buffers buffers;
     epf_round_layout layout;
 
     // A message is a prefix and records; a record is a tag and, in most, a row.
@@ -138,18 +138,18 @@ typedef struct epf_stage_args {
     epf_sum sum;
 } epf_stage_args;
 
-EPF_INLINE char *epf_box_set(const epf_round_layout *layout, int round) {
+EPF_INLINE char *epf_buffer_set(const epf_round_layout *layout, int round) {
     return layout->memory +
-           (round & 1) * (layout->boxes * (layout->outward_bytes + layout->homeward_bytes));
+           (round & 1) * (layout->buffers * (layout->outward_bytes + layout->homeward_bytes));
 }
 
-EPF_INLINE char *epf_outward_box(const epf_round_layout *layout, int round, int box) {
-    return epf_box_set(layout, round) + box * layout->outward_bytes;
+EPF_INLINE char *epf_outward_buffer(const epf_round_layout *layout, int round, int buffer) {
+    return epf_buffer_set(layout, round) + buffer * layout->outward_bytes;
 }
 
-EPF_INLINE char *epf_homeward_box(const epf_round_layout *layout, int round, int box) {
-    return epf_box_set(layout, round) + layout->boxes * layout->outward_bytes +
-           box * layout->homeward_bytes;
+EPF_INLINE char *epf_homeward_buffer(const epf_round_layout *layout, int round, int buffer) {
+    return epf_buffer_set(layout, round) + layout->buffers * layout->outward_bytes +
+           buffer * layout->homeward_bytes;
 }
 
 // The stages' link within the node, where all memory is mapped. Other nodes get only messages.
@@ -159,20 +159,20 @@ EPF_INLINE char *epf_node_segment(const epf_comm *comm, int rank) {
 
 EPF_INLINE char *epf_node_buffer(const epf_comm *comm, const epf_stage_args *args, int rank) {
     return epf_node_segment(comm, rank) + comm->offsets.window +
-           args->round % EPF_NODE_BUFFERS * args->layout.buffer_bytes;
+           args->round % EPF_NODE_BUFFERS * args->layout.node_buffer_bytes;
 }
 
 // A round of metadata goes straight to each rank: within the node, into its window.
 
 EPF_INLINE char *epf_metadata_to(const epf_comm *comm, const epf_stage_args *args, int rank) {
     return epf_is_internode(&args->map, rank)
-               ? epf_outward_box(&args->layout, args->round, rank)
+               ? epf_outward_buffer(&args->layout, args->round, rank)
                : epf_node_buffer(comm, args, rank) + comm->rank * args->layout.outward_bytes;
 }
 
 EPF_INLINE char *epf_metadata_from(const epf_comm *comm, const epf_stage_args *args, int source) {
     return epf_is_internode(&args->map, source)
-               ? epf_homeward_box(&args->layout, args->round, source)
+               ? epf_homeward_buffer(&args->layout, args->round, source)
                : epf_node_buffer(comm, args, comm->rank) + source * args->layout.outward_bytes;
 }
 
@@ -208,7 +208,7 @@ typedef struct epf_network_backend {
     // The most that a round's message should hold.
     int64_t message_bytes;
     // Its receive halves take `internode_rows`, and it packs a rank's sums in token order.
-    bool reads_inboxes;
+    bool reads_in_place;
 } epf_network_backend;
 
 EPF_BEGIN_C

@@ -27,11 +27,11 @@ EPF_STAGE void epf_name_silent(const epf_stage_ctx *ctx) {
 EPF_STAGE void epf_check_round_headers(const epf_stage_ctx *ctx) {
     const epf_stage_args *args = ctx->args;
     for (int relay_slot = 0; args->outward >= 0 && relay_slot < ctx->map->relay_slots; relay_slot++)
-        if (((const epf_round_header *)epf_box_from_home(ctx, args->outward, relay_slot))->step !=
-            ctx->counter.step)
+        if (((const epf_round_header *)epf_buffer_from_home(ctx, args->outward, relay_slot))
+                ->step != ctx->counter.step)
             epf_report_lost(ctx, epf_source_in(ctx->map, relay_slot));
     for (int node = 0; args->homeward >= 0 && node < ctx->comm->nodes; node++)
-        if (((const epf_round_header *)epf_homeward_box(&args->layout, args->homeward, node))
+        if (((const epf_round_header *)epf_homeward_buffer(&args->layout, args->homeward, node))
                 ->step != ctx->counter.step)
             epf_report_lost(ctx, epf_relay_of(ctx->map, ctx->comm->rank, node));
 }
@@ -42,7 +42,7 @@ EPF_STAGE void epf_count_puts(const epf_stage_ctx *ctx, epf_traffic *traffic) {
     for (int rank = 0; !ctx->broken && rank < ctx->comm->ranks; rank++) {
         if (!epf_is_internode(ctx->map, rank))
             continue;
-        uint64_t bytes = args->mailboxes.out_headers[rank].body_bytes;
+        uint64_t bytes = args->buffers.out_headers[rank].body_bytes;
         traffic->network_bytes += sizeof(epf_message_header) + bytes;
         if (args->payload.data_bytes)
             traffic->network_rows += (bytes - args->prefix_bytes) / args->record_bytes;
@@ -63,7 +63,7 @@ EPF_STAGE void epf_check(const epf_stage_ctx *ctx) {
     if (!ctx->step->counts_traffic)
         return;
     epf_traffic *traffic = &ctx->state->traffic;
-    if (args->mailboxes.second_set) {
+    if (args->buffers.second_set) {
         epf_count_puts(ctx, traffic);
         return;
     }
