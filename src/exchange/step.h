@@ -3,8 +3,8 @@
 #ifndef EPF_EXCHANGE_STEP_H
 #define EPF_EXCHANGE_STEP_H
 
-#include "exchange/comm.h"
 #include "exchange/route.h"
+#include "group/comm.h"
 
 #include <epflow/exchange.h>
 

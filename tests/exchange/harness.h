@@ -5,7 +5,7 @@
 #define EPF_TESTS_EXCHANGE_HARNESS_H
 
 #include "check.h"
-#include "exchange/comm.h"
+#include "group/comm.h"
 
 #include <epflow/backward.h>
 

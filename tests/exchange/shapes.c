@@ -3,7 +3,7 @@
 #include "trial.h"
 
 #include "core/dtype.h"
-#include "exchange/protocol.h"
+#include "group/protocol.h"
 #include "support/random.h"
 
 #include <inttypes.h>

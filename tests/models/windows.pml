@@ -1,4 +1,4 @@
-/* The reuse of low-latency windows and of the ring of summaries, as in src/exchange/protocol.h and
+/* The reuse of low-latency windows and of the ring of summaries, as in src/group/protocol.h and
  * src/exchange/calls.c. Ranks make any common sequence of dispatches and combines, and each splits
  * them into halves and orders those as it likes. A row or a summary is the number of its step.
  * A send reaches all peers at once, which keeps the search short.

@@ -4,11 +4,11 @@
 // The segment is a rank's symmetric buffer: it has the same layout on every rank, and the node's
 // other ranks map it (over NVLink or PCIe on GPUs, as shared memory on the CPU). Its windows are
 // the staging buffers that peers write rows into; its arena holds the caller's zero-copy arrays.
-#ifndef EPF_EXCHANGE_COMM_H
-#define EPF_EXCHANGE_COMM_H
+#ifndef EPF_GROUP_COMM_H
+#define EPF_GROUP_COMM_H
 
-#include "exchange/protocol.h"
 #include "group/fault.h"
+#include "group/protocol.h"
 
 // Rows in a window begin on cache lines.
 #define EPF_ROW_ALIGNMENT 128

@@ -4,8 +4,8 @@
 // latency and HT for high throughput. A rank writes flags into its peers' segments and polls only
 // its own; a flag's "owner" is the rank whose segment holds it. All orderings named here are at
 // system scope.
-#ifndef EPF_EXCHANGE_PROTOCOL_H
-#define EPF_EXCHANGE_PROTOCOL_H
+#ifndef EPF_GROUP_PROTOCOL_H
+#define EPF_GROUP_PROTOCOL_H
 
 #include "core/common.h"
 
