@@ -4,9 +4,28 @@
 #define EPF_EXCHANGE_API_H
 
 #include "core/arrays.h"
+#include "exchange/step.h"
 #include "group/group.h"
 
 // ---- calls.c ----
+
+// A low-latency call whose send half has been launched, with all that its receive half needs.
+typedef struct epf_open_call {
+    bool open;
+    uint64_t number; // epf_calls.steps, once it had been counted
+    epf_step step;
+    epf_receipt receipt;
+    int32_t statistics_count;
+    epf_payload payload;
+    epf_sum sum;
+} epf_open_call;
+
+// The host's view of the order of calls. All zero at creation and after a reset.
+struct epf_calls {
+    uint64_t steps; // made by the host; replays of a graph are not among them
+    uint8_t counter_cell;
+    epf_open_call slots[EPF_OPEN_CALLS];
+};
 
 // A public call under way.
 typedef struct epf_call {

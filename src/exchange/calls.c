@@ -1,8 +1,33 @@
 // The order of calls: numbering steps, tracking the calls whose receive half is yet to come, and
 // keeping a refused call in step with the peers.
+#include "comm/system.h"
+#include "convert/conversion.h"
+#include "convert/counting.h"
 #include "exchange/api.h"
+#include "gate/gpu/launch.h"
+#include "group/parts.h"
 
+#include <stdlib.h>
 #include <string.h>
+
+epf_status epf_exchange_init(epf_group *group) {
+    group->calls = calloc(1, sizeof *group->calls);
+    if (!group->calls)
+        return epf_system_failure("allocating a group");
+    group->backend = &epf_cpu_exchange;
+    if (!EPF_IS_GPU(group->device.backend))
+        return EPF_OK;
+    group->backend = &epf_cuda_exchange;
+    EPF_TRY(epf_gate_cuda_preload());
+    EPF_TRY(epf_convert_cuda_preload());
+    EPF_TRY(epf_count_cuda_preload());
+    EPF_TRY(epf_cuda_exchange_preload());
+    return epf_cuda_supports_pdl(&group->uses_pdl);
+}
+
+void epf_exchange_reset(epf_group *group) {
+    *group->calls = (epf_calls){0};
+}
 
 static bool on_cuda(const epf_call *call) {
     return call->group->config.backend == EPF_BACKEND_CUDA;
@@ -58,7 +83,7 @@ static epf_open_call *oldest_open(epf_calls *calls) {
 }
 
 epf_status epf_call_check_order(const epf_call *call, bool alone) {
-    epf_calls *calls = &call->group->calls;
+    epf_calls *calls = call->group->calls;
     const epf_open_call *open = oldest_open(calls);
     if (!open)
         return EPF_OK;
@@ -80,7 +105,7 @@ epf_status epf_require_halves(const epf_call *call) {
 }
 
 void epf_call_refuse(epf_call *call, epf_step_kind kind) {
-    epf_calls *calls = &call->group->calls;
+    epf_calls *calls = call->group->calls;
     epf_step step = call->step;
     step.kind = call->low_latency ? kind : EPF_STEP_HT_DISPATCH;
     step.counter_cell = calls->counter_cell;
@@ -95,7 +120,7 @@ void epf_call_refuse(epf_call *call, epf_step_kind kind) {
 }
 
 epf_step epf_call_next_step(epf_call *call, epf_step_kind kind, epf_dtype dtype, uint64_t params) {
-    epf_calls *calls = &call->group->calls;
+    epf_calls *calls = call->group->calls;
     const epf_open_call *open = oldest_open(calls);
     epf_step step = call->step;
     step.kind = kind;
@@ -114,7 +139,7 @@ epf_step epf_call_next_step(epf_call *call, epf_step_kind kind, epf_dtype dtype,
 }
 
 epf_open_call *epf_call_open(epf_call *call, const epf_step *step) {
-    epf_calls *calls = &call->group->calls;
+    epf_calls *calls = call->group->calls;
     epf_open_call *open = &calls->slots[step->call_slot];
     open->open = true;
     open->number = calls->steps;
@@ -133,7 +158,7 @@ epf_status epf_describe_sends(const epf_call *call, const epf_receipt *receipt) 
 }
 
 epf_status epf_call_receive(epf_call *call, epf_open_call *open) {
-    epf_calls *calls = &call->group->calls;
+    epf_calls *calls = call->group->calls;
     const epf_exchange_backend *backend = call->group->backend;
     epf_step *step = &open->step;
     // Peers need telling only if the previous step was still open at the send, and no longer is.
@@ -155,7 +180,7 @@ static epf_status receive(epf_call *call, const epf_handle *theirs) {
     epf_handle handle;
     EPF_TRY(epf_read_struct(&handle, sizeof handle, theirs, "handle"));
     for (int call_slot = 0; call_slot < EPF_OPEN_CALLS; call_slot++) {
-        epf_open_call *open = &call->group->calls.slots[call_slot];
+        epf_open_call *open = &call->group->calls->slots[call_slot];
         if (open->open && open->step.route.header == handle.memory)
             return epf_call_receive(call, open);
     }

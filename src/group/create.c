@@ -1,7 +1,4 @@
 // A group's creation and end. Whatever fails on one rank is agreed on by all before they go on.
-#include "convert/conversion.h"
-#include "convert/counting.h"
-#include "gate/gpu/launch.h"
 #include "group/recovery.h"
 
 #include <stdlib.h>
@@ -27,16 +24,10 @@ static epf_status open_device(epf_group *group) {
                                 "a group", (void **)&group->monitor));
     group->comm.monitor = group->monitor;
     group->device_sms = 1;
-    group->backend = &epf_cpu_exchange;
+    EPF_TRY(epf_exchange_init(group));
     if (!EPF_IS_GPU(group->device.backend))
         return EPF_OK;
-    group->backend = &epf_cuda_exchange;
-    EPF_TRY(epf_gpu_get_attribute(EPF_GPU_SMS, &group->device_sms));
-    EPF_TRY(epf_gate_cuda_preload());
-    EPF_TRY(epf_convert_cuda_preload());
-    EPF_TRY(epf_count_cuda_preload());
-    EPF_TRY(epf_cuda_exchange_preload());
-    return epf_cuda_supports_pdl(&group->uses_pdl);
+    return epf_gpu_get_attribute(EPF_GPU_SMS, &group->device_sms);
 }
 
 static epf_status begin(epf_group **made, epf_device_scope *scope, const epf_bootstrap *bootstrap,
@@ -193,6 +184,7 @@ void epf_group_disconnect(epf_group *group) {
 static void release(epf_group *group) {
     epf_group_disconnect(group);
     epf_arena_destroy(group->arena);
+    free(group->calls);
     epf_device_free(&group->device, EPF_MEMORY_MAPPED, group->monitor);
 }
 

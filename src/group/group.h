@@ -3,7 +3,9 @@
 #define EPF_GROUP_GROUP_H
 
 #include "device/device.h"
-#include "exchange/step.h"
+#include "group/comm.h"
+
+#include <epflow/group.h>
 
 EPF_BEGIN_C
 
@@ -11,24 +13,9 @@ EPF_BEGIN_C
 // Rows hold at most this many bytes, so that offsets within one fit 32 bits.
 #define EPF_MAX_ROW_BYTES (INT64_C(1) << 28)
 
-// A low-latency call whose send half has been launched, with all that its receive half needs.
-typedef struct epf_open_call {
-    bool open;
-    uint64_t number; // epf_calls.steps, once it had been counted
-    epf_step step;
-    epf_receipt receipt;
-    int32_t statistics_count;
-    epf_payload payload;
-    epf_sum sum;
-} epf_open_call;
-
-// The host's view of the order of calls. All zero at creation and after a reset.
-typedef struct epf_calls {
-    uint64_t steps; // made by the host; replays of a graph are not among them
-    uint8_t counter_cell;
-    epf_open_call slots[EPF_OPEN_CALLS];
-} epf_calls;
-
+typedef struct epf_calls epf_calls;
+typedef struct epf_exchange_backend epf_exchange_backend;
+typedef struct epf_network epf_network;
 typedef struct epf_arena epf_arena;
 typedef struct epf_peer_memory epf_peer_memory;
 typedef struct epf_recovery epf_recovery;
@@ -50,7 +37,7 @@ struct epf_group {
     char *dummy_buffer; // takes what is written for the ranks of other nodes
     epf_arena *arena;
     epf_recovery *recovery;
-    epf_calls calls;
+    epf_calls *calls;
     bool uses_pdl; // the benchmark clears it where ranks share a stream
     // Switches for tests and the benchmark, copied into each step.
     bool counts_traffic;

@@ -58,7 +58,12 @@ epf_status epf_group_quiesce(epf_group *group, uint64_t *next_step);
 // running.
 epf_status epf_group_start_at(epf_group *group, uint64_t first_step);
 
-// ---- What a group that spans nodes needs of the exchange, which defines these ----
+// ---- What a group needs of the exchange, which defines these ----
+
+// Sets `backend`, `uses_pdl` and `calls`, which is to be freed, and loads a step's kernels.
+epf_status epf_exchange_init(epf_group *group);
+// Forgets the open calls.
+void epf_exchange_reset(epf_group *group);
 
 // Collective. Widens the group's window if its rounds need that, replaces its back end, and sets
 // its `network` and the fields after it. The network is to be destroyed even after a failure.

@@ -17,7 +17,7 @@ epf_status epf_group_start_at(epf_group *group, uint64_t first_step) {
     EPF_TRY(epf_device_copy(&group->device, comm->segment, &state, sizeof state));
     EPF_TRY(epf_device_copy(&group->device, comm->segment + comm->offsets.progress, progress,
                             (size_t)comm->ranks * sizeof *progress));
-    memset(&group->calls, 0, sizeof group->calls);
+    epf_exchange_reset(group);
     memset(group->monitor->faults, 0, sizeof group->monitor->faults);
     memset(group->monitor->silent, 0, sizeof group->monitor->silent);
     group->recovery->blame.known = false;

@@ -3,7 +3,7 @@
 #define EPF_BENCH_EXCHANGE_H
 
 #include "bench/bench.h"
-#include "group/group.h"
+#include "exchange/api.h"
 #include "reference/exchange.h"
 
 // The command line, with every default filled in but those that a workload decides.

@@ -291,7 +291,7 @@ void cluster_finish(const cluster *all) {
         if (epf_group_check(all->rank[r].group) == EPF_OK)
             continue;
         fprintf(stderr, "rank %d, after %" PRIu64 " steps: %s\n", r,
-                all->rank[r].group->calls.steps, epf_last_error());
+                all->rank[r].group->calls->steps, epf_last_error());
         failed++;
     }
     if (failed)
