@@ -85,18 +85,6 @@ EPF_DEVICE void write_counts(LINK link, const epf_comm *comm, uint64_t step_id,
     }
 }
 
-// Sends them, after a barrier.
-template <typename LINK>
-EPF_DEVICE void put_counts(LINK link, const epf_comm *comm, uint64_t step_id,
-                           const epf_routing *routing) {
-    FOR_LANES (rank, link.needs_puts() ? comm->ranks : 0) {
-        int experts = epf_first_expert(comm, rank + 1) - epf_first_expert(comm, rank);
-        link.put(rank, epf_counts_of(comm, step_id, comm->rank), experts * sizeof(int32_t));
-        link.put(rank, epf_statistics_of(comm, step_id, comm->rank),
-                 routing->statistics_count * sizeof(int32_t));
-    }
-}
-
 // Sends all of the summaries but their flags. `zero_copy` may be NULL.
 template <typename LINK>
 EPF_DEVICE void put_summaries(LINK link, const epf_step_ctx *ctx, const epf_zero_copy *zero_copy) {
@@ -113,14 +101,25 @@ EPF_DEVICE void put_summaries(LINK link, const epf_step_ctx *ctx, const epf_zero
     }
 }
 
-// `tokens` [R] may be NULL.
+// In a step that routes, this also sends what write_counts wrote before a barrier. `tokens` [R]
+// may be NULL.
 template <typename LINK>
-EPF_DEVICE void signal_summaries(LINK link, const epf_comm *comm, uint64_t step_id,
+EPF_DEVICE void signal_summaries(LINK link, const epf_step_ctx *ctx, int statistics_count,
                                  const int32_t *tokens) {
+    const epf_comm *comm = ctx->comm;
+    uint64_t step_id = ctx->counter.step;
     release_fence();
-    FOR_LANES (rank, comm->ranks)
-        link.signal(rank, &epf_summary_of(comm, step_id, comm->rank)->flag,
-                    epf_summary_flag(step_id, tokens ? tokens[rank] : 0));
+    FOR_LANES (rank, comm->ranks) {
+        auto put_counts = [&] {
+            int experts = epf_first_expert(comm, rank + 1) - epf_first_expert(comm, rank);
+            link.put(rank, epf_counts_of(comm, step_id, comm->rank),
+                     ctx->step->routes ? experts * sizeof(int32_t) : 0);
+            link.put(rank, epf_statistics_of(comm, step_id, comm->rank),
+                     ctx->step->routes ? statistics_count * sizeof(int32_t) : 0);
+        };
+        link.put_signal(link.find_flag(rank, &epf_summary_of(comm, step_id, comm->rank)->flag),
+                        epf_summary_flag(step_id, tokens ? tokens[rank] : 0), put_counts);
+    }
 }
 
 // ---- Compare ----

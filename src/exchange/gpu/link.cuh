@@ -53,13 +53,9 @@ struct mapped_link {
     }
 
     // Sends `bytes` of a send buffer, which this thread has written or has seen written through a
-    // barrier. Here they have already left, so a caller may skip it unless `needs_puts`.
+    // barrier. Here they have already left.
     EPF_MEMBER void put(int rank, const void *, int bytes, int dispatch_rows = 0) const {
         count_access(rank, bytes, dispatch_rows);
-    }
-
-    EPF_MEMBER bool needs_puts() const {
-        return step->counts_traffic;
     }
 
     // A peer's flag. It is found apart from signalling, so that no load follows a fence.
@@ -72,14 +68,19 @@ struct mapped_link {
         return {rank, peer_pointer(rank, place)};
     }
 
-    // A relaxed store. After a release_fence, it follows all earlier puts and accesses.
-    EPF_MEMBER void signal(remote_flag flag, uint64_t word) const {
+    // Runs `puts`, and signals the flag after them with a relaxed store. After a release_fence, it
+    // also follows all earlier puts and accesses. Here puts only count, so they can come last.
+    template <typename PUTS>
+    EPF_MEMBER void put_signal(remote_flag flag, uint64_t word, PUTS puts) const {
         store_relaxed(flag.address, word);
+        if (!step->counts_traffic)
+            return;
+        puts();
         count_access(flag.rank, sizeof word);
     }
 
     EPF_MEMBER void signal(int rank, uint64_t *place, uint64_t word) const {
-        signal(find_flag(rank, place), word);
+        put_signal(find_flag(rank, place), word, [] {});
     }
 
     // Counts traffic, while a benchmark asks for it. Whoever uses peer_pointer calls it.

@@ -27,11 +27,10 @@ EPF_KERNEL open_step(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_routing routin
 
     if (warp_id() > 0)
         return;
-    if (ready && step.routes)
-        put_counts(link, comm, step_id, &routing);
     if (ready) {
         put_summaries(link, &own.ctx, step.routes ? NULL : &zero_copy);
-        signal_summaries(link, comm, step_id, step.routes ? histogram + comm->experts : NULL);
+        signal_summaries(link, &own.ctx, routing.statistics_count,
+                         step.routes ? histogram + comm->experts : NULL);
     }
     bool opened = ready && await_summaries(&own);
     if (lane_id() == 0) {

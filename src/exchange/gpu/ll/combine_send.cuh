@@ -20,7 +20,8 @@ struct ll_combine_send {
 
     handshake own;
     // The lane's entry, loaded before it is known that the route holds that token.
-    bool lists, exists, closes;
+    bool lists, exists;
+    lane_mask columns; // that have a row here, from the lane's on
     lane_map map;
     unsigned index;
     epf_recv_token recv_token;
@@ -63,7 +64,7 @@ struct ll_combine_send {
         }
         if (ROLE == PROTOCOL && is_last_block()) {
             put_summaries(link, &own.ctx, NULL);
-            signal_summaries(link, &step->comm, own.ctx.counter.step, NULL);
+            signal_summaries(link, &own.ctx, 0, NULL);
         }
     }
 
@@ -91,14 +92,14 @@ struct ll_combine_send {
         own.ctx.first_step = epf_own_state(&step->comm)->first_step;
     }
 
-    EPF_MEMBER int64_t slot_offset() const {
+    EPF_MEMBER int64_t slot_offset(int column) const {
         return token_slots_offset(sum, recv_token.token) +
-               (int64_t)(sum->invariant ? map.column : recv_token.ordinal) * sum->wire_bytes;
+               (int64_t)(sum->invariant ? column : recv_token.ordinal) * sum->wire_bytes;
     }
 
     EPF_MEMBER void list_rows(int listed) {
         int topk = step->route.topk;
-        closes = false;
+        columns = 0;
         exists = index < own.ctx.header.received &&
                  epf_route_is_filled(&step->route, own.ctx.header, own.ctx.first_step);
         if (!lists)
@@ -115,12 +116,13 @@ struct ll_combine_send {
         lane_mask lanes = warp_ballot(has_row);
         int at =
             reserve_list_entries(count_lanes(lanes), listed) + count_lanes(lanes & lanes_below());
+        columns = (lanes & token_lanes(map, topk)) >> lane_id();
         if (!has_row)
             return;
-        closes = sum->invariant || (lanes & token_lanes(map, topk)) >> lane_id() == 1;
+        bool closes = sum->invariant || columns == 1;
         const char *row = epf_row(sum->input, once ? (int)index : recv_choice.row);
         list.rows[at] = {row, weight, closes ? recv_token.source : -1};
-        list.offsets[at] = slot_offset();
+        list.offsets[at] = slot_offset(map.column);
         // A broken group's row indices may be anything, and that is not known yet.
         if (ALIGNED && at >= LIST_BATCH && (once || recv_choice.row < step->route.rows))
             prefetch_to_l2(row, sum->row_bytes);
@@ -146,15 +148,14 @@ struct ll_combine_send {
     }
 
     EPF_MEMBER void signal_sums() const {
-        if (link.needs_puts()) {
+        auto puts = [&] {
             char *window = epf_combine_rows_of(&step->comm, combine_shared.parity);
-            if (closes)
-                link.put(recv_token.source, window + slot_offset(), sum->row_bytes);
-            warp_sync();
-        }
+            FOR_SET_LANES (column, sum->invariant ? columns : 1)
+                link.put(recv_token.source, window + slot_offset(column), sum->row_bytes);
+        };
         if (exists && map.column == 0) {
             release_fence();
-            link.signal(flag, step_id);
+            link.put_signal(flag, step_id, puts);
         }
         warp_sync();
     }

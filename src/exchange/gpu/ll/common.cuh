@@ -26,12 +26,13 @@ template <typename KERNEL>
 EPF_DEVICE void run_roles(KERNEL &&kernel) {
     grid_dependency_wait();
     int warp = uniform_warp_id();
-    if (warp < COPY_WARPS)
-        kernel.template run<COPY>(warp);
+    // This order puts the copy warps' code first, which measures fastest.
+    if (warp == COPY_WARPS + 1)
+        kernel.template run<PROTOCOL>(warp);
     else if (warp == COPY_WARPS)
         kernel.template run<INDEX>(warp);
     else
-        kernel.template run<PROTOCOL>(warp);
+        kernel.template run<COPY>(warp);
 }
 
 // How own tokens are split among blocks: a range for each block, or with blocks to spare, one token

@@ -64,18 +64,21 @@ struct ll_dispatch_send {
         if (ROLE == COPY && counts_earlier(warp))
             count_earlier(step, routing, map, COPY_WARPS, warp * plan->batch_tokens, first, earlier,
                           histogram());
-        // In a small batch the row loads long before its destinations are known. In a large one,
-        // waiting for it here would hold up the index warp.
-        if (ROLE == COPY && plan->split.sharing > 0)
-            encode();
         if (ROLE == INDEX)
             number_within_batch();
+        bool ready = ROLE != PROTOCOL || begin();
         // The histogram holds all earlier tokens, and the peers' windows are free.
-        if (!block_barrier_and(ROLE != PROTOCOL || begin()))
-            return;
+        auto ready_barrier = [&] { return block_barrier_and(ready); };
 
-        if (ROLE == COPY && plan->split.sharing == 0)
+        // In a small batch a row loads long before its destinations are known, so it is quantised
+        // before that barrier. In a large one, waiting for it there would hold up the index warp.
+        bool early = ROLE == COPY && plan->split.sharing > 0;
+        if (!early && !ready_barrier())
+            return;
+        if (ROLE == COPY)
             encode();
+        if (early && !ready_barrier())
+            return;
         if (ROLE == PROTOCOL && is_last_block())
             put_summaries(link, &own.ctx, NULL);
 #pragma unroll 1
@@ -90,8 +93,7 @@ struct ll_dispatch_send {
                 write_metadata();
             first += plan->batch_tokens;
             if (ROLE == COPY && first >= end && is_last_block() && step->routes)
-                write_counts(link, &step->comm, send_shared.window.step_id, histogram(), routing,
-                             COPY_WARPS * WARP);
+                write_totals();
             block_barrier(); // The batch is written, so its flags may follow it.
 
             if (ROLE == INDEX)
@@ -104,7 +106,8 @@ struct ll_dispatch_send {
             }
         }
         if (ROLE == PROTOCOL && is_last_block())
-            signal_counts();
+            signal_summaries(link, &own.ctx, routing->statistics_count,
+                             histogram() + step->comm.experts);
     }
 
     EPF_MEMBER int32_t *histogram() const {
@@ -153,6 +156,15 @@ struct ll_dispatch_send {
             if (iter.row < end)
                 encode();
         }
+    }
+
+    EPF_MEMBER void write_totals() const {
+        const epf_comm *comm = &step->comm;
+        write_counts(link, comm, send_shared.window.step_id, histogram(), routing,
+                     COPY_WARPS * WARP);
+        // Counted from the last thread, which has the least else to do.
+        FOR_EVERY (peer, COPY_WARPS * WARP - 1 - (int)threadIdx.x, comm->ranks, COPY_WARPS * WARP)
+            step->route.send_counts[peer] = histogram()[comm->experts + peer];
     }
 
     // ---- The index warp ----
@@ -224,13 +236,13 @@ struct ll_dispatch_send {
     }
 
     EPF_MEMBER void signal_rows() const {
-        if (sends && link.needs_puts()) {
+        auto puts = [&] {
             link.put(rank, metadata_place(), step->routes ? epf_meta_bytes(step->route.topk) : 0);
             link.put(rank, row_place(), epf_payload_bytes(payload), payload->data_bytes > 0);
-        }
+        };
         if (sends) {
             release_fence();
-            link.signal(flag, step_id);
+            link.put_signal(flag, step_id, puts);
         }
         warp_sync();
     }
@@ -246,15 +258,6 @@ struct ll_dispatch_send {
             send_shared.routed = epf_has_routing(&own.ctx);
         }
         return ready;
-    }
-
-    EPF_MEMBER void signal_counts() {
-        const int32_t *tokens = histogram() + step->comm.experts;
-        if (step->routes)
-            put_counts(link, &step->comm, own.ctx.counter.step, routing);
-        signal_summaries(link, &step->comm, own.ctx.counter.step, tokens);
-        FOR_LANES (peer, step->routes ? step->comm.ranks : 0)
-            step->route.send_counts[peer] = tokens[peer];
     }
 };
 
