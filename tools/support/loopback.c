@@ -19,15 +19,15 @@ struct queued_message {
 };
 
 // It lasts as long as any rank can post to it.
-typedef struct mailbox {
+typedef struct message_queue {
     pthread_mutex_t lock;
     queued_message *first;
     int users;
-} mailbox;
+} message_queue;
 
 typedef struct loopback {
     const epf_transport_ctx *ctx;
-    mailbox *boxes[EPF_MAX_RANKS];
+    message_queue *queues[EPF_MAX_RANKS];
     epf_message awaited[2 * EPF_MAX_RANKS];
     int awaited_count;
 } loopback;
@@ -41,38 +41,38 @@ static void *allocate(size_t bytes) {
 
 static epf_status open_loopback(const epf_transport_ctx *ctx, void **state) {
     loopback *self = *state = allocate(sizeof *self);
-    mailbox *own = allocate(sizeof *own);
+    message_queue *own = allocate(sizeof *own);
     pthread_mutex_init(&own->lock, NULL);
     own->users = ctx->ranks;
     self->ctx = ctx;
     const void *all = NULL;
-    if (ctx->gather(ctx, EPF_OK, (const void *)&own, sizeof(mailbox *), &all) != EPF_OK) {
+    if (ctx->gather(ctx, EPF_OK, (const void *)&own, sizeof(message_queue *), &all) != EPF_OK) {
         fprintf(stderr, "the loopback: %s\n", epf_last_error());
         exit(1);
     }
-    memcpy((void *)self->boxes, all, (size_t)ctx->ranks * sizeof(mailbox *));
+    memcpy((void *)self->queues, all, (size_t)ctx->ranks * sizeof(message_queue *));
     return EPF_OK;
 }
 
-static void leave(mailbox *box) {
-    pthread_mutex_lock(&box->lock);
-    bool last = --box->users == 0;
-    pthread_mutex_unlock(&box->lock);
+static void leave(message_queue *queue) {
+    pthread_mutex_lock(&queue->lock);
+    bool last = --queue->users == 0;
+    pthread_mutex_unlock(&queue->lock);
     if (!last)
         return;
-    while (box->first) {
-        queued_message *unread = box->first;
-        box->first = unread->next;
+    while (queue->first) {
+        queued_message *unread = queue->first;
+        queue->first = unread->next;
         free(unread);
     }
-    pthread_mutex_destroy(&box->lock);
-    free(box);
+    pthread_mutex_destroy(&queue->lock);
+    free(queue);
 }
 
 static bool close_loopback(void *state) {
     loopback *self = state;
     for (int rank = 0; rank < self->ctx->ranks; rank++)
-        leave(self->boxes[rank]);
+        leave(self->queues[rank]);
     free(self);
     return true;
 }
@@ -81,13 +81,13 @@ static void post(const loopback *self, const epf_message *message, epf_stream st
     queued_message *sent = device_alloc(EPF_BACKEND_CPU, sizeof *sent + (size_t)message->bytes);
     *sent = (queued_message){NULL, self->ctx->rank, message->bytes};
     device_copy(backend_in_use, sent->data, message->data, (size_t)message->bytes, stream);
-    mailbox *box = self->boxes[message->peer];
-    pthread_mutex_lock(&box->lock);
-    queued_message **end = &box->first;
+    message_queue *queue = self->queues[message->peer];
+    pthread_mutex_lock(&queue->lock);
+    queued_message **end = &queue->first;
     while (*end)
         end = &(*end)->next;
     *end = sent;
-    pthread_mutex_unlock(&box->lock);
+    pthread_mutex_unlock(&queue->lock);
 }
 
 static epf_status start(void *state, const epf_send_batch *batch, epf_stream stream) {
@@ -104,15 +104,15 @@ static epf_status start(void *state, const epf_send_batch *batch, epf_stream str
 }
 
 static queued_message *take(const loopback *self, int source) {
-    mailbox *box = self->boxes[self->ctx->rank];
-    pthread_mutex_lock(&box->lock);
-    queued_message **link = &box->first;
+    message_queue *queue = self->queues[self->ctx->rank];
+    pthread_mutex_lock(&queue->lock);
+    queued_message **link = &queue->first;
     while (*link && (*link)->source != source)
         link = &(*link)->next;
     queued_message *found = *link;
     if (found)
         *link = found->next;
-    pthread_mutex_unlock(&box->lock);
+    pthread_mutex_unlock(&queue->lock);
     return found;
 }
 
@@ -127,6 +127,9 @@ static epf_status finish(void *state, epf_stream stream) {
         epf_sleep_ns(receive_delay_ns);
     for (const epf_message *message = self->awaited; message < self->awaited + self->awaited_count;
          message++) {
+        // What comes from that peer now is the message that was given up on, not this one.
+        if (ctx->async_error->silent[message->peer])
+            continue;
         queued_message *got = take(self, message->peer);
         for (; !got && !cause; got = take(self, message->peer)) {
             cause = __atomic_load_n(&ctx->async_error->cause, __ATOMIC_ACQUIRE);
