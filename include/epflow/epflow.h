@@ -8,6 +8,7 @@
 #include <epflow/convert.h>
 #include <epflow/core.h>
 #include <epflow/exchange.h>
+#include <epflow/experts.h>
 #include <epflow/gate.h>
 #include <epflow/group.h>
 #include <epflow/handle.h>

@@ -1,0 +1,45 @@
+// What the GPU's feed-forward kernels share: the workspace, and the list of work in it.
+#ifndef EPF_EXPERTS_GPU_PLAN_H
+#define EPF_EXPERTS_GPU_PLAN_H
+
+#include "device/gpu.h"
+#include "experts/problem.h"
+
+#define EPF_CHUNK_ROWS 128
+
+// Up to EPF_CHUNK_ROWS consecutive rows of one expert.
+typedef struct __attribute__((aligned(16))) epf_chunk {
+    int32_t expert;
+    int32_t first, rows; // `rows` is at least 1
+    int32_t nth;         // the first one's index among the expert's rows
+} epf_chunk;
+
+// The planning kernel fills these, and sets the counters to zero. Chunks are in the order of rows.
+typedef struct epf_ffn_plan {
+    int32_t *chunk_count;
+    epf_chunk *chunks;
+    int32_t most_chunks;
+    int32_t *next_tile;  // for kernels whose blocks take tiles in turn
+    int32_t *tiles_done; // [most_chunks]: of each chunk's first product
+
+    // The first product's results, [rows, I] and dense. For FP8 weights they are FP8 codes with
+    // scales [I / 128, rows], and the mma kernels first write them unquantised to `wide_hidden`.
+    char *hidden, *wide_hidden;
+    float *hidden_scales;
+} epf_ffn_plan;
+
+EPF_BEGIN_C
+
+// These run after the planning kernel. For FP8 weights, `ffn` always has FP8 rows with scales.
+// `sms` is at least 1.
+epf_status epf_ffn_mma(const epf_ffn *ffn, const epf_ffn_plan *plan, epf_stream stream);
+extern const epf_kernel_list epf_ffn_mma_kernels;
+
+// Quantises the chunks' rows of `input` [rows, width], of `ffn->dtype`, as EPF_QUANTIZE_FP8 does:
+// to dense `codes`, and `scales` [width / 128, rows].
+epf_status epf_ffn_quantize(const epf_ffn *ffn, const epf_ffn_plan *plan, const char *input,
+                            int64_t stride, int32_t width, char *codes, float *scales,
+                            epf_stream stream);
+
+EPF_END_C
+#endif
