@@ -1,0 +1,3 @@
+epflow_sources(feed_forward.c)
+
+epflow_subfolders(.)

@@ -1,0 +1,1 @@
+epflow_sources(backend.c)
