@@ -4,9 +4,9 @@
 #include "bench/exchange.h"
 
 #include "bench/gpu.h"
-#include "bench/parallel.h"
 #include "core/dtype.h"
 #include "support/device.h"
+#include "support/parallel.h"
 #include "support/random.h"
 
 #include <inttypes.h>

@@ -2,9 +2,9 @@
 // may wait for the device, where one rank's kernel would be waiting for another's.
 #include "bench/exchange.h"
 
-#include "bench/parallel.h"
 #include "core/fp8.h"
 #include "support/device.h"
+#include "support/parallel.h"
 
 #include <inttypes.h>
 #include <stdio.h>

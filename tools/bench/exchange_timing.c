@@ -3,8 +3,8 @@
 #include "bench/exchange.h"
 
 #include "bench/gpu.h"
-#include "bench/parallel.h"
 #include "support/device.h"
+#include "support/parallel.h"
 
 #include <math.h>
 #include <stdlib.h>

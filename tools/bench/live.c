@@ -3,9 +3,9 @@
 #include "bench/bench.h"
 
 #include "bench/gpu.h"
-#include "bench/parallel.h"
 #include "core/common.h"
 #include "support/live_model.h"
+#include "support/parallel.h"
 
 #include <stdio.h>
 #include <stdlib.h>

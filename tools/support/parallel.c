@@ -1,10 +1,10 @@
-#include "bench/parallel.h"
+#include "support/parallel.h"
 
-#include "bench/bench.h"
 #include "support/device.h"
 
 #include <pthread.h>
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -26,8 +26,11 @@ void run_threads(int count, void (*work)(void *context, int index), void *contex
     for (int index = 0; index < count; index++) {
         workers[index] = (worker){.work = work, .context = context, .index = index};
         int error = pthread_create(&workers[index].thread, NULL, run_worker, &workers[index]);
-        if (error)
-            bench_fail("cannot start thread %d of %d: %s", index + 1, count, strerror(error));
+        if (error) {
+            fprintf(stderr, "cannot start thread %d of %d: %s\n", index + 1, count,
+                    strerror(error));
+            exit(1);
+        }
     }
     for (int index = 0; index < count; index++)
         pthread_join(workers[index].thread, NULL);
