@@ -1,1 +1,1 @@
-epflow_sources(cpu_isa.c overlap.c status.c)
+epflow_sources(cpu_isa.c overlap.c status.c thread_pool.c)
