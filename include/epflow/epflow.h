@@ -12,6 +12,7 @@
 #include <epflow/gate.h>
 #include <epflow/group.h>
 #include <epflow/handle.h>
+#include <epflow/layer.h>
 #include <epflow/planner.h>
 #include <epflow/rebalancer.h>
 #include <epflow/recovery.h>

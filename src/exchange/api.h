@@ -4,6 +4,7 @@
 #define EPF_EXCHANGE_API_H
 
 #include "core/arrays.h"
+#include "core/overlap.h"
 #include "exchange/step.h"
 #include "group/group.h"
 
@@ -113,8 +114,16 @@ epf_status epf_read_payload(const epf_call *call, const epf_dispatch_args *args,
                             epf_payload *payload);
 epf_status epf_run_ht_prepare(epf_call *call, const epf_dispatch_request *request);
 epf_status epf_run_dispatch(epf_call *call, const epf_dispatch_request *request);
+epf_status epf_run_dispatch_send(epf_call *call, const epf_dispatch_request *request,
+                                 epf_open_call **open);
+// Refuses each step that the request would have made.
+void epf_refuse_dispatch(epf_call *call, const epf_dispatch_request *request);
 
 // ---- overlaps.c ----
+
+// The arrays of the routing, which stage 1 reads, and of the receipt, which the later ones write.
+void epf_add_routing_regions(epf_regions *regions, const epf_call *call,
+                             const epf_dispatch_request *request);
 
 // Each takes arguments that have passed all other checks. A prepare counts as a dispatch.
 epf_status epf_require_dispatch_apart(const epf_call *call, const epf_dispatch_request *request);

@@ -191,7 +191,8 @@ static epf_step next_step(epf_call *call, const epf_dispatch_request *request) {
     return step;
 }
 
-static epf_status send(epf_call *call, const epf_dispatch_request *request, epf_open_call **open) {
+epf_status epf_run_dispatch_send(epf_call *call, const epf_dispatch_request *request,
+                                 epf_open_call **open) {
     epf_step step = next_step(call, request);
     EPF_TRY(call->group->backend->ll_dispatch_send(&step, &request->routing, &request->payload,
                                                    call->stream));
@@ -215,7 +216,7 @@ epf_status epf_run_ht_prepare(epf_call *call, const epf_dispatch_request *reques
 epf_status epf_run_dispatch(epf_call *call, const epf_dispatch_request *request) {
     if (call->low_latency) {
         epf_open_call *open = NULL;
-        EPF_TRY(send(call, request, &open));
+        EPF_TRY(epf_run_dispatch_send(call, request, &open));
         return epf_call_receive(call, open);
     }
     if (request->routes)
@@ -227,7 +228,7 @@ epf_status epf_run_dispatch(epf_call *call, const epf_dispatch_request *request)
     return call->group->backend->ht_dispatch(&step, &payload, call->stream);
 }
 
-static void refuse(epf_call *call, const epf_dispatch_request *request) {
+void epf_refuse_dispatch(epf_call *call, const epf_dispatch_request *request) {
     if (request->routes && !call->low_latency)
         epf_call_refuse(call, EPF_STEP_LL_DISPATCH);
     epf_call_refuse(call, EPF_STEP_LL_DISPATCH);
@@ -240,7 +241,7 @@ epf_status epf_dispatch(epf_group *group, const epf_handle *handle, const epf_di
     EPF_TRY(epf_call_enter(&call, group, handle, stream));
     epf_status status = read_dispatch(&call, handle, args, &request);
     if (status != EPF_OK)
-        refuse(&call, &request);
+        epf_refuse_dispatch(&call, &request);
     else
         status = epf_run_dispatch(&call, &request);
     return epf_call_leave(&call, status);
@@ -256,8 +257,8 @@ epf_status epf_dispatch_send(epf_group *group, const epf_handle *handle,
     if (status == EPF_OK)
         status = epf_require_halves(&call);
     if (status != EPF_OK)
-        refuse(&call, &request);
+        epf_refuse_dispatch(&call, &request);
     else
-        status = send(&call, &request, &open);
+        status = epf_run_dispatch_send(&call, &request, &open);
     return epf_call_leave_open(&call, status);
 }

@@ -72,6 +72,12 @@ static void add_receipt(epf_regions *regions, const epf_call *call,
                    row_weight_count(route), epf_dtype_bytes(receipt->row_ids_dtype));
 }
 
+void epf_add_routing_regions(epf_regions *regions, const epf_call *call,
+                             const epf_dispatch_request *request) {
+    add_routing(regions, call, &request->routing);
+    add_receipt(regions, call, request);
+}
+
 static void add_scales(epf_regions *regions, const char *name, unsigned use,
                        const epf_payload *payload, const epf_scales *scales, int64_t rows) {
     int64_t experts = scales->expert_rows ? rows / scales->expert_rows : 1;
@@ -99,10 +105,8 @@ epf_status epf_require_dispatch_apart(const epf_call *call, const epf_dispatch_r
         add_scales(&regions, "input_scales", EPF_INPUT, payload, &payload->input_scales,
                    route->tokens);
     }
-    if (request->routes) {
-        add_routing(&regions, call, &request->routing);
-        add_receipt(&regions, call, request);
-    }
+    if (request->routes)
+        epf_add_routing_regions(&regions, call, request);
     return require_apart(call, &regions);
 }
 

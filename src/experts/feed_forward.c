@@ -88,7 +88,7 @@ epf_status epf_feed_forward_bytes(const epf_experts *experts, int64_t rows, size
 }
 
 static epf_status check_matrices(const char *name, const epf_ffn *ffn, const epf_matrices *matrices,
-                                 epf_backend backend, epf_regions *regions) {
+                                 epf_backend backend) {
     bool plain = ffn->format == EPF_WEIGHTS_PLAIN, fp8 = ffn->format == EPF_WEIGHTS_FP8_BLOCK;
     int element_bytes = epf_dtype_bytes(ffn->dtype);
     int alignment = EPF_IS_GPU(backend) ? GPU_ALIGNMENT : plain ? element_bytes : 1;
@@ -101,13 +101,24 @@ static epf_status check_matrices(const char *name, const epf_ffn *ffn, const epf
     EPF_TRY(
         epf_check_alignment("an array of scales", matrices->scales, fp8 ? EPF_FLOAT32 : EPF_BYTE));
     EPF_TRY(epf_check_alignment("a bias", matrices->bias, ffn->dtype));
+    return EPF_OK;
+}
+
+static void add_matrices(epf_regions *regions, const char *name, const epf_ffn *ffn,
+                         const epf_matrices *matrices) {
+    bool plain = ffn->format == EPF_WEIGHTS_PLAIN, fp8 = ffn->format == EPF_WEIGHTS_FP8_BLOCK;
+    int element_bytes = epf_dtype_bytes(ffn->dtype);
     int64_t outputs = (int64_t)ffn->experts * matrices->outputs, count = outputs * matrices->inputs;
     epf_add_vector(regions, name, EPF_INPUT, matrices->weights, plain || fp8 ? count : count / 2,
                    plain ? element_bytes : 1);
     epf_add_vector(regions, "the experts' scales", EPF_INPUT, matrices->scales,
                    count / (fp8 ? EPF_FP8_BLOCK * EPF_FP8_BLOCK : EPF_MXFP4_BLOCK), fp8 ? 4 : 1);
     epf_add_vector(regions, "a bias", EPF_INPUT, matrices->bias, outputs, element_bytes);
-    return EPF_OK;
+}
+
+void epf_add_expert_regions(epf_regions *regions, const epf_ffn *ffn) {
+    add_matrices(regions, "gate_up", ffn, &ffn->gate_up);
+    add_matrices(regions, "down", ffn, &ffn->down);
 }
 
 // Turns `*stride` into bytes.
@@ -149,9 +160,8 @@ static epf_status read_arrays(const epf_feed_forward_args *args, epf_backend bac
     int input_bytes = args->input_scales ? 1 : element_bytes;
     epf_regions regions;
     regions.count = 0;
-    EPF_TRY(check_matrices("gate_up", ffn, &ffn->gate_up, backend, &regions));
-    EPF_TRY(check_matrices("down", ffn, &ffn->down, backend, &regions));
-    EPF_REQUIRE(args->expert_offsets, "expert_offsets is NULL");
+    EPF_TRY(check_matrices("gate_up", ffn, &ffn->gate_up, backend));
+    EPF_TRY(check_matrices("down", ffn, &ffn->down, backend));
     EPF_TRY(epf_check_alignment("expert_offsets", args->expert_offsets, EPF_INT32));
     EPF_TRY(epf_check_alignment("expert_counts", args->expert_counts, EPF_INT32));
     ffn->offsets = args->expert_offsets, ffn->counts = args->expert_counts;
@@ -168,6 +178,7 @@ static epf_status read_arrays(const epf_feed_forward_args *args, epf_backend bac
                 "workspace_bytes is %zu, but %d rows need %zu; epf_feed_forward_bytes tells",
                 args->workspace_bytes, ffn->rows, bytes);
 
+    epf_add_expert_regions(&regions, ffn);
     epf_add_vector(&regions, "expert_offsets", EPF_INPUT, ffn->offsets, ffn->experts + 1, 4);
     epf_add_vector(&regions, "expert_counts", EPF_INPUT, ffn->counts, ffn->experts, 4);
     // With an expert stride, only the scales of each expert's first row are known to exist.
@@ -189,19 +200,33 @@ static epf_status read_arrays(const epf_feed_forward_args *args, epf_backend bac
     return epf_require_apart(&regions);
 }
 
-epf_status epf_feed_forward(const epf_experts *experts, const epf_feed_forward_args *theirs,
-                            epf_stream stream) {
+static bool has_work(const epf_ffn *ffn) {
+    return ffn->rows > 0 && ffn->experts > 0;
+}
+
+epf_status epf_read_feed_forward(const epf_experts *experts, const epf_feed_forward_args *theirs,
+                                 epf_backend *backend, epf_ffn *ffn) {
     epf_feed_forward_args args;
+    size_t bytes;
+    EPF_TRY(epf_read_experts(experts, backend, ffn));
+    EPF_TRY(epf_read_struct(&args, sizeof args, theirs, "args"));
+    EPF_TRY(read_rows(args.rows, *backend, ffn, &bytes));
+    EPF_TRY(epf_require_range("sms", args.sms, 0, INT32_MAX));
+    ffn->sms = (int32_t)args.sms;
+    return has_work(ffn) ? read_arrays(&args, *backend, bytes, ffn) : EPF_OK;
+}
+
+epf_status epf_ffn_run(const epf_ffn *ffn, epf_backend backend, epf_stream stream) {
+    if (!has_work(ffn))
+        return EPF_OK;
+    return EPF_IS_GPU(backend) ? epf_ffn_gpu(ffn, stream) : epf_ffn_cpu(ffn);
+}
+
+epf_status epf_feed_forward(const epf_experts *experts, const epf_feed_forward_args *args,
+                            epf_stream stream) {
     epf_backend backend;
     epf_ffn ffn;
-    size_t bytes;
-    EPF_TRY(epf_read_experts(experts, &backend, &ffn));
-    EPF_TRY(epf_read_struct(&args, sizeof args, theirs, "args"));
-    EPF_TRY(read_rows(args.rows, backend, &ffn, &bytes));
-    EPF_TRY(epf_require_range("sms", args.sms, 0, INT32_MAX));
-    ffn.sms = (int32_t)args.sms;
-    if (ffn.rows == 0 || ffn.experts == 0)
-        return EPF_OK;
-    EPF_TRY(read_arrays(&args, backend, bytes, &ffn));
-    return EPF_IS_GPU(backend) ? epf_ffn_gpu(&ffn, stream) : epf_ffn_cpu(&ffn);
+    EPF_TRY(epf_read_feed_forward(experts, args, &backend, &ffn));
+    EPF_REQUIRE(ffn.offsets || !has_work(&ffn), "expert_offsets is NULL");
+    return epf_ffn_run(&ffn, backend, stream);
 }

@@ -4,6 +4,7 @@
 #define EPF_EXPERTS_PROBLEM_H
 
 #include "core/fp8.h"
+#include "core/overlap.h"
 #include "core/status.h"
 
 #include <epflow/experts.h>
@@ -33,8 +34,8 @@ typedef struct epf_ffn {
     epf_matrices gate_up, down;
 
     int32_t rows;
-    int32_t sms; // 0: all
-    const int32_t *offsets, *counts;
+    int32_t sms;                     // 0: all
+    const int32_t *offsets, *counts; // without offsets, there is one expert and it has all rows
     const char *input;
     char *output;
     int64_t input_stride, output_stride;
@@ -49,6 +50,9 @@ typedef struct epf_row_range {
 
 // Offsets and counts are not known to the API layer, so they are held within the arrays here.
 EPF_INLINE epf_row_range epf_expert_rows(const epf_ffn *ffn, int expert) {
+    epf_row_range all = {0, ffn->rows};
+    if (!ffn->offsets)
+        return all;
     int64_t first = epf_min(epf_max(ffn->offsets[expert], 0), ffn->rows);
     int64_t end = epf_min(ffn->offsets[expert + 1], ffn->rows);
     if (ffn->counts)
@@ -69,6 +73,13 @@ EPF_BEGIN_C
 
 // Checks all of `theirs` but its arrays, and fills `ffn` up to `down`.
 epf_status epf_read_experts(const epf_experts *theirs, epf_backend *backend, epf_ffn *ffn);
+
+// epf_feed_forward in two parts, for the layer. A single expert's `expert_offsets` may be NULL.
+epf_status epf_read_feed_forward(const epf_experts *experts, const epf_feed_forward_args *theirs,
+                                 epf_backend *backend, epf_ffn *ffn);
+epf_status epf_ffn_run(const epf_ffn *ffn, epf_backend backend, epf_stream stream);
+// The weights, scales and biases, as inputs.
+void epf_add_expert_regions(epf_regions *regions, const epf_ffn *ffn);
 
 // These two read `ffn` up to `rows`, and grow with `rows`.
 int64_t epf_ffn_cpu_bytes(const epf_ffn *ffn);

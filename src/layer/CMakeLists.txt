@@ -1,0 +1,1 @@
+epflow_sources(arguments.c layer.c shape.c)

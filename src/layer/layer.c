@@ -1,0 +1,53 @@
+// Runs a layer as its parts, one after the other.
+#include "layer/plan.h"
+
+// The balancer checks its own arguments here, which is still before the first step.
+static epf_status choose_experts(const epf_layer_plan *plan, epf_stream stream) {
+    const epf_layer_args *args = &plan->shape.args;
+    if (!args->balancer)
+        return args->gate ? epf_gate_run(&plan->gate, stream) : EPF_OK;
+    return args->gate ? epf_balancer_gate(args->balancer, &plan->gate.args, &plan->route, stream)
+                      : epf_balancer_route(args->balancer, &plan->route, stream);
+}
+
+// In low latency the shared expert runs while the rows travel.
+static epf_status dispatch_and_run_shared(epf_call *call, const epf_layer_plan *plan) {
+    epf_backend backend = call->group->config.backend;
+    if (!call->low_latency) {
+        EPF_TRY(epf_run_dispatch(call, &plan->dispatch));
+        return epf_ffn_run(&plan->shared, backend, call->stream);
+    }
+    epf_open_call *open = NULL;
+    EPF_TRY(epf_run_dispatch_send(call, &plan->dispatch, &open));
+    epf_status status = epf_ffn_run(&plan->shared, backend, call->stream);
+    EPF_TRY(epf_call_receive(call, open));
+    return status;
+}
+
+// A step that fails, as by a time-out, does not end this: it leaves zero counts and no routing, so
+// the experts do nothing, and combine writes zeros and keeps this rank in step.
+static epf_status run(epf_call *call, const epf_layer_plan *plan) {
+    epf_status status = dispatch_and_run_shared(call, plan);
+    if (status == EPF_OK)
+        status = epf_ffn_run(&plan->routed, call->group->config.backend, call->stream);
+    if (status == EPF_OK)
+        return epf_run_combine(call, &plan->sum);
+    epf_call_refuse(call, EPF_STEP_LL_COMBINE);
+    return status;
+}
+
+epf_status epf_layer(epf_group *group, const epf_layer_args *args, epf_stream stream) {
+    epf_call call;
+    epf_layer_plan plan;
+    EPF_REQUIRE(group, "group is NULL");
+    const epf_handle regime = {.size = sizeof regime, .regime = epf_layer_regime(group, args)};
+    EPF_TRY(epf_call_enter(&call, group, &regime, stream));
+    epf_status status = epf_read_layer(&call, args, &plan);
+    if (status == EPF_OK)
+        status = choose_experts(&plan, stream);
+    if (status == EPF_OK)
+        return epf_call_leave(&call, run(&call, &plan));
+    epf_refuse_dispatch(&call, &plan.dispatch);
+    epf_call_refuse(&call, EPF_STEP_LL_COMBINE);
+    return epf_call_leave(&call, status);
+}
