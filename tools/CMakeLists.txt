@@ -6,6 +6,10 @@ target_link_libraries(epflow_support PUBLIC epflow_static)
 
 file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.c)
 add_executable(epflow-bench ${bench_sources})
+if(EPFLOW_WITH_CUDA)
+    target_sources(epflow-bench PRIVATE bench/read_kernel.cu)
+    set_target_properties(epflow-bench PROPERTIES LINKER_LANGUAGE C)
+endif()
 target_link_libraries(epflow-bench PRIVATE epflow_support)
 set_target_properties(epflow-bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 

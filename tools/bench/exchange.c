@@ -11,9 +11,6 @@
 #define UNSET (-1)
 #define MOST_TOKENS (1 << 24)
 #define MOST_SWEEP 64
-// Each stream needs a hardware queue of its own, or a waiting kernel holds up the peer behind it.
-#define GPU_QUEUES 32
-#define GPU_QUEUES_TEXT "32"
 
 // The options that choose among words, before their defaults are known.
 typedef struct choices {
@@ -108,12 +105,7 @@ static void refuse_conflicts(const exchange_options *options, const char *tokens
 
 // Ranks that run at the same time on one GPU wait for each other, so all must be resident.
 static void share_gpu(exchange_options *options) {
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", GPU_QUEUES_TEXT, 1);
-    bench_require(epf_device_count(EPF_BACKEND_CUDA, NULL));
-    if (!options->lockstep && options->ranks > GPU_QUEUES)
-        bench_fail("--ranks is %" PRId64 "; at most %d can run concurrently on one GPU",
-                   options->ranks, GPU_QUEUES);
-    int64_t most = gpu_sm_count() / (options->lockstep ? 1 : options->ranks);
+    int64_t most = gpu_share(options->lockstep ? 1 : options->ranks);
     if (!options->sms && options->regime == EPF_HIGH_THROUGHPUT)
         options->sms = epf_min(most, EPF_DEFAULT_HT_SMS);
     else if (!options->sms && !options->lockstep)

@@ -2,6 +2,7 @@
 // may wait for the device, where one rank's kernel would be waiting for another's.
 #include "bench/exchange.h"
 
+#include "bench/laps.h"
 #include "core/fp8.h"
 #include "support/device.h"
 #include "support/parallel.h"
@@ -193,16 +194,6 @@ static void allocate_rows(const cluster *all, bench_rank *rank) {
                                        .output = buffers[OUTPUT],
                                        .unweighted = options->regime == EPF_HIGH_THROUGHPUT &&
                                                      options->layout == EPF_LAYOUT_BY_TOKEN};
-}
-
-// Ranks that wait for each other must not share a hardware queue. Streams that are made in a row
-// get different ones; those made after others have come and gone, as in a group's creation, may
-// not.
-static epf_stream lasting_stream(epf_backend backend, int index) {
-    static epf_stream streams[EPF_MAX_RANKS];
-    if (!streams[index])
-        streams[index] = device_stream_create(backend);
-    return streams[index];
 }
 
 void cluster_create(const exchange_options *options, const workload *work, cluster *all) {

@@ -24,6 +24,18 @@ int gpu_sm_count(void) {
     return count;
 }
 
+// Each stream needs a hardware queue of its own, or a waiting kernel holds up the peer behind it.
+#define GPU_QUEUES 32
+#define GPU_QUEUES_TEXT "32"
+
+int gpu_share(int ranks) {
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", GPU_QUEUES_TEXT, 1);
+    bench_require(epf_device_count(EPF_BACKEND_CUDA, NULL));
+    if (ranks > GPU_QUEUES)
+        bench_fail("--ranks is %d; at most %d can run concurrently on one GPU", ranks, GPU_QUEUES);
+    return gpu_sm_count() / ranks;
+}
+
 void *gpu_pinned_alloc(size_t bytes) {
     void *memory = NULL;
     CUDA(cudaMallocHost(&memory, bytes));

@@ -1,10 +1,12 @@
-// What the exchange's benchmark needs of CUDA beyond support/device.h.
+// What the benchmark needs of CUDA beyond support/device.h.
 #ifndef EPF_BENCH_GPU_H
 #define EPF_BENCH_GPU_H
 
 #include <epflow/core.h>
 
 int gpu_sm_count(void);
+// Comes before any other use of CUDA. Gives the SMs of each of `ranks` that run at the same time.
+int gpu_share(int ranks);
 
 // Page-locked host memory, which several threads can copy through at the bus's speed.
 void *gpu_pinned_alloc(size_t bytes);
