@@ -1,10 +1,9 @@
 // A Mixture-of-Experts layer on four ranks, checked against the same layer computed on one.
 //
-//     logits -> epf_gate -> epf_dispatch -> the rank's experts -> epf_combine -> output
+//     epf_layer: logits -> gate -> dispatch -> the rank's experts -> combine -> output
 //
-// Each rank is a thread here; processes would differ only in how they start. Gating and the
-// exchange run on the GPU if there is one. The matrix products are the caller's part, and are plain
-// loops on the host, where a real model would run a grouped GEMM.
+// Each rank is a thread here; processes would differ only in how they start. The layer runs on the
+// GPU if there is one. Only the router's logits are the caller's part.
 #include <epflow/epflow.h>
 
 #include <math.h>
@@ -19,8 +18,7 @@ enum {
     EXPERTS = 16,
     LOCAL_EXPERTS = EXPERTS / RANKS,
     TOPK = 4,
-    TOKENS = 32,               // of each rank
-    CAPACITY = RANKS * TOKENS, // the most rows that one expert can get
+    TOKENS = 32, // of each rank
     HIDDEN = 256,
     INNER = 128
 };
@@ -65,64 +63,47 @@ static void copy(void *to, const void *from, size_t bytes, epf_stream stream) {
 
 // ---- The model ----
 
-static float router[EXPERTS][HIDDEN];
-static struct expert {
-    float gate[INNER][HIDDEN], up[INNER][HIDDEN], down[HIDDEN][INNER];
-} experts[EXPERTS];
-static float inputs[RANKS][TOKENS][HIDDEN], outputs[RANKS][TOKENS][HIDDEN];
+typedef uint16_t bfloat16; // the upper half of a float
 
-static void fill_randomly(void *array, size_t bytes, float amplitude) {
-    for (size_t at = 0; at < bytes / sizeof(float); at++)
-        ((float *)array)[at] = amplitude * (float)(2 * drand48() - 1);
-}
-
-static float dot(const float *left, const float *right, int length) {
-    float sum = 0;
-    for (int at = 0; at < length; at++)
-        sum += left[at] * right[at];
-    return sum;
-}
-
-static void run_router(const float *row, float *logits) {
-    for (int expert = 0; expert < EXPERTS; expert++)
-        logits[expert] = dot(router[expert], row, HIDDEN);
-}
-
-// A SwiGLU feed-forward network.
-static void run_expert(const struct expert *expert, const float *row, float *result) {
-    float inner[INNER];
-    for (int at = 0; at < INNER; at++) {
-        float gate = dot(expert->gate[at], row, HIDDEN);
-        inner[at] = gate / (1 + expf(-gate)) * dot(expert->up[at], row, HIDDEN);
-    }
-    for (int at = 0; at < HIDDEN; at++)
-        result[at] = dot(expert->down[at], inner, INNER);
-}
+static bfloat16 router[EXPERTS][HIDDEN];
+// SwiGLU feed-forward networks. Each has its gate's INNER rows, and then those of up.
+static bfloat16 gate_up[EXPERTS][2 * INNER][HIDDEN], down[EXPERTS][HIDDEN][INNER];
+static bfloat16 inputs[RANKS][TOKENS][HIDDEN], outputs[RANKS][TOKENS][HIDDEN];
 
 // Mixtral's rule: the best experts by softmax, with weights that sum to 1.
-static void choose_experts(epf_backend where, int tokens, const void *logits, void *ids,
-                           void *weights, epf_stream stream) {
-    epf_gate_args gate = {.size = sizeof gate,
-                          .backend = where,
-                          .experts = EXPERTS,
-                          .tokens = tokens,
-                          .topk = TOPK,
-                          .logits = logits,
-                          .ids = ids,
-                          .weights = weights,
-                          .score = EPF_SCORE_SOFTMAX,
-                          .renormalize = true};
-    require(epf_gate(&gate, stream));
+static const epf_gate_args rule = {
+    .size = sizeof rule, .topk = TOPK, .score = EPF_SCORE_SOFTMAX, .renormalize = true};
+
+typedef union float_bits {
+    float value;
+    uint32_t bits;
+} float_bits;
+
+static float widen(bfloat16 value) {
+    return (float_bits){.bits = (uint32_t)value << 16}.value;
+}
+
+static void fill_randomly(void *array, size_t bytes, float amplitude) {
+    for (size_t at = 0; at < bytes / sizeof(bfloat16); at++)
+        ((bfloat16 *)array)[at] = (float_bits){amplitude * (float)(2 * drand48() - 1)}.bits >> 16;
+}
+
+static void run_router(const bfloat16 *row, float *logits) {
+    for (int expert = 0; expert < EXPERTS; expert++) {
+        logits[expert] = 0;
+        for (int at = 0; at < HIDDEN; at++)
+            logits[expert] += widen(router[expert][at]) * widen(row[at]);
+    }
 }
 
 // ---- The layer on several ranks ----
 
-// A rank has one of these where the back end works, and one on the host.
+// What a rank keeps where the back end works.
 typedef struct arrays {
-    float input[TOKENS][HIDDEN], output[TOKENS][HIDDEN];
-    float received[LOCAL_EXPERTS][CAPACITY][HIDDEN], results[LOCAL_EXPERTS][CAPACITY][HIDDEN];
-    float logits[TOKENS][EXPERTS], weights[TOKENS][TOPK];
-    int32_t ids[TOKENS][TOPK], counts[LOCAL_EXPERTS];
+    bfloat16 gate_up[LOCAL_EXPERTS][2 * INNER][HIDDEN], down[LOCAL_EXPERTS][HIDDEN][INNER];
+    bfloat16 input[TOKENS][HIDDEN], output[TOKENS][HIDDEN];
+    float logits[TOKENS][EXPERTS];
+    int32_t counts[LOCAL_EXPERTS];
 } arrays;
 
 static struct rank {
@@ -130,22 +111,22 @@ static struct rank {
     int index;
     epf_stream stream;
     epf_group *group;
-    epf_handle handle;
-    arrays *device, host;
+    arrays *device;
+    int32_t counts[LOCAL_EXPERTS];
 } ranks[RANKS];
 
 static pthread_barrier_t all_ranks;
 
-static void set_up(struct rank *rank) {
+static void join_group(struct rank *rank) {
     epf_group_config config = {.size = sizeof config,
                                .backend = backend,
                                .device = rank->index % devices,
                                .experts = EXPERTS,
                                .max_topk = TOPK,
-                               .dtype = EPF_FLOAT32,
+                               .dtype = EPF_BFLOAT16,
                                .hidden = HIDDEN,
                                .max_tokens = TOKENS,
-                               .arena_bytes = 2 * sizeof(arrays),
+                               .arena_bytes = 16 << 20,
                                .sms = 4}; // ranks that share a GPU must fit on it together
     ON_GPU(cudaSetDevice(config.device));
     ON_GPU(cudaStreamCreateWithFlags((cudaStream_t *)&rank->stream, cudaStreamNonBlocking));
@@ -156,77 +137,59 @@ static void set_up(struct rank *rank) {
     require(epf_bootstrap_open_local(name, rank->index, RANKS, 0, &bootstrap));
     require(epf_group_create(&config, &bootstrap, &rank->group));
     epf_bootstrap_close_local(&bootstrap);
+}
 
+static void load_arrays(struct rank *rank) {
     // Any memory of the back end would do; the arena saves telling the two apart.
-    epf_handle *handle = &rank->handle;
-    *handle = (epf_handle){.size = sizeof *handle,
-                           .regime = EPF_LOW_LATENCY,
-                           .layout = EPF_LAYOUT_PADDED,
-                           .tokens = TOKENS,
-                           .topk = TOPK,
-                           .capacity = CAPACITY};
-    require(epf_handle_bytes(rank->group, handle, &handle->memory_bytes));
-    require(epf_group_alloc(rank->group, handle->memory_bytes, &handle->memory));
     require(epf_group_alloc(rank->group, sizeof(arrays), (void **)&rank->device));
-}
-
-static void gate(struct rank *rank) {
     arrays *device = rank->device;
+    int first_expert = rank->index * LOCAL_EXPERTS;
+    float logits[TOKENS][EXPERTS];
     for (int token = 0; token < TOKENS; token++)
-        run_router(inputs[rank->index][token], rank->host.logits[token]);
+        run_router(inputs[rank->index][token], logits[token]);
+    copy(device->gate_up, gate_up + first_expert, sizeof device->gate_up, rank->stream);
+    copy(device->down, down + first_expert, sizeof device->down, rank->stream);
     copy(device->input, inputs[rank->index], sizeof device->input, rank->stream);
-    copy(device->logits, rank->host.logits, sizeof device->logits, rank->stream);
-    choose_experts(backend, TOKENS, device->logits, device->ids, device->weights, rank->stream);
+    copy(device->logits, logits, sizeof device->logits, rank->stream);
 }
 
-static void dispatch(struct rank *rank) {
+static void run_layer(struct rank *rank) {
     arrays *device = rank->device;
-    epf_routing routing = {.size = sizeof routing, .ids = device->ids, .weights = *device->weights};
+    epf_experts experts = {.size = sizeof experts,
+                           .backend = backend,
+                           .count = LOCAL_EXPERTS,
+                           .hidden = HIDDEN,
+                           .intermediate = INNER,
+                           .dtype = EPF_BFLOAT16,
+                           .gate_up = device->gate_up,
+                           .down = device->down};
+    epf_gate_args gate = rule;
+    gate.logits = device->logits;
     epf_receipt receipt = {.size = sizeof receipt, .expert_counts = device->counts};
-    epf_dispatch_args args = {.size = sizeof args,
-                              .routing = &routing,
-                              .receipt = &receipt,
-                              .dtype = EPF_FLOAT32,
-                              .hidden = HIDDEN,
-                              .input = device->input,
-                              .output = device->received};
-    require(epf_dispatch(rank->group, &rank->handle, &args, rank->stream));
-}
+    epf_layer_args layer = {.size = sizeof layer,
+                            .experts = &experts,
+                            .tokens = TOKENS,
+                            .input = device->input,
+                            .output = device->output,
+                            .gate = &gate,
+                            .receipt = &receipt}; // optional
+    require(epf_layer_bytes(rank->group, &layer, &layer.workspace_bytes));
+    require(epf_group_alloc(rank->group, layer.workspace_bytes, &layer.workspace));
+    require(epf_layer(rank->group, &layer, rank->stream));
 
-static void run_local_experts(struct rank *rank) {
-    arrays *host = &rank->host;
-    copy(host->counts, rank->device->counts, sizeof host->counts, rank->stream);
-    for (int local = 0; local < LOCAL_EXPERTS; local++) {
-        size_t bytes = host->counts[local] * sizeof(float[HIDDEN]);
-        copy(host->received[local], rank->device->received[local], bytes, rank->stream);
-        for (int row = 0; row < host->counts[local]; row++)
-            run_expert(&experts[rank->index * LOCAL_EXPERTS + local], host->received[local][row],
-                       host->results[local][row]);
-        copy(rank->device->results[local], host->results[local], bytes, rank->stream);
-    }
-}
-
-static void combine(struct rank *rank) {
-    epf_combine_args args = {.size = sizeof args,
-                             .dtype = EPF_FLOAT32,
-                             .hidden = HIDDEN,
-                             .input = rank->device->results,
-                             .output = rank->device->output};
-    require(epf_combine(rank->group, &rank->handle, &args, rank->stream));
-    copy(outputs[rank->index], rank->device->output, sizeof *outputs, rank->stream);
+    copy(outputs[rank->index], device->output, sizeof device->output, rank->stream);
+    copy(rank->counts, device->counts, sizeof device->counts, rank->stream);
+    require(epf_group_check(rank->group));
 }
 
 static void *run_rank(void *argument) {
     struct rank *rank = argument;
-    set_up(rank);
-    gate(rank);
-    // A kernel's first launch, like freeing memory, can wait for the whole GPU. Where ranks share
-    // one, neither may happen while a rank's kernel waits there for its peers.
+    join_group(rank);
+    load_arrays(rank);
+    // Creating and destroying a group can wait for the whole GPU. Where ranks share one, neither
+    // may happen while a rank's kernel waits there for its peers.
     pthread_barrier_wait(&all_ranks);
-    dispatch(rank);
-    run_local_experts(rank);
-    combine(rank);
-    require(epf_group_check(rank->group));
+    run_layer(rank);
     pthread_barrier_wait(&all_ranks);
     epf_group_destroy(rank->group);
     ON_GPU(cudaStreamDestroy(rank->stream));
@@ -235,20 +198,45 @@ static void *run_rank(void *argument) {
 
 // ---- The layer on one rank ----
 
-// Returns how far `output` lies from the layer's result for `row`, as a share of that result.
-static double relative_error(const float *row, const float *output) {
-    float logits[EXPERTS], weights[TOPK], result[HIDDEN], sum[HIDDEN] = {0};
-    int32_t ids[TOPK];
-    run_router(row, logits);
-    choose_experts(EPF_BACKEND_CPU, 1, logits, ids, weights, NULL);
-    for (int k = 0; k < TOPK; k++) {
-        run_expert(&experts[ids[k]], row, result);
-        for (int at = 0; at < HIDDEN; at++)
-            sum[at] += weights[k] * result[at];
+static float dot(const bfloat16 *weights, const float *row, int length) {
+    float sum = 0;
+    for (int at = 0; at < length; at++)
+        sum += widen(weights[at]) * row[at];
+    return sum;
+}
+
+static void add_expert(int expert, float weight, const float *row, float *sum) {
+    float inner[INNER];
+    for (int at = 0; at < INNER; at++) {
+        float gate = dot(gate_up[expert][at], row, HIDDEN);
+        inner[at] = gate / (1 + expf(-gate)) * dot(gate_up[expert][INNER + at], row, HIDDEN);
     }
     for (int at = 0; at < HIDDEN; at++)
-        result[at] = output[at] - sum[at];
-    return sqrtf(dot(result, result, HIDDEN) / dot(sum, sum, HIDDEN));
+        sum[at] += weight * dot(down[expert][at], inner, INNER);
+}
+
+// Returns how far `output` lies from the layer's result for `input`, as a share of that result.
+static double relative_error(const bfloat16 *input, const bfloat16 *output) {
+    float row[HIDDEN], logits[EXPERTS], weights[TOPK], sum[HIDDEN] = {0};
+    int32_t ids[TOPK];
+    epf_gate_args gate = rule;
+    gate.experts = EXPERTS;
+    gate.tokens = 1;
+    gate.logits = logits;
+    gate.ids = ids;
+    gate.weights = weights;
+    run_router(input, logits);
+    require(epf_gate(&gate, NULL));
+    for (int at = 0; at < HIDDEN; at++)
+        row[at] = widen(input[at]);
+    for (int k = 0; k < TOPK; k++)
+        add_expert(ids[k], weights[k], row, sum);
+    double errors = 0, squares = 0;
+    for (int at = 0; at < HIDDEN; at++) {
+        errors += pow(widen(output[at]) - sum[at], 2);
+        squares += pow(sum[at], 2);
+    }
+    return sqrt(errors / squares);
 }
 
 int main(void) {
@@ -262,7 +250,8 @@ int main(void) {
     }
     fill_randomly(inputs, sizeof inputs, 1);
     fill_randomly(router, sizeof router, 0.1f);
-    fill_randomly(experts, sizeof experts, 0.1f);
+    fill_randomly(gate_up, sizeof gate_up, 0.1f);
+    fill_randomly(down, sizeof down, 0.1f);
 
     pthread_barrier_init(&all_ranks, NULL, RANKS);
     for (int index = 0; index < RANKS; index++) {
@@ -277,14 +266,14 @@ int main(void) {
     for (int index = 0; index < RANKS; index++) {
         printf("Rank %d: its experts got", index);
         for (int local = 0; local < LOCAL_EXPERTS; local++)
-            printf(" %d", ranks[index].host.counts[local]);
+            printf(" %d", ranks[index].counts[local]);
         printf(" rows.\n");
         for (int token = 0; token < TOKENS; token++) {
             double error = relative_error(inputs[index][token], outputs[index][token]);
             worst = isnan(error) ? INFINITY : fmax(worst, error);
         }
     }
-    bool matches = worst < 1e-4;
+    bool matches = worst < 0.01; // bfloat16 has 8 bits
     printf("%d tokens through %d of %d experts on %d ranks %s the layer on one rank "
            "(largest relative error %.1e).\n",
            RANKS * TOKENS, TOPK, EXPERTS, RANKS, matches ? "match" : "DO NOT MATCH", worst);
