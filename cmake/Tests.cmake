@@ -7,8 +7,9 @@
 #
 # `make check` runs those that are both cpu and quick, and must stay under a minute on 2 cores.
 set(EPFLOW_SLOW_TESTS
-    "^model\\." "^abi\\.breaks" "^bench(_recorded)?\\." "^exchange_soak\\." "^rank_failures\\."
-    "^live_(serving|protocol)\\." "^exchange\\.(avx|cpu\\.padded|cuda|mpi)" "^nccl_starts\\.")
+    "^model\\." "^abi\\.breaks" "^bench(_recorded|_layer)?\\." "^exchange_soak\\."
+    "^rank_failures\\." "^live_(serving|protocol)\\."
+    "^exchange\\.(avx|cpu\\.padded|cuda|mpi)" "^nccl_starts\\.")
 
 # epflow_add_test(NAME command...)
 # The command exits with 77 if it cannot run, which shows as a skip.

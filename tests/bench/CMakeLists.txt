@@ -2,7 +2,9 @@ epflow_test(npy SOURCES test_npy.c)
 
 epflow_test(bench SOURCES test_exchange.c command.c BACKENDS cpu cuda)
 epflow_test(bench_recorded SOURCES test_recorded.c command.c BACKENDS cpu cuda)
+epflow_test(bench_layer SOURCES test_layer.c command.c BACKENDS cpu cuda)
 add_dependencies(test_bench epflow-bench)
+add_dependencies(test_bench_layer epflow-bench)
 add_dependencies(test_bench_recorded epflow-bench)
 
 # It exits with an error unless the library and the plain exchange agree.

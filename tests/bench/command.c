@@ -20,9 +20,9 @@ const char *bench_path(void) {
     return path;
 }
 
-bench_run run_exchange(const char *arguments) {
+bench_run run_bench(const char *name, const char *arguments) {
     static char output[1 << 17];
-    snprintf(command, sizeof command, "'%s' exchange --backend %s %s 2>&1", bench_path(),
+    snprintf(command, sizeof command, "'%s' %s --backend %s %s 2>&1", bench_path(), name,
              test_backend == EPF_BACKEND_CUDA ? "cuda" : "cpu", arguments);
     FILE *pipe = popen(command, "r");
     CHECK(pipe);
@@ -37,6 +37,10 @@ bench_run run_exchange(const char *arguments) {
     }
     CHECK_THAT(run.lines > 0, "%s printed nothing", command);
     return run;
+}
+
+bench_run run_exchange(const char *arguments) {
+    return run_bench("exchange", arguments);
 }
 
 static bench_run run_with_json(const char *format, va_list values) {

@@ -47,7 +47,7 @@ typedef struct call {
 } call;
 
 static void *zeros(int64_t count, size_t each) {
-    void *memory = calloc((size_t)count + 1, each);
+    void *memory = calloc((size_t)count * each + 1, 1);
     CHECK(memory);
     return memory;
 }
@@ -198,7 +198,7 @@ static void quantize_row(const call *c, int64_t row, const char *values, char *c
 static void make_input(call *c) {
     bool quantized = c->shape.form != UNQUANTIZED;
     int64_t element = quantized ? 1 : epf_dtype_bytes(c->experts.dtype);
-    int64_t pitch = c->experts.hidden * element + (c->shape.strided ? 48 : 0);
+    int64_t stride = c->experts.hidden + (c->shape.strided ? 48 : 0), pitch = stride * element;
     int64_t scale_bytes = quantized ? 4 * choose_scale_strides(c) : 0;
     float *scales = memset(zeros(scale_bytes, 1), JUNK, (size_t)scale_bytes);
     c->host_input = memset(zeros(c->args.rows, (size_t)pitch), JUNK, c->args.rows * pitch);
@@ -212,7 +212,7 @@ static void make_input(call *c) {
     c->input = guarded_create(c, NULL, c->args.rows * pitch);
     c->scales = guarded_create(c, scales, scale_bytes);
     c->args.input = c->input.data;
-    c->args.input_stride = c->shape.strided ? pitch / element : 0;
+    c->args.input_stride = c->shape.strided ? stride : 0;
     c->args.input_scales = quantized ? (const float *)c->scales.data : NULL;
     free(scales);
 }
@@ -230,10 +230,11 @@ static call call_create(trial *t, call_shape shape) {
     c.row_bytes = (int64_t)t->host.hidden * element;
     lay_out_rows(&c);
     make_input(&c);
-    c.output_pitch = c.row_bytes + (!shape.strided ? 0 : shape.in_place ? 48 : 16);
+    int64_t stride = t->host.hidden + (!shape.strided ? 0 : shape.in_place ? 48 : 8);
+    c.output_pitch = stride * element;
     c.output = shape.in_place ? c.input : guarded_create(&c, NULL, c.args.rows * c.output_pitch);
     c.args.output = c.output.data;
-    c.args.output_stride = shape.strided ? c.output_pitch / element : 0;
+    c.args.output_stride = shape.strided ? stride : 0;
     c.device_offsets = guarded_create(&c, NULL, 4 * ((int64_t)experts + 1));
     c.device_counts = guarded_create(&c, NULL, 4 * (int64_t)experts);
     c.args.expert_offsets = (const int32_t *)c.device_offsets.data;
