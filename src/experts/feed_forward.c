@@ -93,7 +93,7 @@ static epf_status check_matrices(const char *name, const epf_ffn *ffn, const epf
     int element_bytes = epf_dtype_bytes(ffn->dtype);
     int alignment = EPF_IS_GPU(backend) ? GPU_ALIGNMENT : plain ? element_bytes : 1;
     EPF_REQUIRE(matrices->weights, "experts.%s is NULL", name);
-    EPF_REQUIRE((uintptr_t)matrices->weights % (unsigned)alignment == 0,
+    EPF_REQUIRE(((uintptr_t)matrices->weights & (uintptr_t)(alignment - 1)) == 0,
                 "experts.%s is at %p; it must be aligned to %d bytes", name,
                 (const void *)matrices->weights, alignment);
     EPF_REQUIRE(plain == !matrices->scales, "experts.%s_scales is %s", name,
@@ -193,9 +193,9 @@ static epf_status read_arrays(const epf_feed_forward_args *args, epf_backend bac
                                                                           : ffn->scale_row_stride),
                                             4 * ffn->scale_column_stride}});
     epf_add_matrix(&regions, "input", EPF_INPUT | EPF_ELEMENTWISE, ffn->input, ffn->rows,
-                   ffn->hidden, input_bytes, ffn->input_stride / input_bytes);
+                   (int64_t)ffn->hidden * input_bytes, 1, ffn->input_stride);
     epf_add_matrix(&regions, "output", EPF_OUTPUT | EPF_ELEMENTWISE, ffn->output, ffn->rows,
-                   ffn->hidden, element_bytes, ffn->output_stride / element_bytes);
+                   (int64_t)ffn->hidden * element_bytes, 1, ffn->output_stride);
     epf_add_vector(&regions, "workspace", EPF_OUTPUT, ffn->workspace, (int64_t)bytes, 1);
     return epf_require_apart(&regions);
 }

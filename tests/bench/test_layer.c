@@ -5,7 +5,8 @@
 
 #include <string.h>
 
-#define SHAPE "--json --hidden 256 --intermediate 128 --experts 10 --topk 3 --sets 2 --milliseconds 1 "
+#define SHAPE                                                                                      \
+    "--json --hidden 256 --intermediate 128 --experts 10 --topk 3 --sets 2 --milliseconds 1 "
 
 static void every_format_and_mode(void) {
     static const char *const forms[] = {
