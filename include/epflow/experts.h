@@ -41,7 +41,8 @@ typedef enum epf_activation {
 } epf_activation;
 
 /// A stack of experts. The arrays are the caller's, dense, and used as they are in each call, so
-/// they may change between calls. On a GPU the weights are aligned to 16 bytes.
+/// they may change between calls. On a GPU the weights are aligned to 16 bytes, and their scales
+/// to 4.
 typedef struct epf_experts {
     size_t size;
     epf_backend backend;  ///< Where every array lives.

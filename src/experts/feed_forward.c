@@ -100,6 +100,9 @@ static epf_status check_matrices(const char *name, const epf_ffn *ffn, const epf
                 plain ? "given, but plain weights have none" : "NULL, but the format has scales");
     EPF_TRY(
         epf_check_alignment("an array of scales", matrices->scales, fp8 ? EPF_FLOAT32 : EPF_BYTE));
+    EPF_REQUIRE(!EPF_IS_GPU(backend) || (uintptr_t)matrices->scales % 4 == 0,
+                "experts.%s_scales is at %p; on a GPU it must be aligned to 4 bytes", name,
+                (const void *)matrices->scales);
     EPF_TRY(epf_check_alignment("a bias", matrices->bias, ffn->dtype));
     return EPF_OK;
 }
