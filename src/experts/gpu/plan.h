@@ -21,6 +21,7 @@ typedef struct epf_ffn_plan {
     int32_t most_chunks;
     int32_t *next_tile;  // for kernels whose blocks take tiles in turn
     int32_t *tiles_done; // [most_chunks]: of each chunk's first product
+    bool pdl; // whether launches may be programmatic dependent ones
 
     // The first product's results, [rows, I] and dense. For FP8 weights they are FP8 codes with
     // scales [I / 128, rows], and the mma kernels first write them unquantised to `wide_hidden`.
