@@ -1,4 +1,4 @@
-// All inline PTX. A port to another GPU family replaces this file and warp.cuh.
+// Inline PTX. A port to another GPU family replaces this file and the other .cuh files beside it.
 #ifndef EPF_DEVICE_PTX_CUH
 #define EPF_DEVICE_PTX_CUH
 

@@ -57,8 +57,8 @@ EPF_DEVICE void load_rows(uint32_t (&words)[4], uint32_t stage, const lane_place
         load_matrices(words, stage + place);
 }
 
-// Whether to go on to the `n`th 8 of the tile's rows. A test keeps loads from being issued ahead of
-// it, so there are few, except where the tensor cores also bound a product of few rows.
+// Whether to go on to the `n`th 8 of the tile's rows. No load is issued ahead of a branch, so only
+// MXFP4 tests every 8: with so few bytes to read, the tensor cores limit it from about 32 rows.
 template <typename Shape>
 EPF_DEVICE bool has_rows(int n, int rows) {
     return (Shape::FP4 ? n < 3 : n < 4 || n % 2) || n * MMA_N < rows;
