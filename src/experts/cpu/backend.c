@@ -13,8 +13,8 @@
 #define GROUP_ROWS 48
 #define BATCH_ROWS 768
 #define BATCH_GROUPS 128
-// A thread is woken only for this many multiplications, or inputs to quantise: some 50 us.
-#define PRODUCTS_PER_THREAD (1 << 19)
+// A thread is woken only for this much of rows * H * I, or of inputs to quantise: some 50 us.
+#define PRODUCTS_PER_THREAD (1 << 18)
 #define QUANTIZED_PER_THREAD (1 << 17)
 
 typedef struct row_group {

@@ -8,6 +8,9 @@
 
 // For functions whose leading arguments are constants, so that each case gets its own loops.
 #define SPECIALIZED static inline __attribute__((always_inline, unused))
+// Unrolled, so that arrays with a constant `count` live in registers.
+#define FOR_EVERY(index, count)                                                                    \
+    _Pragma("GCC unroll 16") for (int index = 0; index < (count); index++)
 
 #define PAIR (INT64_C(2) * LANES)
 // decode_fp8 gives a code's value divided by this, the difference between the biases of E4M3 and
@@ -22,7 +25,8 @@ typedef enum encoding {
     MXFP4
 } encoding;
 
-// PAIR elements: the even and the odd ones if their encoding is_split, else the two halves.
+// PAIR elements: the even and the odd ones if their encoding is_split, else the two halves. A
+// vector of FP8 codes makes two pairs, the `nth` of which has bytes nth and nth + 2 of each lane.
 typedef struct pair {
     floats parts[2];
 } pair;
@@ -45,6 +49,10 @@ SPECIALIZED floats load_halves(const char *data, epf_dtype dtype) {
     return widen_halves(bits, dtype);
 }
 
+SPECIALIZED pair decode_bf16(words bits) {
+    return (pair){{(floats)(bits << 16), (floats)(bits & 0xffff0000u)}};
+}
+
 // The even and the odd elements of the two halves.
 SPECIALIZED pair split(pair both) {
     floats a = both.parts[0], b = both.parts[1];
@@ -62,22 +70,61 @@ SPECIALIZED pair split(pair both) {
 
 #if LANES > 4
 
+typedef uint16_t shorts __attribute__((vector_size(4 * LANES)));
+
+SPECIALIZED wide_halves half_of(wide_ints both, int nth) {
+#if LANES == 16
+    return nth ? _mm512_extracti64x4_epi64(both, 1) : _mm512_castsi512_si256(both);
+#else
+    return nth ? _mm256_extracti128_si256(both, 1) : _mm256_castsi256_si128(both);
+#endif
+}
+
 // A code, sign-extended and shifted by 7, is an fp16 but for a copy of the sign in the exponent's
 // top bit. Adding one to the code flips that copy only for NaN, so the sum's bit clears it for a
 // number and sets it for NaN.
-SPECIALIZED pair decode_fp8(const char *data) {
-    typedef uint16_t wide_bits __attribute__((vector_size(4 * LANES)));
-    wide_halves codes;
-    memcpy(&codes, data, sizeof codes);
-    wide_bits bits = (wide_bits)WIDE(cvtepi8_epi16)(codes) << 7;
-    bits ^= (bits + 0x80) & 0x4000;
+SPECIALIZED pair decode_fp8(words codes, int nth) {
+    const __m128i by_byte = _mm_setr_epi8(0, 4, 8, 12, 2, 6, 10, 14, 1, 5, 9, 13, 3, 7, 11, 15);
+    const int quarters = LANES / 4;
+    wide_ints order = (wide_ints)(lane_numbers() % quarters * 4 + lane_numbers() / quarters);
 #if LANES == 16
-    return (pair){{_mm512_cvtph_ps(_mm512_castsi512_si256((__m512i)bits)),
-                   _mm512_cvtph_ps(_mm512_extracti64x4_epi64((__m512i)bits, 1))}};
+    __m512i sorted = _mm512_shuffle_epi8((__m512i)codes, _mm512_broadcast_i32x4(by_byte));
+    sorted = _mm512_permutexvar_epi32(order, sorted);
 #else
-    return (pair){{_mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)bits)),
-                   _mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)bits, 1))}};
+    __m256i sorted = _mm256_shuffle_epi8((__m256i)codes, _mm256_broadcastsi128_si256(by_byte));
+    sorted = _mm256_permutevar8x32_epi32(sorted, order);
 #endif
+    shorts bits = (shorts)WIDE(cvtepi8_epi16)(half_of(sorted, nth)) << 7;
+    bits ^= (bits + 0x80) & 0x4000;
+    return (pair){
+        {WIDE(cvtph_ps)(half_of((wide_ints)bits, 0)), WIDE(cvtph_ps)(half_of((wide_ints)bits, 1))}};
+}
+
+// Whether decode_normal_fp8 can take all of `count` vectors. Adding one wraps NaN round to the
+// subnormals, so one test finds both, and with them the seven least normal magnitudes.
+SPECIALIZED bool are_normal_fp8(const words *codes, int count) {
+    const wide_ints one = WIDE(set1_epi8)(1), high_bits = WIDE(set1_epi8)(0x70);
+#if LANES == 16
+    __mmask64 normal = _mm512_test_epi8_mask(_mm512_add_epi8((__m512i)codes[0], one), high_bits);
+    // With the intrinsic, GCC copies the mask before each test.
+    FOR_EVERY (at, count - 1)
+        __asm__("vptestmb %1, %2, %0%{%0%}"
+                : "+Yk"(normal)
+                : "v"(high_bits), "v"(_mm512_add_epi8((__m512i)codes[at + 1], one)));
+    return _kortestc_mask64_u8(normal, normal);
+#else
+    __m256i least = high_bits;
+    FOR_EVERY (at, count)
+        least = _mm256_min_epu8(least, _mm256_add_epi8((__m256i)codes[at], one) & high_bits);
+    return !_mm256_movemask_epi8(_mm256_cmpeq_epi8(least, _mm256_setzero_si256()));
+#endif
+}
+
+// The result of decode_fp8 in half the instructions: a normal code's bits only move into a bf16's.
+SPECIALIZED pair decode_normal_fp8(words codes, int nth) {
+    wide_ints shifted = nth ? WIDE(srai_epi16)((wide_ints)codes, 4)
+                            : WIDE(maddubs_epi16)(WIDE(set1_epi16)(1 << 4), (wide_ints)codes);
+    return decode_bf16(((words)shifted & 0x87f087f0u) | 0x38003800u);
 }
 
 // A permutation looks the codes up, and ignores the higher bits of its indices.
@@ -100,16 +147,17 @@ SPECIALIZED pair decode_mxfp4(const char *data, const epf_mxfp4_values *values) 
 
 #else
 
-SPECIALIZED floats decode_four_fp8(const uint8_t *data) {
-    ints codes = {data[0], data[1], data[2], data[3]}, magnitude = codes & 0x7f;
+// For the code in the top byte of each lane.
+SPECIALIZED floats decode_top_fp8(words codes) {
+    ints magnitude = (ints)(codes >> 24 & 0x7f);
     floats subnormal = __builtin_convertvector(magnitude, floats) * (0x1p-9f / FP8_DIVISOR);
     ints bits = pick_ints(magnitude < 8, (ints)subnormal, (magnitude << 20) + (112 << 23));
-    return (floats)((words)(bits | (magnitude == EPF_FP8_NAN)) | (words)codes >> 7 << 31);
+    return (floats)((words)(bits | (magnitude == EPF_FP8_NAN)) | (codes & 0x80000000u));
 }
 
-SPECIALIZED pair decode_fp8(const char *data) {
-    const uint8_t *codes = (const uint8_t *)data;
-    return (pair){{decode_four_fp8(codes), decode_four_fp8(codes + LANES)}};
+SPECIALIZED pair decode_fp8(words codes, int nth) {
+    return (pair){
+        {decode_top_fp8(codes << (24 - 8 * nth)), decode_top_fp8(codes << (8 - 8 * nth))}};
 }
 
 SPECIALIZED pair decode_mxfp4(const char *data, const epf_mxfp4_values *values) {
@@ -121,17 +169,15 @@ SPECIALIZED pair decode_mxfp4(const char *data, const epf_mxfp4_values *values) 
 
 #endif
 
-// For all but MXFP4.
+// For FP32, FP16 and BF16.
 SPECIALIZED pair decode(encoding stored, const char *data) {
-    if (stored == FP8)
-        return decode_fp8(data);
     if (stored == FP16)
         return (pair){
             {load_halves(data, EPF_FLOAT16), load_halves(data + sizeof(halves), EPF_FLOAT16)}};
     floats first = load_floats(data);
     if (stored == FP32)
         return (pair){{first, load_floats(data + sizeof first)}};
-    return (pair){{(floats)((words)first << 16), (floats)((words)first & 0xffff0000u)}};
+    return decode_bf16((words)first);
 }
 
 #endif

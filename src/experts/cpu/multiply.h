@@ -18,7 +18,7 @@
 #define MAX_STREAMS 4
 #define PANEL_FLOATS 6144
 #define PREFETCH_BYTES 1024
-#define UNROLLED _Pragma("GCC unroll 16")
+#define LINE_BYTES 64
 
 // A chunk of inputs of a block's weights.
 typedef struct chunk {
@@ -46,46 +46,105 @@ SPECIALIZED floats in_register(floats values) {
     return values;
 }
 
-// Adds a chunk's products for the outputs `output`, `output` + `spacing`, and so on.
-SPECIALIZED void add_streams(encoding stored, int rows, int streams, const chunk *from, int output,
-                             int spacing, tile *to) {
+// What the innermost loop keeps in registers.
+typedef struct streams_state {
     const char *weights[MAX_STREAMS];
     const uint8_t *scales[MAX_STREAMS];
     floats sums[MAX_STREAMS][TILE_ROWS];
-    UNROLLED for (int stream = 0; stream < streams; stream++) {
-        // Outputs past the last repeat it.
-        int64_t read = epf_min(output + stream * spacing, from->outputs - 1);
-        weights[stream] = from->weights + read * from->stride;
-        if (stored == MXFP4) {
-            scales[stream] = from->scales + read * from->scale_stride;
-            __builtin_prefetch(scales[stream] + 2 * from->scale_stride);
-            __builtin_prefetch(scales[stream] + 2 * from->scale_stride + 64);
+} streams_state;
+
+SPECIALIZED void add_products(int rows, int streams, const pair *weights, const pair *inputs,
+                              streams_state *state) {
+    FOR_EVERY (part, 2)
+        FOR_EVERY (row, rows) {
+            floats input = in_register(inputs[row].parts[part]);
+            FOR_EVERY (stream, streams)
+                state->sums[stream][row] =
+                    multiply_add(weights[stream].parts[part], input, state->sums[stream][row]);
         }
-        UNROLLED for (int row = 0; row < rows; row++) sums[stream][row] =
-            from->first ? (floats){0} : to->sums[output + stream * spacing][row];
-    }
-    const pair *inputs = to->panel;
-    for (int64_t at = 0; at < from->pairs; at++, inputs += rows) {
+}
+
+// Adds the products of `count` pairs, from pair `first`.
+SPECIALIZED void add_pairs(encoding stored, int rows, int streams, int count, const chunk *from,
+                           int64_t first, const pair *panel, streams_state *state) {
+    FOR_EVERY (stream, streams)
+        __builtin_prefetch(state->weights[stream] + first * bytes_of(stored, PAIR) +
+                           from->prefetch);
+    FOR_EVERY (nth, count) {
         pair decoded[MAX_STREAMS];
-        UNROLLED for (int stream = 0; stream < streams; stream++) {
-            const char *data = weights[stream] + at * bytes_of(stored, PAIR);
-            __builtin_prefetch(data + from->prefetch);
+        uint64_t at = first + nth;
+        FOR_EVERY (stream, streams) {
+            const char *data = state->weights[stream] + at * bytes_of(stored, PAIR);
             decoded[stream] =
                 stored == MXFP4
-                    ? decode_mxfp4(data,
-                                   &from->table[scales[stream][at / (EPF_MXFP4_BLOCK / PAIR)]])
+                    ? decode_mxfp4(
+                          data, &from->table[state->scales[stream][at / (EPF_MXFP4_BLOCK / PAIR)]])
                     : decode(stored, data);
         }
-        UNROLLED for (int part = 0; part < 2; part++)
-            UNROLLED for (int row = 0; row < rows; row++) {
-            floats input = in_register(inputs[row].parts[part]);
-            UNROLLED for (int stream = 0; stream < streams; stream++) sums[stream][row] =
-                multiply_add(decoded[stream].parts[part], input, sums[stream][row]);
-        }
+        add_products(rows, streams, decoded, panel + at * rows, state);
     }
-    UNROLLED for (int stream = 0; stream < streams; stream++)
-        UNROLLED for (int row = 0; row < rows; row++)
-            to->sums[output + stream * spacing][row] = sums[stream][row];
+}
+
+// Adds the products of two pairs, from pair `first`.
+SPECIALIZED void add_fp8_pairs(int rows, int streams, const chunk *from, int64_t first,
+                               const pair *panel, streams_state *state) {
+    words codes[MAX_STREAMS];
+    pair decoded[MAX_STREAMS];
+    FOR_EVERY (stream, streams) {
+        __builtin_prefetch(state->weights[stream] + first * PAIR + from->prefetch);
+        codes[stream] = (words)load_floats(state->weights[stream] + first * PAIR);
+    }
+#if LANES > 4
+    // Of weights scaled so that a block's largest is 448, all but a few in 10,000 are normal.
+    if (__builtin_expect(are_normal_fp8(codes, streams), 1)) {
+        FOR_EVERY (nth, 2) {
+            FOR_EVERY (stream, streams)
+                decoded[stream] = decode_normal_fp8(codes[stream], nth);
+            add_products(rows, streams, decoded, panel + (first + nth) * rows, state);
+        }
+        return;
+    }
+#endif
+    FOR_EVERY (nth, 2) {
+        FOR_EVERY (stream, streams)
+            decoded[stream] = decode_fp8(codes[stream], nth);
+        add_products(rows, streams, decoded, panel + (first + nth) * rows, state);
+    }
+}
+
+// Adds a chunk's products for the outputs `output`, `output` + `spacing`, and so on.
+SPECIALIZED void add_streams(encoding stored, int rows, int streams, const chunk *from, int output,
+                             int spacing, tile *to) {
+    streams_state state;
+    FOR_EVERY (stream, streams) {
+        // Outputs past the last repeat it.
+        int64_t read = epf_min(output + stream * spacing, from->outputs - 1);
+        state.weights[stream] = from->weights + read * from->stride;
+        if (stored == MXFP4) {
+            state.scales[stream] = from->scales + read * from->scale_stride;
+            __builtin_prefetch(state.scales[stream] + 2 * from->scale_stride);
+            __builtin_prefetch(state.scales[stream] + 2 * from->scale_stride + LINE_BYTES);
+        }
+        FOR_EVERY (row, rows)
+            state.sums[stream][row] =
+                from->first ? (floats){0} : to->sums[output + stream * spacing][row];
+    }
+    if (stored == FP8) {
+        for (int64_t at = 0; at < from->pairs; at += 2)
+            add_fp8_pairs(rows, streams, from, at, to->panel, &state);
+    } else {
+        // With few rows the prefetches are a good part of the work, so one serves several pairs.
+        const int step =
+            rows > 2 ? 1 : (int)epf_min(epf_div_up(LINE_BYTES, bytes_of(stored, PAIR)), 4);
+        int64_t at = 0;
+        for (; at + step <= from->pairs; at += step)
+            add_pairs(stored, rows, streams, step, from, at, to->panel, &state);
+        for (; step > 1 && at < from->pairs; at++)
+            add_pairs(stored, rows, streams, 1, from, at, to->panel, &state);
+    }
+    FOR_EVERY (stream, streams)
+        FOR_EVERY (row, rows)
+            to->sums[output + stream * spacing][row] = state.sums[stream][row];
 }
 
 SPECIALIZED void add_chunk_as(encoding stored, int rows, const chunk *from, tile *to) {
@@ -165,9 +224,13 @@ static void pack_fp8_row(const product *self, const epf_input_rows *rows, int ro
     for (int64_t at = 0, block = begin / EPF_FP8_BLOCK; at < pairs; block++) {
         float scale = scales[block * rows->scale_column_stride] * self->fp8_scales[block] *
                       (FP8_DIVISOR * FP8_DIVISOR);
-        for (int64_t end = at + EPF_FP8_BLOCK / PAIR; at < end; at++) {
-            pair values = decode_fp8(codes + at * PAIR);
-            to[at * rows->count] = (pair){{values.parts[0] * scale, values.parts[1] * scale}};
+        for (int64_t end = at + EPF_FP8_BLOCK / PAIR; at < end; at += 2) {
+            words both = (words)load_floats(codes + at * PAIR);
+            FOR_EVERY (nth, 2) {
+                pair values = decode_fp8(both, nth);
+                to[(at + nth) * rows->count] =
+                    (pair){{values.parts[0] * scale, values.parts[1] * scale}};
+            }
         }
     }
 }
@@ -235,11 +298,12 @@ static void multiply_tile(const product *self, const epf_input_rows *rows, tile 
 // Lane i gets the total of a row's partial sums for output `first` + i.
 static floats add_lanes(const tile *from, int row, int first) {
     floats sums[LANES];
-    UNROLLED for (int at = 0; at < LANES; at++) sums[at] = from->sums[first + at][row];
-    UNROLLED for (int level = 1; level <= __builtin_ctz(LANES); level++) {
-        int distance = LANES >> level;
+    FOR_EVERY (at, LANES)
+        sums[at] = from->sums[first + at][row];
+    FOR_EVERY (level, __builtin_ctz(LANES)) {
+        int distance = LANES / 2 >> level;
         ints upper = (lane_numbers() & distance) != 0;
-        UNROLLED for (int at = 0; at < distance; at++) {
+        FOR_EVERY (at, distance) {
             floats kept = pick_floats(upper, sums[at + distance], sums[at]);
             floats given = pick_floats(upper, sums[at], sums[at + distance]);
             sums[at] = kept + (floats)swap_lanes((ints)given, distance);
