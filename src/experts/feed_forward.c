@@ -10,6 +10,10 @@
 #define MOST_WIDTH (1 << 20)
 #define GPU_ALIGNMENT 16
 
+static int element_bytes_of(const epf_ffn *ffn) {
+    return ffn->dtype == EPF_FLOAT32 ? 4 : 2;
+}
+
 static epf_status read_sizes(const epf_experts *experts) {
     static const char *const names[] = {"plain weights on a GPU", "FP8 weights", "MXFP4 weights"};
     const int multiples[] = {experts->backend == EPF_BACKEND_CPU ? 1 : 8, EPF_FP8_BLOCK,
@@ -90,7 +94,7 @@ epf_status epf_feed_forward_bytes(const epf_experts *experts, int64_t rows, size
 static epf_status check_matrices(const char *name, const epf_ffn *ffn, const epf_matrices *matrices,
                                  epf_backend backend) {
     bool plain = ffn->format == EPF_WEIGHTS_PLAIN, fp8 = ffn->format == EPF_WEIGHTS_FP8_BLOCK;
-    int element_bytes = epf_dtype_bytes(ffn->dtype);
+    int element_bytes = element_bytes_of(ffn);
     int alignment = EPF_IS_GPU(backend) ? GPU_ALIGNMENT : plain ? element_bytes : 1;
     EPF_REQUIRE(matrices->weights, "experts.%s is NULL", name);
     EPF_REQUIRE(((uintptr_t)matrices->weights & (uintptr_t)(alignment - 1)) == 0,
@@ -110,7 +114,7 @@ static epf_status check_matrices(const char *name, const epf_ffn *ffn, const epf
 static void add_matrices(epf_regions *regions, const char *name, const epf_ffn *ffn,
                          const epf_matrices *matrices) {
     bool plain = ffn->format == EPF_WEIGHTS_PLAIN, fp8 = ffn->format == EPF_WEIGHTS_FP8_BLOCK;
-    int element_bytes = epf_dtype_bytes(ffn->dtype);
+    int element_bytes = element_bytes_of(ffn);
     int64_t outputs = (int64_t)ffn->experts * matrices->outputs, count = outputs * matrices->inputs;
     epf_add_vector(regions, name, EPF_INPUT, matrices->weights, plain || fp8 ? count : count / 2,
                    plain ? element_bytes : 1);
@@ -159,7 +163,7 @@ static epf_status read_scales(const epf_feed_forward_args *args, epf_ffn *ffn) {
 
 static epf_status read_arrays(const epf_feed_forward_args *args, epf_backend backend, size_t bytes,
                               epf_ffn *ffn) {
-    int element_bytes = epf_dtype_bytes(ffn->dtype);
+    int element_bytes = element_bytes_of(ffn);
     int input_bytes = args->input_scales ? 1 : element_bytes;
     epf_regions regions;
     regions.count = 0;

@@ -39,7 +39,7 @@ typedef struct batch {
     row_group groups[BATCH_GROUPS];
 } batch;
 
-static const epf_ffn_kernels *choose_kernels(void) {
+const epf_ffn_kernels *epf_cpu_ffn_kernels(void) {
 #ifdef __x86_64__
     static const epf_ffn_kernels *const tables[EPF_ISA_COUNT] = {
         &epf_portable_ffn_kernels, &epf_avx2_ffn_kernels, &epf_avx512_ffn_kernels};
@@ -221,7 +221,7 @@ static void run_batch(batch *self) {
 }
 
 epf_status epf_ffn_cpu(const epf_ffn *ffn) {
-    batch self = {.ffn = ffn, .kernels = choose_kernels(), .hidden = ffn->workspace};
+    batch self = {.ffn = ffn, .kernels = epf_cpu_ffn_kernels(), .hidden = ffn->workspace};
     if (is_fp8(ffn)) {
         self.fp8_input = place_fp8_rows(ffn, 0, ffn->hidden);
         self.fp8_hidden = place_fp8_rows(ffn, fp8_bytes(ffn, ffn->hidden), ffn->intermediate);

@@ -9,8 +9,10 @@
 // For functions whose leading arguments are constants, so that each case gets its own loops.
 #define SPECIALIZED static inline __attribute__((always_inline, unused))
 // Unrolled, so that arrays with a constant `count` live in registers.
-#define FOR_EVERY(index, count)                                                                    \
+// NOLINTBEGIN(bugprone-macro-parentheses): `index` is a name
+#define FOR_UNROLLED(index, count)                                                                 \
     _Pragma("GCC unroll 16") for (int index = 0; index < (count); index++)
+// NOLINTEND(bugprone-macro-parentheses)
 
 #define PAIR (INT64_C(2) * LANES)
 // decode_fp8 gives a code's value divided by this, the difference between the biases of E4M3 and
@@ -107,14 +109,14 @@ SPECIALIZED bool are_normal_fp8(const words *codes, int count) {
 #if LANES == 16
     __mmask64 normal = _mm512_test_epi8_mask(_mm512_add_epi8((__m512i)codes[0], one), high_bits);
     // With the intrinsic, GCC copies the mask before each test.
-    FOR_EVERY (at, count - 1)
+    FOR_UNROLLED (at, count - 1)
         __asm__("vptestmb %1, %2, %0%{%0%}"
                 : "+Yk"(normal)
                 : "v"(high_bits), "v"(_mm512_add_epi8((__m512i)codes[at + 1], one)));
     return _kortestc_mask64_u8(normal, normal);
 #else
     __m256i least = high_bits;
-    FOR_EVERY (at, count)
+    FOR_UNROLLED (at, count)
         least = _mm256_min_epu8(least, _mm256_add_epi8((__m256i)codes[at], one) & high_bits);
     return !_mm256_movemask_epi8(_mm256_cmpeq_epi8(least, _mm256_setzero_si256()));
 #endif

@@ -36,4 +36,7 @@ extern const epf_ffn_kernels epf_portable_ffn_kernels;
 extern const epf_ffn_kernels epf_avx2_ffn_kernels;
 extern const epf_ffn_kernels epf_avx512_ffn_kernels;
 
+// Those of the instruction set in use.
+const epf_ffn_kernels *epf_cpu_ffn_kernels(void);
+
 #endif

@@ -5,7 +5,7 @@
 // so a row's bits do not depend on the other rows.
 //
 // A tile of rows is widened, a chunk of inputs at a time, into a panel that stays in the L1 cache.
-// The block's weights pass by it as two or four streams, each through consecutive outputs.
+// The block's weights pass by it as up to four streams, each through consecutive outputs.
 #ifndef EPF_EXPERTS_CPU_MULTIPLY_H
 #define EPF_EXPERTS_CPU_MULTIPLY_H
 
@@ -13,8 +13,9 @@
 #include "experts/cpu/kernels.h"
 
 // A tile's sums and weights fill the registers: 32 with AVX-512, and otherwise 16.
-#define TILE_ROWS (LANES == 16 ? 12 : 5)
+#define TILE_ROWS (LANES == 16 ? 12 : 10)
 #define FOUR_STREAM_ROWS (LANES == 16 ? 4 : 1)
+#define TWO_STREAM_ROWS (LANES == 16 ? 12 : 5)
 #define MAX_STREAMS 4
 #define PANEL_FLOATS 6144
 #define PREFETCH_BYTES 1024
@@ -55,10 +56,11 @@ typedef struct streams_state {
 
 SPECIALIZED void add_products(int rows, int streams, const pair *weights, const pair *inputs,
                               streams_state *state) {
-    FOR_EVERY (part, 2)
-        FOR_EVERY (row, rows) {
-            floats input = in_register(inputs[row].parts[part]);
-            FOR_EVERY (stream, streams)
+    FOR_UNROLLED (part, 2)
+        FOR_UNROLLED (row, rows) {
+            floats input = inputs[row].parts[part];
+            input = streams > 1 ? in_register(input) : input;
+            FOR_UNROLLED (stream, streams)
                 state->sums[stream][row] =
                     multiply_add(weights[stream].parts[part], input, state->sums[stream][row]);
         }
@@ -67,13 +69,13 @@ SPECIALIZED void add_products(int rows, int streams, const pair *weights, const 
 // Adds the products of `count` pairs, from pair `first`.
 SPECIALIZED void add_pairs(encoding stored, int rows, int streams, int count, const chunk *from,
                            int64_t first, const pair *panel, streams_state *state) {
-    FOR_EVERY (stream, streams)
+    FOR_UNROLLED (stream, streams)
         __builtin_prefetch(state->weights[stream] + first * bytes_of(stored, PAIR) +
                            from->prefetch);
-    FOR_EVERY (nth, count) {
+    FOR_UNROLLED (nth, count) {
         pair decoded[MAX_STREAMS];
         uint64_t at = first + nth;
-        FOR_EVERY (stream, streams) {
+        FOR_UNROLLED (stream, streams) {
             const char *data = state->weights[stream] + at * bytes_of(stored, PAIR);
             decoded[stream] =
                 stored == MXFP4
@@ -90,23 +92,23 @@ SPECIALIZED void add_fp8_pairs(int rows, int streams, const chunk *from, int64_t
                                const pair *panel, streams_state *state) {
     words codes[MAX_STREAMS];
     pair decoded[MAX_STREAMS];
-    FOR_EVERY (stream, streams) {
+    FOR_UNROLLED (stream, streams) {
         __builtin_prefetch(state->weights[stream] + first * PAIR + from->prefetch);
         codes[stream] = (words)load_floats(state->weights[stream] + first * PAIR);
     }
 #if LANES > 4
     // Of weights scaled so that a block's largest is 448, all but a few in 10,000 are normal.
     if (__builtin_expect(are_normal_fp8(codes, streams), 1)) {
-        FOR_EVERY (nth, 2) {
-            FOR_EVERY (stream, streams)
+        FOR_UNROLLED (nth, 2) {
+            FOR_UNROLLED (stream, streams)
                 decoded[stream] = decode_normal_fp8(codes[stream], nth);
             add_products(rows, streams, decoded, panel + (first + nth) * rows, state);
         }
         return;
     }
 #endif
-    FOR_EVERY (nth, 2) {
-        FOR_EVERY (stream, streams)
+    FOR_UNROLLED (nth, 2) {
+        FOR_UNROLLED (stream, streams)
             decoded[stream] = decode_fp8(codes[stream], nth);
         add_products(rows, streams, decoded, panel + (first + nth) * rows, state);
     }
@@ -116,7 +118,7 @@ SPECIALIZED void add_fp8_pairs(int rows, int streams, const chunk *from, int64_t
 SPECIALIZED void add_streams(encoding stored, int rows, int streams, const chunk *from, int output,
                              int spacing, tile *to) {
     streams_state state;
-    FOR_EVERY (stream, streams) {
+    FOR_UNROLLED (stream, streams) {
         // Outputs past the last repeat it.
         int64_t read = epf_min(output + stream * spacing, from->outputs - 1);
         state.weights[stream] = from->weights + read * from->stride;
@@ -125,7 +127,7 @@ SPECIALIZED void add_streams(encoding stored, int rows, int streams, const chunk
             __builtin_prefetch(state.scales[stream] + 2 * from->scale_stride);
             __builtin_prefetch(state.scales[stream] + 2 * from->scale_stride + LINE_BYTES);
         }
-        FOR_EVERY (row, rows)
+        FOR_UNROLLED (row, rows)
             state.sums[stream][row] =
                 from->first ? (floats){0} : to->sums[output + stream * spacing][row];
     }
@@ -142,13 +144,13 @@ SPECIALIZED void add_streams(encoding stored, int rows, int streams, const chunk
         for (; step > 1 && at < from->pairs; at++)
             add_pairs(stored, rows, streams, 1, from, at, to->panel, &state);
     }
-    FOR_EVERY (stream, streams)
-        FOR_EVERY (row, rows)
+    FOR_UNROLLED (stream, streams)
+        FOR_UNROLLED (row, rows)
             to->sums[output + stream * spacing][row] = state.sums[stream][row];
 }
 
 SPECIALIZED void add_chunk_as(encoding stored, int rows, const chunk *from, tile *to) {
-    const int streams = rows <= FOUR_STREAM_ROWS ? 4 : 2;
+    const int streams = rows <= FOUR_STREAM_ROWS ? 4 : rows <= TWO_STREAM_ROWS ? 2 : 1;
     // Whole vectors of outputs, for add_lanes.
     int spacing = (int)epf_round_up(from->outputs, LANES) / streams;
     for (int output = 0; output < spacing; output++)
@@ -167,12 +169,12 @@ SPECIALIZED void add_chunk_of(encoding stored, int rows, const chunk *from, tile
         ROWS_CASE(3);
         ROWS_CASE(4);
         ROWS_CASE(5);
-#if TILE_ROWS > 5
         ROWS_CASE(6);
         ROWS_CASE(7);
         ROWS_CASE(8);
         ROWS_CASE(9);
         ROWS_CASE(10);
+#if TILE_ROWS > 10
         ROWS_CASE(11);
         ROWS_CASE(12);
 #endif
@@ -226,7 +228,7 @@ static void pack_fp8_row(const product *self, const epf_input_rows *rows, int ro
                       (FP8_DIVISOR * FP8_DIVISOR);
         for (int64_t end = at + EPF_FP8_BLOCK / PAIR; at < end; at += 2) {
             words both = (words)load_floats(codes + at * PAIR);
-            FOR_EVERY (nth, 2) {
+            FOR_UNROLLED (nth, 2) {
                 pair values = decode_fp8(both, nth);
                 to[(at + nth) * rows->count] =
                     (pair){{values.parts[0] * scale, values.parts[1] * scale}};
@@ -298,12 +300,12 @@ static void multiply_tile(const product *self, const epf_input_rows *rows, tile 
 // Lane i gets the total of a row's partial sums for output `first` + i.
 static floats add_lanes(const tile *from, int row, int first) {
     floats sums[LANES];
-    FOR_EVERY (at, LANES)
+    FOR_UNROLLED (at, LANES)
         sums[at] = from->sums[first + at][row];
-    FOR_EVERY (level, __builtin_ctz(LANES)) {
+    FOR_UNROLLED (level, __builtin_ctz(LANES)) {
         int distance = LANES / 2 >> level;
         ints upper = (lane_numbers() & distance) != 0;
-        FOR_EVERY (at, distance) {
+        FOR_UNROLLED (at, distance) {
             floats kept = pick_floats(upper, sums[at + distance], sums[at]);
             floats given = pick_floats(upper, sums[at], sums[at + distance]);
             sums[at] = kept + (floats)swap_lanes((ints)given, distance);
