@@ -16,8 +16,10 @@ thread)
     # A process maps each block of shared memory once, so races between thread ranks are seen.
     sanitizers=thread
     suites=(-R '^(bootstrap|group_faults|recovery|balancer_(steps|ranks)|live_(protocol|commit))\.cpu')
+    suites[1]+='|^thread_pool\.cpu|^feed_forward\.avx2'
     ways=(threads)
-    targets=(test_{exchange,bootstrap,group_faults,recovery,balancer_{steps,ranks},live_{protocol,commit}})
+    targets=(test_{exchange,bootstrap,group_faults,recovery,balancer_{steps,ranks},live_{protocol,commit}}
+        test_{thread_pool,feed_forward})
     ;;
 *)
     echo "the sanitizer is '$kind'; it must be address or thread" >&2
