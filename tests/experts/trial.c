@@ -140,7 +140,7 @@ static void lay_out_rows(call *c) {
     uint64_t *seed = &c->trial->seed;
     int32_t end = 0, capacity = padded_capacity(c);
     c->offsets = zeros(experts + 1, sizeof *c->offsets);
-    c->counts = zeros(experts, sizeof *c->counts);
+    c->counts = zeros(experts + 1, sizeof *c->counts);
     for (int slot = 0; slot <= experts; slot++) {
         end += c->shape.layout == GAPS ? (int32_t)random_between(seed, 0, 5) : 0;
         c->offsets[slot] = end = c->shape.layout == PADDED ? slot * capacity : end;
