@@ -26,6 +26,27 @@ def gate(
     scale: float,
     /,
 ) -> None: ...
+def feed_forward(
+    rows: _Array,
+    offsets: _Array,
+    out: _Array,
+    gate_up: _Array,
+    down: _Array,
+    gate_up_scales: _Array | None,
+    down_scales: _Array | None,
+    gate_up_bias: _Array | None,
+    down_bias: _Array | None,
+    format: str,
+    activation: str,
+    alpha: float,
+    limit: float,
+    up_offset: float,
+    interleaved: bool,
+    sms: int,
+    allocate: Callable[..., _Array],
+    byte_dtype: object,
+    /,
+) -> None: ...
 def count_destinations(
     ids: _Array,
     expert_counts: _Array,

@@ -59,6 +59,26 @@ def is_in_backward() -> bool:
     return _graph_task_id() != -1
 
 
+_has_forward_gradients: Callable[[], bool] | None = _find("torch._C._is_fwd_grad_enabled")
+
+
+def is_in_autograd_function() -> bool:
+    """Whether an autograd function's `forward` runs this code. True if torch cannot tell.
+
+    Unlike `no_grad`, that also turns forward-mode gradients off.
+    """
+    has_them = _has_forward_gradients is not None and _has_forward_gradients()
+    return not (has_them or torch.is_inference_mode_enabled())
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """True if torch cannot tell."""
+    before, after = (
+        getattr(module, name, True) for name in ("_forward_pre_hooks", "_forward_hooks")
+    )
+    return bool(before or after)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Runs `callback` when the backward pass under way ends, after those queued before it."""
     name = "torch.autograd.Variable._execution_engine.queue_callback"

@@ -7,9 +7,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ._torch_private import is_fsdp_managed
+from .activations import gated_activation
 from .balance.layers import LiveLayers, own_part, plan_of
 from .ddp import watch_ddp
 from .errors import ArgumentError
+from .feed_forward import Weights, feed_forward, suits_plain
 from .group import Group
 from .grouped import grouped_linear
 from .integrations.peft import watch_peft
@@ -74,8 +76,13 @@ class Experts(nn.Module):
     def _run(
         self, weights: Mapping[str, Tensor], rows: Tensor, offsets: Tensor, ids: object = None
     ) -> Tensor:
-        gates, ups = grouped_linear(rows, weights["gate_up_proj"], offsets).chunk(2, dim=-1)
-        return grouped_linear(self.activation(gates) * ups, weights["down_proj"], offsets)
+        own = Weights(weights["gate_up_proj"], weights["down_proj"])
+        # In training, a pass without gradients keeps the bits of one with them.
+        known = None if self.training else gated_activation(self.activation)
+        if known is not None and suits_plain(rows, own):
+            return feed_forward(rows, offsets, own, known, self.group.invariant)
+        gates, ups = grouped_linear(rows, own.gate_up, offsets).chunk(2, dim=-1)
+        return grouped_linear(self.activation(gates) * ups, own.down, offsets)
 
 
 def _mark(module: nn.Module, group: Group, sharded: ShardedExperts | None) -> None:

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from epflow import _torch_private, errors
 
@@ -16,6 +17,20 @@ def test_a_backward_pass_is_told_from_a_forward_one():
     x.register_hook(lambda _: seen.append(_torch_private.is_in_backward()))
     x.sum().backward()
     assert seen == [False, True]
+
+
+def test_a_reentrant_checkpoint_is_told_from_no_grad():
+    seen = []
+
+    def note(x):
+        seen.append(_torch_private.is_in_autograd_function())
+        return x + 1
+
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            note(0)
+    checkpoint(note, torch.ones(1, requires_grad=True), use_reentrant=True)
+    assert seen == [False, False, False, True]
 
 
 def ignored_by_ddp(peers):
