@@ -221,7 +221,8 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
             part = local.contiguous() if mine else local.new_empty(len(experts), *local.shape[1:])
             if group.ranks > 1 and experts:
                 peers = _process_group(group)
-                work = dist.broadcast(part, group=peers, group_src=rank, async_op=True)
+                sent = part.view(torch.uint8)  # gloo has no FP8
+                work = dist.broadcast(sent, group=peers, group_src=rank, async_op=True)
                 wait(work, group._deadline.for_start(), "gather the experts")
             parts.append(part.cpu())
         state[name] = torch.cat(parts)

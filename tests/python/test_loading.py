@@ -272,10 +272,10 @@ def test_stacked_experts_must_be_as_many_as_the_config_says(on_ranks, tmp_path):
 def test_refusals(on_ranks, tmp_path):
     build("mixtral").save_pretrained(tmp_path)
     on_ranks(2, _refuses, tmp_path, "device_map is given", {"device_map": "auto"})
-    quantisation = {"quantization_config": {"quant_method": "fp8"}}
+    quantisation = {"quantization_config": {"quant_method": "gptq"}}
     on_ranks(2, _refuses, tmp_path, "quantization_config is given", quantisation)
     edit_config(tmp_path, **quantisation)
-    on_ranks(2, _refuses, tmp_path, "has a quantization_config, but .* not be quantised")
+    on_ranks(2, _refuses, tmp_path, "quant_method is 'gptq', but epflow reads only FP8")
     config = transformers.LlamaConfig(**reference_models._COMMON)
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
     on_ranks(2, _refuses, tmp_path, "LlamaForCausalLM, has no layer")

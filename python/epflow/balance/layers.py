@@ -418,6 +418,8 @@ def is_first_slot(plan: Tensor) -> Tensor:
 
 def fill_slots(whole: Tensor, experts: Tensor) -> Tensor:
     """Takes `experts` from `whole`. A staging slot gets a copy of any, which nothing reads."""
+    if whole.dtype == torch.float8_e4m3fn:  # for which torch lacks some kernels
+        return fill_slots(whole.view(torch.uint8), experts).view(whole.dtype)
     return whole.index_select(0, experts.clamp(min=0).to(whole.device))
 
 

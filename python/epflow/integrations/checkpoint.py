@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import ArgumentError
 
 # As safetensors and torch name them.
-_FLOATS = ("BF16", "F16", "F32", "F64", torch.bfloat16, torch.float16, torch.float32, torch.float64)
+FLOATS = ("BF16", "F16", "F32", "F64", torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # The conversions that join or reorder within each expert, with the settings under which they do.
 _CONVERSIONS: dict[str, dict[str, object]] = {
     "MergeModulelist": {"dim": 0},
@@ -32,9 +32,24 @@ _CONVERSIONS: dict[str, dict[str, object]] = {
 _STACKING = ("MergeModulelist", "ErnieFuseAndSplitTextVisionExperts")
 
 
-def _shape(stored: Any) -> tuple[int, ...]:
+def shape_of(stored: Any) -> tuple[int, ...]:
     """`stored` is a tensor, or safetensors' handle of one."""
     return tuple(stored.shape if isinstance(stored, Tensor) else stored.get_shape())
+
+
+def dtype_of(stored: Any) -> object:
+    return stored.dtype if isinstance(stored, Tensor) else stored.get_dtype()
+
+
+def stacked_shapes(model: nn.Module, modules: Sequence[nn.Module]) -> dict[str, torch.Size]:
+    """Of these experts modules' own parameters, under each name that they have in the model."""
+    ids = set(map(id, modules))
+    return {
+        f"{path}.{name}": parameter.shape
+        for path, module in model.named_modules(remove_duplicate=False)
+        if id(module) in ids
+        for name, parameter in module.named_parameters(recurse=False)
+    }
 
 
 @dataclass
@@ -50,6 +65,10 @@ class StoredExperts:
     parts: list[Any]
     transposes: bool = False
     interleaves: bool = False
+
+    def dtypes(self) -> set[object]:
+        lists = (part if isinstance(part, list) else [part] for part in self.parts)
+        return {dtype_of(stored) for each in lists for stored in each}
 
     def read(self, own: range, dtype: torch.dtype, device: torch.device, pool: Executor) -> Tensor:
         """Gives the experts `own`. It needs no other memory on the way."""
@@ -106,9 +125,9 @@ def _require_shape(name: str, stored: StoredExperts, keys: Sequence[str]) -> Non
     shapes = []
     for part in stored.parts:
         if isinstance(part, list):
-            shapes += [(len(part), *each) for each in sorted(set(map(_shape, part)))]
+            shapes += [(len(part), *each) for each in sorted(set(map(shape_of, part)))]
         else:
-            shapes.append(_shape(part))
+            shapes.append(shape_of(part))
     turned = [(*s[:1], *s[:0:-1]) for s in shapes] if stored.transposes else shapes
     count, rows, *rest = stored.shape
     if (
@@ -146,13 +165,13 @@ def _describe(
         else:
             parts = [tensors[key] for each in groups for key in each]
         swap = operations.get("Transpose")
-        transposes = swap is not None and not (swap.check_dims and _shape(parts[0]) == shape)
+        transposes = swap is not None and not (swap.check_dims and shape_of(parts[0]) == shape)
         yield target, StoredExperts(shape, parts, transposes, "Interleave" in operations)
 
 
 def find_experts(
     model: Any, tensors: Mapping[str, Any], transforms: Sequence[Any],
-    wanted: Mapping[str, torch.Size],
+    wanted: Mapping[str, torch.Size], dtypes: Mapping[str, Sequence[object]] | None = None,
 ) -> tuple[dict[str, StoredExperts | None], dict[str, Any]]:  # fmt: skip
     """Every rank checks all experts' names, shapes and types, so all raise alike.
 
@@ -160,6 +179,7 @@ def find_experts(
         tensors: The checkpoint's, by their names there.
         transforms: transformers' renamings and converters for the model.
         wanted: The shapes of the parameters that stack experts, by their names in the model.
+        dtypes: What the checkpoint may have for some of them, in place of floats.
 
     Returns:
         Those of `wanted` that the checkpoint has, with None for one that only transformers can
@@ -187,13 +207,13 @@ def find_experts(
     rest = dict(tensors)
     for name, keys in found.items():
         all_keys = [key for each in keys.values() for key in each]
+        allowed = (dtypes or {}).get(name, FLOATS)
         for key in all_keys:
-            stored = tensors[key]
-            dtype = stored.dtype if isinstance(stored, Tensor) else stored.get_dtype()
-            if dtype not in _FLOATS:
+            if (dtype := dtype_of(tensors[key])) not in allowed:
+                names = ", ".join(each for each in allowed if isinstance(each, str))
+                why = ", as by its config it is not quantised" if allowed is FLOATS else ""
                 raise ArgumentError(
-                    f"the checkpoint has {key} of {dtype}; experts must be floats of 16 bits or "
-                    "more, and not quantised"
+                    f"the checkpoint has {key} of {dtype}; it must be one of {names}{why}"
                 )
         converter = by_pattern.get(next(iter(keys)))
         if len({id(by_pattern.get(pattern)) for pattern in keys}) > 1:

@@ -9,9 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.nn.utils.parametrize import is_parametrized
 
 from ..errors import ArgumentError
+from ..feed_forward import Weights, feed_forward, suits_plain
 from ..grouped import experts_of_rows, grouped_linear
+from . import quantized
+from .gates import KnownGate, recognise_gate
 from .peft import WRAPPED
 
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
@@ -27,6 +31,7 @@ _OUT_OF_REACH = {
     "DbrxExperts": "its experts lie end to end in three matrices, outside the experts interface",
     "DogeCDMoE": "its experts are single rows of two embeddings, not feed-forward networks",
     "JetMoeParallelExperts": "its own code sorts the tokens, and its attention has experts too",
+    "Mxfp4GptOssExperts": "its MXFP4 weights are rearranged for Triton; use epflow.from_pretrained",
     "NllbMoeExperts": "its experts are separate modules, not stacked weights",
     "SwitchTransformersExperts": "its experts are separate modules, not stacked weights",
     "VitPoseNaiveMoe": "it chooses an expert for a whole image by its dataset, and has no router",
@@ -49,6 +54,9 @@ class Layer:
         names: The parameters that stack the experts. Those of submodules, such as a norm after the
             experts, stay whole on every rank.
         is_llama4: The routing weight scales an expert's input, and not its output.
+        gate: What lies between the products, if the library's experts can compute it.
+        form: The format of quantised experts.
+        invariant: As the group.
     """
 
     name: str
@@ -59,6 +67,9 @@ class Layer:
     count: int
     hidden: int
     is_llama4: bool
+    gate: KnownGate | None
+    form: quantized.Format | None
+    invariant: bool = False
 
     @property
     def outermost(self) -> nn.Module:
@@ -68,6 +79,8 @@ class Layer:
 
     @property
     def dtype(self) -> torch.dtype:
+        if self.form is not None:
+            return quantized.row_dtype(self.experts)
         # Reading the attribute would compute an adapter's parametrization.
         return next(each for each in self.experts.parameters() if each.ndim == 3).dtype  # type: ignore[no-any-return]
 
@@ -90,11 +103,26 @@ class Layer:
             "pass topk"
         )
 
-    def run(
-        self, own: Mapping[str, Tensor], rows: Tensor, offsets: Tensor, ids: Tensor | None
+    def _run_quantized(
+        self, form: quantized.Format, own: Mapping[str, Tensor], rows: Tensor, offsets: Tensor
     ) -> Tensor:
-        """`own` stacks some experts' parameters by name, and `ids` tells which experts they are."""
-        experts = self.experts
+        gate = require_known_gate(self)
+        if is_parametrized(self.experts):
+            quantized.refuse_adapters()
+        # The GPU's kernels take no rows of float32.
+        given = rows.bfloat16() if rows.is_cuda and rows.dtype == torch.float32 else rows
+        weights = quantized.weights_of(form, own, quantized.matrices_of(self.experts), given.dtype)
+        return feed_forward(given, offsets, weights, gate.activation, self.invariant).to(rows.dtype)
+
+    def _run_plain(self, own: Mapping[str, Tensor], rows: Tensor, offsets: Tensor) -> Tensor:
+        experts, gate = self.experts, self.gate
+        # In training, a pass without gradients keeps the bits of one with them.
+        if gate is not None and not experts.training and not experts.is_transposed:
+            first, second = quantized.matrices_of(experts)
+            biases = own.get(f"{first}_bias"), own.get(f"{second}_bias")
+            weights = Weights(own[first], own[second], None, None, *biases)
+            if suits_plain(rows, weights) and gate.holds_for(experts):
+                return feed_forward(rows, offsets, weights, gate.activation, self.invariant)
 
         def linear(name: str, inputs: Tensor) -> Tensor:
             weight = own[name].mT if self.is_llama4 or experts.is_transposed else own[name]
@@ -107,14 +135,33 @@ class Layer:
             inner = experts._apply_gate(linear("gate_up_proj", rows))
         else:
             inner = experts.act_fn(linear("up_proj", rows))
-        results = linear("down_proj", inner)
+        return linear("down_proj", inner)
+
+    def run(
+        self, own: Mapping[str, Tensor], rows: Tensor, offsets: Tensor, ids: Tensor | None
+    ) -> Tensor:
+        """`own` stacks some experts' parameters by name, and `ids` tells which experts they are."""
+        if self.form is None:
+            results = self._run_plain(own, rows, offsets)
+        else:
+            results = self._run_quantized(self.form, own, rows, offsets)
         if not self.needs_ids:
             return results
         assert ids is not None
         # Rows past the last offset take the id that is padded on.
         row_ids = nn.functional.pad(ids, (0, 1))[experts_of_rows(rows, offsets)]
-        normed: Tensor = experts._apply_post_expert_norm(results, row_ids)
+        normed: Tensor = self.experts._apply_post_expert_norm(results, row_ids)
         return normed
+
+
+def require_known_gate(layer: Layer) -> KnownGate:
+    """Quantised experts have no way but the library's."""
+    if layer.gate is None or not layer.gate.holds_for(layer.experts):
+        raise ArgumentError(
+            f"the activation of {layer.name} is hooked, changed, or none that epflow computes for "
+            f"quantised experts; {quantized.DEQUANTISE_ADVICE}"
+        )
+    return layer.gate
 
 
 def llama4_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
@@ -125,7 +172,7 @@ def llama4_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     return block.shared_expert(tokens) + block.experts(tokens, ids, scores.gather(1, ids)), logits
 
 
-def require_plain_weights(name: str, experts: nn.Module) -> None:
+def _require_whole_weights(name: str, experts: nn.Module) -> None:
     own = [*experts.named_parameters(recurse=False), *experts.named_buffers(recurse=False)]
     for key, tensor in own:
         if isinstance(tensor, DTensor):
@@ -133,10 +180,13 @@ def require_plain_weights(name: str, experts: nn.Module) -> None:
                 f"model has {name}.{key} as a DTensor; call parallelize before fully_shard, and "
                 "load without transformers' own expert or tensor parallelism"
             )
+        if quantized.is_transformers_fp8(experts):
+            continue
         if key not in _PARAMETERS or type(tensor.data) is not Tensor or tensor.dtype not in _DTYPES:
             raise ArgumentError(
                 f"model has {name}.{key} of {tensor.dtype} on {tensor.device}; experts must be "
-                "plain weights and biases of float32, float16 or bfloat16, and not quantised"
+                "plain weights and biases of float32, float16 or bfloat16, or transformers' "
+                "FP8Experts, and not quantised in another way"
             )
 
 
@@ -145,12 +195,23 @@ def _describe(model: nn.Module, name: str, experts: Any) -> Layer:
     while path[-1] == WRAPPED:
         path.pop()
     is_llama4 = type(experts).__name__ == _LLAMA4_EXPERTS
-    sizes = experts.down_proj.shape
-    return Layer(
+    if quantized.is_transformers_fp8(experts) and quantized.format_of(experts) is None:
+        if name.endswith(WRAPPED):
+            quantized.refuse_adapters()
+        wide = (each.dtype for each in model.parameters() if each.dtype in _DTYPES)
+        quantized.adopt_transformers_fp8(name, experts, next(wide))
+    form = quantized.format_of(experts)
+    sizes = getattr(experts, "down_proj" + (form.codes if form else "")).shape
+    is_transposed = is_llama4 or (experts.is_transposed and form is None)
+    layer = Layer(
         name, experts, model.get_submodule(".".join(path[:-1])), path[-1],
         tuple(key for key, _ in experts.named_parameters(recurse=False)), sizes[0],
-        sizes[2 if is_llama4 or experts.is_transposed else 1], is_llama4,
+        sizes[2 if is_transposed else 1], is_llama4,
+        None if is_llama4 else recognise_gate(experts), form,
     )  # fmt: skip
+    if form is not None:
+        require_known_gate(layer)
+    return layer
 
 
 def _why_out_of_reach(model: nn.Module) -> str:
@@ -176,7 +237,7 @@ def describe_layers(model: nn.Module, loaded_split: bool) -> list[Layer]:
         if not name:
             raise ArgumentError("model is itself an experts module; pass a module that holds it")
         if not loaded_split:
-            require_plain_weights(name, experts)
+            _require_whole_weights(name, experts)
     layers = [_describe(model, name, experts) for name, experts in modules.items()]
     for layer in layers:
         if hasattr(layer.block, "kernel_layer_name") and "forward" in vars(layer.block):

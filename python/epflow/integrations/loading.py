@@ -20,10 +20,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..balance.layers import Rebalance, is_wanted
 from ..errors import ArgumentError
 from ..mesh.tensors import as_shard, own_range
-from .checkpoint import find_experts
+from .checkpoint import find_experts, stacked_shapes
 from .layers import describe_layers
 from .parallelize import mesh_device, split_experts
 from .patching import patch_class
+from .quantized import DEQUANTISE_ADVICE, fixed_dtypes
+from .quantized_checkpoint import describe_in_config, find_quantized, take_settings
 
 _GROUP_OPTIONS = (
     "max_tokens",
@@ -40,13 +42,6 @@ _QUANTISING = ("quantization_config", "gguf_file")
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 # As many as transformers reads with.
 _THREADS = min(4, os.cpu_count() or 4)
-
-
-def _refuse_quantised(why: str) -> ArgumentError:
-    return ArgumentError(
-        f"{why}, but experts must not be quantised; load the model with transformers, dequantised, "
-        "and call parallelize(model, mesh) or save it"
-    )
 
 
 def _read_config(
@@ -124,11 +119,13 @@ class _Load:
 
     Attributes:
         read: The tensors whose values come from the checkpoint, and so are equal on all ranks.
+        quantization: The checkpoint's `quantization_config`, which transformers does not see.
     """
 
     mesh: DeviceMesh
     device: torch.device
     read: list[Tensor] | None = None
+    quantization: dict[str, Any] | None = None
 
     def fill(
         self, original: Callable[..., Any], model: Any, state_dict: Mapping[str, Any],
@@ -137,13 +134,16 @@ class _Load:
         """Reads the experts into a model on the meta device, and has transformers read the rest."""
         from transformers.utils.logging import tqdm
 
-        modules = {id(layer.experts): layer for layer in describe_layers(model, loaded_split=False)}
-        wanted = {
-            f"{path}.{name}": module.get_parameter(name).shape
-            for path, module in model.named_modules(remove_duplicate=False)
-            for name in (modules[id(module)].names if id(module) in modules else ())
-        }
-        found, rest = find_experts(model, state_dict, load_config.weight_mapping or [], wanted)
+        layers, transforms = describe_layers(model, False), load_config.weight_mapping or []
+        modules = [layer.experts for layer in layers]
+        if self.quantization is None:
+            found, rest = find_experts(
+                model, state_dict, transforms, stacked_shapes(model, modules)
+            )
+        else:
+            found, rest = find_quantized(model, layers, self.quantization, state_dict, transforms)
+            describe_in_config(model, self.quantization, layers)
+        wanted = stacked_shapes(model, modules)
         _require_all(model, wanted, found)
         experts = {name: stored for name, stored in found.items() if stored is not None}
         if unknown := [name for name in found if name not in experts]:
@@ -159,12 +159,14 @@ class _Load:
         with bar, ThreadPoolExecutor(_THREADS) as pool:
             for name, stored in experts.items():
                 empty, count = model.get_parameter(name), stored.shape[0]
+                path, _, last = name.rpartition(".")
+                module = model.get_submodule(path)
                 dtype = _planned_dtype(name, empty, load_config.dtype_plan or {})
+                dtype = fixed_dtypes(module).get(last, dtype)
                 own = stored.read(own_range(count, ep), dtype, self.device, pool)
                 parameter = nn.Parameter(as_shard(own, count, ep), empty.requires_grad)
                 parameter._is_hf_initialized = True  # type: ignore[attr-defined]
-                path, _, last = name.rpartition(".")
-                setattr(model.get_submodule(path), last, parameter)
+                setattr(module, last, parameter)
                 bar.update()
             # Given a device_map from the start, transformers reserves room for all experts there.
             load_config = dataclasses.replace(load_config, device_map={"": self.device})
@@ -194,6 +196,12 @@ def _convert_and_load(original: Callable[..., Any], *arguments: Any, **named: An
         return original(*arguments, **named)
 
 
+def _get_quantizer(original: Callable[..., Any], config: Any, *arguments: Any, **named: Any) -> Any:
+    if (load := _current_load.get()) is not None and load.read is None:
+        load.quantization = take_settings(config)
+    return original(config, *arguments, **named)
+
+
 def from_pretrained(
     name_or_folder: str | os.PathLike[str],
     mesh: DeviceMesh,
@@ -207,7 +215,7 @@ def from_pretrained(
 
     Args:
         name_or_folder: As for transformers' `from_pretrained`. The checkpoint must have all
-            experts, and not be quantised.
+            experts. Those in FP8 with 128 x 128 block scales, or in MXFP4, stay so.
         mesh: A DeviceMesh with a dimension "ep". The model goes to its device.
         model_class: Such as `AutoModelForSequenceClassification`. None is `AutoModelForCausalLM`,
             or for other kinds of model the class that the checkpoint names.
@@ -225,13 +233,14 @@ def from_pretrained(
     for name in (each for each in _PLACING if keywords.pop(each, None) is not None):
         raise ArgumentError(f"{name} is given, but the mesh places the model; leave it out")
     for name in (each for each in _QUANTISING if keywords.get(each) is not None):
-        raise _refuse_quantised(f"{name} is given")
+        raise ArgumentError(
+            f"{name} is given, but experts are kept as the checkpoint has them; leave it out, or "
+            f"{DEQUANTISE_ADVICE}"
+        )
     options = {"max_tokens": 64} | {k: keywords.pop(k) for k in _GROUP_OPTIONS if k in keywords}
     config = _read_config(name_or_folder, model_class, keywords)
-    for each in (config, config.get_text_config(decoder=True)):
-        if getattr(each, "quantization_config", None) is not None:
-            raise _refuse_quantised(f"the config of {name_or_folder} has a quantization_config")
 
+    patch_class(modeling_utils, "get_hf_quantizer", _get_quantizer)  # type: ignore[arg-type]
     patch_class(modeling_utils, "convert_and_load_state_dict_in_model", _convert_and_load)  # type: ignore[arg-type]
     token = _current_load.set(load)
     try:

@@ -27,6 +27,7 @@ from .exchange import Exchange, experts_forward
 from .layers import Layer, find_layers, is_experts, llama4_forward
 from .patching import override
 from .peft import SAVED, WRAPPED, is_peft, refuse_plain_experts, watch_peft
+from .quantized import FP8, is_transformers_fp8
 from .trainers import patch_trainers
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -81,8 +82,10 @@ def _route_through(exchange: Exchange) -> None:
     for index, layer in enumerate(exchange.layers):
         experts = layer.experts
         experts._epflow_exchange, experts._epflow_index = exchange, index
+        layer.invariant = exchange.group.invariant
         if layer.is_llama4:
             override(layer.block, "forward", llama4_forward)
+        if layer.is_llama4 or is_transformers_fp8(experts):
             override(experts, "forward", experts_forward)
         else:
             # The config may be shared with other models, and `generate` changes its choice on GPUs.
@@ -159,6 +162,8 @@ def split_experts(
         ignore_in_ddp(model, expert_parameters(model))
     else:
         sharded.data_parallel.take_over(entries)
+    if any(layer.form == FP8 for layer in layers):
+        saving.save_scales_with_weights()
     watch_ddp()
     watch_peft()
     patch_trainers(mesh is not None)

@@ -8,6 +8,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from ..errors import MESH_ADVICE, ArgumentError
 from ..marks import split_parameters
+from .quantized import format_of, refuse_adapters
 
 # The attributes under which PEFT holds a module that it adapts, and one of `modules_to_save`.
 WRAPPED, SAVED = "base_layer", "original_module"
@@ -28,6 +29,8 @@ def refuse_plain_experts(wrapper: nn.Module) -> NoReturn:
 def _on_wrap(wrapper: nn.Module, name: str, module: nn.Module | None) -> None:
     if name not in (WRAPPED, SAVED) or module is None or not is_peft(wrapper):
         return
+    if name == WRAPPED and format_of(module) is not None:
+        refuse_adapters()
     for _, _, group in split_parameters(module):
         if group.mesh is None and group.ranks > 1:
             refuse_plain_experts(wrapper)

@@ -1,7 +1,7 @@
 """`save_pretrained` for models whose experts are split."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,9 @@ from ..group import Group
 from ..mesh import collectives
 from ..mesh.state import gather_state
 from .exchange import exchange_of
+from .patching import patch_class, replaced
 from .peft import is_peft
+from .quantized import FP8, format_of, matrices_of
 
 
 def saves_adapters(model: nn.Module) -> bool:
@@ -75,6 +77,53 @@ def _require_whole(model: nn.Module, state: Mapping[str, Any]) -> None:
                 )
 
 
+def _keeping_state(model: nn.Module, state: object) -> contextlib.AbstractContextManager[None]:
+    """With a quantiser, transformers drops the given state dict, and would save this rank's."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    if quantizer is None or state is None:
+        return contextlib.nullcontext()
+    original = quantizer.get_state_dict_and_metadata
+
+    def get(*arguments: Any, **named: Any) -> tuple[object, object]:
+        own, metadata = original(*arguments, **named)
+        if own is not None:
+            raise ArgumentError(
+                f"{type(quantizer).__name__} saves a state dict of its own, which would have only "
+                "this rank's experts; save epflow.full_state_dict(model) yourself"
+            )
+        return state, metadata
+
+    return replaced(quantizer, "get_state_dict_and_metadata", get)
+
+
+def _revert_with_scales(
+    original: Callable[..., dict[str, Tensor]], model: nn.Module, state: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Gives a state dict the checkpoint's layout, with FP8 experts' scales beside their weights."""
+    names = [
+        f"{path}.{matrix}"
+        for path, module in model.named_modules(remove_duplicate=False)
+        for matrix in (matrices_of(module) if format_of(module) == FP8 else ())
+        if f"{path}.{matrix}" in state and f"{path}.{matrix}{FP8.scales}" in state
+    ]
+    if not names:
+        return original(model, state)
+    rest = dict(state)
+    scales = {name: rest.pop(name + FP8.scales) for name in names}
+    reverted = original(model, rest)
+    for key, each in original(model, scales).items():
+        # transformers 5.17 drops dimensions of one element.
+        *stack, outputs, inputs = reverted[key].shape
+        reverted[key + FP8.scales] = each.reshape(*stack, outputs // FP8.block, inputs // FP8.block)
+    return reverted
+
+
+def save_scales_with_weights() -> None:
+    from transformers import modeling_utils
+
+    patch_class(modeling_utils, "revert_weight_conversion", _revert_with_scales)  # type: ignore[arg-type]
+
+
 def save_pretrained(
     model: Any, save_directory: Any, is_main_process: bool = True,
     state_dict: dict[str, Any] | None = None, *arguments: Any, **named: Any,
@@ -86,7 +135,8 @@ def save_pretrained(
         if state is not None:
             _require_whole(model, state)
         plain = type(model).save_pretrained
-        return plain(model, save_directory, is_main_process, state, *arguments, **named)
+        with _keeping_state(model, state):
+            return plain(model, save_directory, is_main_process, state, *arguments, **named)
 
     if group.mesh is None:
         if state_dict is None and not saves_adapters(model):

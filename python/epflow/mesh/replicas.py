@@ -253,6 +253,8 @@ class Replicas:
         ])  # fmt: skip
 
     def _copy(self, own: Tensor, placement: _Placement) -> Tensor:
+        if own.dtype == torch.float8_e4m3fn:  # for which torch lacks some kernels
+            return self._copy(own.view(torch.uint8), placement).view(own.dtype)
         group, size = self.group, own.shape[1:].numel()
         columns = group.hidden * group.dtype.itemsize // own.itemsize
         rows = -(-size // columns)
@@ -264,7 +266,9 @@ class Replicas:
         received, _ = group.dispatch(
             sent.view(-1, columns), targets, capacity=count * rows, tag=_COPY_TAG
         )
-        return received.view(count, rows * columns)[:, :size].reshape(count, *own.shape[1:])
+        # Without the padding, so that copies take the same products as their originals.
+        copies = received.view(count, rows * columns)[:, :size].contiguous()
+        return copies.view(count, *own.shape[1:])
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def note_output(self, output: Tensor) -> None:

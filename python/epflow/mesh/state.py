@@ -17,6 +17,17 @@ def shard_like(whole: Tensor, like: DTensor) -> DTensor:
     return distribute_tensor(whole.detach(), like.device_mesh, like.placements, src_data_rank=None)
 
 
+def _full_tensor(value: DTensor) -> Tensor:
+    if value.dtype != torch.float8_e4m3fn:
+        return value.full_tensor()
+    # gloo has no FP8, and NCCL only from Hopper on.
+    as_bytes = DTensor.from_local(
+        local_part(value).view(torch.uint8), value.device_mesh, value.placements, run_check=False,
+        shape=value.shape, stride=value.stride(),
+    )  # fmt: skip
+    return as_bytes.full_tensor().view(value.dtype)
+
+
 def gather_state(state: Any, keep: bool = True) -> Any:
     """Gives nested dicts with each DTensor whole on the CPU. Collective.
 
@@ -36,7 +47,7 @@ def gather_state(state: Any, keep: bool = True) -> Any:
         key = (id(local.untyped_storage()), int(local.storage_offset()))
         if key not in gathered:
             with torch.no_grad():
-                whole = value.full_tensor()
+                whole = _full_tensor(value)
             gathered[key] = whole.to("cpu", copy=True) if keep else None
         return gathered[key]
 
