@@ -73,7 +73,12 @@ endfunction()
 
 epflow_subfolders(src)
 
-add_library(epflow SHARED $<TARGET_OBJECTS:epflow_objects>)
+set(objects $<TARGET_OBJECTS:epflow_objects>)
+if(EPFLOW_WITH_CUDA)
+    list(APPEND objects $<TARGET_OBJECTS:epflow_hopper_objects>)
+endif()
+
+add_library(epflow SHARED ${objects})
 add_library(epflow::epflow ALIAS epflow)
 target_link_libraries(epflow PRIVATE epflow_options)
 target_include_directories(epflow PUBLIC
@@ -83,7 +88,7 @@ target_link_options(epflow PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)
 set_target_properties(epflow PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 LINKER_LANGUAGE C)
 
 # The same objects with their internal symbols in reach, for tests and the benchmark.
-add_library(epflow_static STATIC $<TARGET_OBJECTS:epflow_objects>)
+add_library(epflow_static STATIC ${objects})
 target_link_libraries(epflow_static PUBLIC epflow_options)
 set_target_properties(epflow_static PROPERTIES LINKER_LANGUAGE C)
 

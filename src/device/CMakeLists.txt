@@ -1,1 +1,1 @@
-epflow_sources(device.c CUDA cuda/runtime.c cuda/shareable.c)
+epflow_sources(device.c CUDA cuda/driver.c cuda/runtime.c cuda/shareable.c)

@@ -15,6 +15,7 @@ EPF_BEGIN_C
 
 typedef enum epf_gpu_attribute {
     EPF_GPU_SMS,
+    EPF_GPU_MAJOR,       // of the compute capability
     EPF_GPU_SHARED_BYTES // the most that a block can opt in to
 } epf_gpu_attribute;
 
@@ -26,6 +27,7 @@ typedef struct epf_gpu_info {
 
 epf_status epf_gpu_count(int *count); // fails if there is none
 epf_status epf_gpu_describe(int device, epf_gpu_info *info);
+epf_status epf_gpu_current(int *device);
 // Makes `device` this thread's current one, until epf_gpu_leave restores `*previous`.
 epf_status epf_gpu_enter(int device, int *previous);
 void epf_gpu_leave(int device, int previous);
@@ -96,6 +98,25 @@ epf_status epf_gpu_preload(epf_kernel_list list, int shared_bytes);
 // The compute capability that `kernel` was compiled for, whatever it now runs on.
 epf_status epf_gpu_compiled_for(const void *kernel, int *capability);
 epf_status epf_gpu_supports_pdl(const void *kernel, bool *supported);
+
+// ---- Tensor maps, for TMA ----
+
+#define EPF_TENSOR_DIMS 4
+
+// An array of bytes, innermost dimension first, and the box that one load copies. A box's rows have
+// 128 bytes, and get the 128-byte swizzle. What lies outside the array reads as zeros.
+typedef struct epf_tensor_shape {
+    int64_t sizes[EPF_TENSOR_DIMS];
+    int64_t strides[EPF_TENSOR_DIMS]; // but for the first; multiples of 16
+    int32_t box[EPF_TENSOR_DIMS];
+    int32_t dims;
+} epf_tensor_shape;
+
+typedef struct __attribute__((aligned(128))) epf_tensor_map {
+    uint64_t opaque[16];
+} epf_tensor_map;
+
+epf_status epf_gpu_map_tensor(const void *data, const epf_tensor_shape *shape, epf_tensor_map *map);
 
 EPF_END_C
 

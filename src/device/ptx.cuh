@@ -210,9 +210,10 @@ EPF_DEVICE void tma_fence() {
     EPF_HOPPER_ASM("fence.proxy.async;" ::: "memory");
 }
 
-// `mbarrier`, in shared memory, changes its phase each time that a load has arrived.
-EPF_DEVICE void mbarrier_init(uint64_t *mbarrier) {
-    EPF_HOPPER_ASM("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(mbarrier))
+// `mbarrier`, in shared memory, changes its phase after so many arrivals. A load is one.
+EPF_DEVICE void mbarrier_init(uint64_t *mbarrier, int arrivals = 1) {
+    EPF_HOPPER_ASM("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(mbarrier)),
+                   "r"(arrivals)
                    : "memory");
 }
 
@@ -262,6 +263,11 @@ EPF_DEVICE void prefetch_to_l2(const void *address, int bytes) {
 // this kernel is a programmatic dependent launch.
 EPF_DEVICE void grid_dependency_wait() {
     EPF_HOPPER_ASM("griddepcontrol.wait;" ::: "memory");
+}
+
+// Lets the next kernel start, if it is such a launch, once all blocks have called this or ended.
+EPF_DEVICE void launch_dependents() {
+    EPF_HOPPER_ASM("griddepcontrol.launch_dependents;");
 }
 
 // ---- Time ----

@@ -41,6 +41,10 @@ epf_status epf_gpu_describe(int device, epf_gpu_info *info) {
     return EPF_OK;
 }
 
+epf_status epf_gpu_current(int *device) {
+    return EPF_CUDA(cudaGetDevice(device));
+}
+
 epf_status epf_gpu_enter(int device, int *previous) {
     EPF_CUDA_TRY(cudaGetDevice(previous));
     if (*previous != device)
@@ -54,9 +58,10 @@ void epf_gpu_leave(int device, int previous) {
 }
 
 epf_status epf_gpu_get_attribute(epf_gpu_attribute attribute, int *value) {
-    static const enum cudaDeviceAttr attributes[] = {[EPF_GPU_SMS] = cudaDevAttrMultiProcessorCount,
-                                                     [EPF_GPU_SHARED_BYTES] =
-                                                         cudaDevAttrMaxSharedMemoryPerBlockOptin};
+    static const enum cudaDeviceAttr attributes[] = {
+        [EPF_GPU_SMS] = cudaDevAttrMultiProcessorCount,
+        [EPF_GPU_MAJOR] = cudaDevAttrComputeCapabilityMajor,
+        [EPF_GPU_SHARED_BYTES] = cudaDevAttrMaxSharedMemoryPerBlockOptin};
     int device = 0;
     EPF_CUDA_TRY(cudaGetDevice(&device));
     return EPF_CUDA(cudaDeviceGetAttribute(value, attributes[attribute], device));

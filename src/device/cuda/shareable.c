@@ -2,74 +2,14 @@
 // mappings stay valid when the exporting process dies. A name's opaque bytes hold the GPU's UUID.
 #include "device/shareable.h"
 
-#include "device/cuda/status.h"
+#include "device/cuda/driver.h"
 
-#include <cuda.h>
 #include <inttypes.h>
-#include <pthread.h>
 #include <string.h>
 
-#define DRIVER_VERSION 12000
 #define HANDLE_TYPE CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
-#define DRIVER_FUNCTIONS(X)                                                                        \
-    X(cuGetErrorString)                                                                            \
-    X(cuDeviceGetAttribute)                                                                        \
-    X(cuDeviceGetUuid)                                                                             \
-    X(cuMemGetAllocationGranularity)                                                               \
-    X(cuMemCreate)                                                                                 \
-    X(cuMemRelease)                                                                                \
-    X(cuMemAddressReserve)                                                                         \
-    X(cuMemAddressFree)                                                                            \
-    X(cuMemMap)                                                                                    \
-    X(cuMemUnmap)                                                                                  \
-    X(cuMemSetAccess)                                                                              \
-    X(cuMemExportToShareableHandle)                                                                \
-    X(cuMemImportFromShareableHandle)
-
-// Looked up through the runtime, so that the library loads where there is no driver.
-static struct {
-#define DECLARE(name) __typeof__(name) *name; // NOLINT(bugprone-macro-parentheses)
-    DRIVER_FUNCTIONS(DECLARE)
-    const char *missing;
-} driver;
-
-static void *look_up(const char *name) {
-    void *function = NULL;
-#if CUDART_VERSION >= 12050
-    cudaError_t error =
-        cudaGetDriverEntryPointByVersion(name, &function, DRIVER_VERSION, cudaEnableDefault, NULL);
-#else
-    cudaError_t error = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, NULL);
-#endif
-    if (error != cudaSuccess || !function)
-        driver.missing = name;
-    return function;
-}
-
-static void look_up_all(void) {
-#define LOOK_UP(name) driver.name = look_up(#name);
-    DRIVER_FUNCTIONS(LOOK_UP)
-}
-
-static epf_status load_driver(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, look_up_all);
-    if (driver.missing)
-        return EPF_FAIL(EPF_ERROR_UNAVAILABLE, "the CUDA driver lacks %s", driver.missing);
-    return EPF_OK;
-}
-
-static epf_status status_of(CUresult result, const char *what) {
-    if (result == CUDA_SUCCESS)
-        return EPF_OK;
-    const char *text = NULL;
-    driver.cuGetErrorString(result, &text);
-    return EPF_FAIL(result == CUDA_ERROR_OUT_OF_MEMORY ? EPF_ERROR_MEMORY : EPF_ERROR_SYSTEM,
-                    "%s failed: %s", what, text ? text : "unknown error");
-}
-
-#define CALL(name, ...) status_of(driver.name(__VA_ARGS__), #name)
+#define CALL(name, ...) epf_driver_status(epf_driver.name(__VA_ARGS__), #name)
 
 static epf_status map(epf_segment *segment) {
     CUdeviceptr base = 0;
@@ -104,7 +44,7 @@ static epf_status create(epf_segment *segment) {
     CUmemAllocationProp properties;
     CUmemGenericAllocationHandle handle = 0;
     EPF_CUDA_TRY(cudaGetDevice(&device));
-    EPF_TRY(load_driver());
+    EPF_TRY(epf_load_driver());
     EPF_TRY(CALL(cuDeviceGetUuid, (CUuuid *)segment->name.opaque, device));
     EPF_TRY(describe(device, &properties));
     EPF_TRY(CALL(cuMemGetAllocationGranularity, &granule, &properties,
@@ -177,7 +117,7 @@ static epf_status remap(epf_segment *segment, const epf_segment *fresh) {
     if (segment->mapped)
         EPF_TRY(CALL(cuMemUnmap, base, segment->name.bytes));
     if (segment->handle)
-        driver.cuMemRelease(segment->handle);
+        epf_driver.cuMemRelease(segment->handle);
     segment->mapped = false;
     segment->handle = 0;
     segment->accessible_from = 0;
@@ -188,11 +128,11 @@ static epf_status remap(epf_segment *segment, const epf_segment *fresh) {
 
 static void destroy(epf_segment *segment) {
     if (segment->mapped)
-        driver.cuMemUnmap((CUdeviceptr)segment->base, segment->name.bytes);
+        epf_driver.cuMemUnmap((CUdeviceptr)segment->base, segment->name.bytes);
     if (segment->base)
-        driver.cuMemAddressFree((CUdeviceptr)segment->base, segment->name.bytes);
+        epf_driver.cuMemAddressFree((CUdeviceptr)segment->base, segment->name.bytes);
     if (segment->handle)
-        driver.cuMemRelease(segment->handle);
+        epf_driver.cuMemRelease(segment->handle);
 }
 
 const epf_memory_kind epf_gpu_memory = {create, share, import, enable_access, remap, destroy};

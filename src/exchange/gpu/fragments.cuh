@@ -91,25 +91,12 @@ EPF_DEVICE uint4 quantize_vector(const uint4 *loaded, bool power_of_two, float *
 #pragma unroll
     for (int at = 0; at < ELEMENT_BYTES<FORM>; at++)
         unpack<FORM>(loaded[at], values + at * VECTOR_ELEMENTS<FORM>);
-    float amax = 0.0f;
-#pragma unroll
-    for (int at = 0; at < VECTOR; at++) {
-        // An infinity becomes NaN, which the maximum ignores.
-        values[at] = fmaf(values[at], 0.0f, values[at]);
-        amax = fmaxf(amax, fabsf(values[at]));
-    }
-#pragma unroll
-    for (int mask = 1; mask < EPF_FP8_BLOCK / VECTOR; mask *= 2)
-        amax = fmaxf(amax, warp_shuffle_xor(amax, mask));
-    epf_fp8_scale scale = epf_fp8_block_scale(amax, power_of_two);
+    epf_fp8_scale scale = find_block_scale<VECTOR>(values, power_of_two);
     *stored_scale = scale.stored;
     uint32_t words[4];
 #pragma unroll
-    for (int at = 0; at < 4; at++) {
-        const float *four = values + 4 * at;
-        words[at] = pack_fp8(four[0] * scale.multiplier, four[1] * scale.multiplier) |
-                    pack_fp8(four[2] * scale.multiplier, four[3] * scale.multiplier) << 16;
-    }
+    for (int at = 0; at < 4; at++)
+        words[at] = pack_fp8(values + 4 * at, scale.multiplier);
     return {words[0], words[1], words[2], words[3]};
 }
 

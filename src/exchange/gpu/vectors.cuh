@@ -3,18 +3,8 @@
 #ifndef EPF_EXCHANGE_GPU_VECTORS_CUH
 #define EPF_EXCHANGE_GPU_VECTORS_CUH
 
+#include "device/vector.cuh"
 #include "exchange/gpu/block.cuh"
-
-constexpr int VECTOR = sizeof(uint4);
-constexpr int WARP_VECTOR = WARP * VECTOR;
-
-template <epf_dtype DTYPE>
-constexpr int ELEMENT_BYTES = DTYPE == EPF_BYTE      ? 1
-                              : DTYPE == EPF_FLOAT32 ? 4
-                                                     : 2;
-
-template <epf_dtype DTYPE>
-constexpr int VECTOR_ELEMENTS = VECTOR / ELEMENT_BYTES<DTYPE>;
 
 EPF_COLD uint4 load_ragged(const char *address, int bytes_left) {
     if (bytes_left >= VECTOR && (uintptr_t)address % VECTOR == 0)
@@ -68,39 +58,6 @@ EPF_DEVICE void store_vector(char *row, int offset, int beyond, int row_bytes, u
         store_once(address, value);
     else
         store_ragged(address, row_bytes - offset - beyond, value);
-}
-
-template <epf_dtype DTYPE>
-EPF_DEVICE void unpack(uint4 vector, float *values) {
-    const uint32_t words[4] = {vector.x, vector.y, vector.z, vector.w};
-#pragma unroll
-    for (int at = 0; at < 4; at++) {
-        if (DTYPE == EPF_FLOAT32) {
-            values[at] = __uint_as_float(words[at]);
-        } else if (DTYPE == EPF_BFLOAT16) {
-            values[2 * at] = __uint_as_float(words[at] << 16);
-            values[2 * at + 1] = __uint_as_float(words[at] & 0xffff0000u);
-        } else {
-            float2 pair = unpack_fp16(words[at]);
-            values[2 * at] = pair.x;
-            values[2 * at + 1] = pair.y;
-        }
-    }
-}
-
-template <epf_dtype DTYPE>
-EPF_DEVICE uint4 pack(const float *values) {
-    uint32_t words[4];
-#pragma unroll
-    for (int at = 0; at < 4; at++) {
-        if (DTYPE == EPF_FLOAT32)
-            words[at] = __float_as_uint(values[at]);
-        else if (DTYPE == EPF_BFLOAT16)
-            words[at] = pack_bf16(values[2 * at], values[2 * at + 1]);
-        else
-            words[at] = pack_fp16(values[2 * at], values[2 * at + 1]);
-    }
-    return {words[0], words[1], words[2], words[3]};
 }
 
 template <bool ALIGNED>

@@ -27,6 +27,7 @@ typedef struct epf_ffn_plan {
     // scales [I / 128, rows], and the mma kernels first write them unquantised to `wide_hidden`.
     char *hidden, *wide_hidden;
     float *hidden_scales;
+    bool pdl; // whether launches may be programmatic dependent ones
 } epf_ffn_plan;
 
 EPF_BEGIN_C
@@ -35,6 +36,15 @@ EPF_BEGIN_C
 // `sms` is at least 1.
 epf_status epf_ffn_mma(const epf_ffn *ffn, const epf_ffn_plan *plan, epf_stream stream);
 extern const epf_kernel_list epf_ffn_mma_kernels;
+
+// Hopper only, and not for MXFP4.
+epf_status epf_ffn_wgmma(const epf_ffn *ffn, const epf_ffn_plan *plan, epf_stream stream);
+extern const epf_kernel_list epf_ffn_wgmma_kernels;
+
+// ---- plan.cu ----
+
+epf_status epf_ffn_list_chunks(const epf_ffn *ffn, const epf_ffn_plan *plan, epf_stream stream);
+extern const epf_kernel_list epf_ffn_plan_kernels;
 
 // Quantises the chunks' rows of `input` [rows, width], of `ffn->dtype`, as EPF_QUANTIZE_FP8 does:
 // to dense `codes`, and `scales` [width / 128, rows].
