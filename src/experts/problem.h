@@ -4,7 +4,6 @@
 #define EPF_EXPERTS_PROBLEM_H
 
 #include "core/fp8.h"
-#include "core/overlap.h"
 #include "core/status.h"
 
 #include <epflow/experts.h>
@@ -69,6 +68,8 @@ EPF_INLINE const float *epf_input_scales_of(const epf_ffn *ffn, int expert, epf_
     return ffn->input_scales + first + nth * ffn->scale_row_stride;
 }
 
+struct epf_regions;
+
 EPF_BEGIN_C
 
 // Checks all of `theirs` but its arrays, and fills `ffn` up to `down`.
@@ -79,7 +80,7 @@ epf_status epf_read_feed_forward(const epf_experts *experts, const epf_feed_forw
                                  epf_backend *backend, epf_ffn *ffn);
 epf_status epf_ffn_run(const epf_ffn *ffn, epf_backend backend, epf_stream stream);
 // The weights, scales and biases, as inputs.
-void epf_add_expert_regions(epf_regions *regions, const epf_ffn *ffn);
+void epf_add_expert_regions(struct epf_regions *regions, const epf_ffn *ffn);
 
 // These two read `ffn` up to `rows`, and grow with `rows`.
 int64_t epf_ffn_cpu_bytes(const epf_ffn *ffn);

@@ -27,7 +27,6 @@ typedef struct epf_ffn_plan {
     // scales [I / 128, rows], and the mma kernels first write them unquantised to `wide_hidden`.
     char *hidden, *wide_hidden;
     float *hidden_scales;
-    bool pdl; // whether launches may be programmatic dependent ones
 } epf_ffn_plan;
 
 EPF_BEGIN_C

@@ -9,11 +9,11 @@
 #include "experts/gpu/quantize.cuh"
 #include "experts/gpu/wgmma_pipeline.cuh"
 
+// `own` describes the warpgroup's weights in the first stage and half.
 template <epf_dtype OPERAND, int SUMS>
-EPF_DEVICE void multiply_stage(float (&sums)[SUMS], int slot, int half, bool adds) {
+EPF_DEVICE void multiply_stage(float (&sums)[SUMS], uint64_t own, int slot, int half, bool adds) {
     pipeline *shared = shared_pipeline();
-    int first = half * HALF_OUTPUTS + uniform_warp_id() / 4 * WGMMA_ROWS;
-    uint64_t weights = matrix_descriptor(shared->weights[slot] + first * STAGE_BYTES);
+    uint64_t weights = own + (slot * TILE_OUTPUTS + half * HALF_OUTPUTS) * (STAGE_BYTES / 16);
     uint64_t rows = matrix_descriptor(shared->rows[slot]);
 #pragma unroll
     for (int k = 0; k < STAGE_BYTES; k += WGMMA_BYTES)
@@ -43,6 +43,8 @@ EPF_DEVICE void multiply_tile(float (&sums)[2][SUMS], int stages, ring_cursor<ST
     // Both halves' blocks are multiplied at once, if there are registers for them.
     constexpr int AT_ONCE = SUMS <= 32 ? 2 : 1;
     pipeline *shared = shared_pipeline();
+    uint64_t own =
+        matrix_descriptor(shared->weights[0] + uniform_warp_id() / 4 * WGMMA_ROWS * STAGE_BYTES);
     float blocks[AT_ONCE][SUMS];
 #pragma unroll
     for (int at = 0; at < SUMS; at++)
@@ -56,7 +58,7 @@ EPF_DEVICE void multiply_tile(float (&sums)[2][SUMS], int stages, ring_cursor<ST
                 wgmma_begin();
 #pragma unroll
                 for (int at = 0; at < AT_ONCE; at++)
-                    multiply_stage<EPF_BYTE>(blocks[at], stage->slot, half + at, false);
+                    multiply_stage<EPF_BYTE>(blocks[at], own, stage->slot, half + at, false);
                 wgmma_end();
 #pragma unroll
                 for (int at = 0; at < AT_ONCE; at++) {
@@ -67,8 +69,8 @@ EPF_DEVICE void multiply_tile(float (&sums)[2][SUMS], int stages, ring_cursor<ST
         } else {
             pin_sums(sums[0]), pin_sums(sums[1]);
             wgmma_begin();
-            multiply_stage<DTYPE>(sums[0], stage->slot, 0, true);
-            multiply_stage<DTYPE>(sums[1], stage->slot, 1, true);
+            multiply_stage<DTYPE>(sums[0], own, stage->slot, 0, true);
+            multiply_stage<DTYPE>(sums[1], own, stage->slot, 1, true);
             wgmma_end();
             pin_sums(sums[0]), pin_sums(sums[1]);
         }
