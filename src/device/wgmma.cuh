@@ -104,13 +104,19 @@ EPF_DEVICE void load_box(void *shared, const epf_tensor_map *map, uint64_t *mbar
         : "memory");
 }
 
-// Stores four 8 x 8 fragments of 16-bit numbers, transposed. Lane 8 * i + j gives the place of
-// fragment i's column j.
-EPF_DEVICE void store_transposed(void *shared, uint4 fragments) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     shared_address(shared)),
-                 "r"(fragments.x), "r"(fragments.y), "r"(fragments.z), "r"(fragments.w)
-                 : "memory");
+// Stores four 8 x 8 fragments of 16-bit numbers. Lane 8 * i + j gives the place of fragment i's row
+// j, or if TRANSPOSED of its column j.
+template <bool TRANSPOSED>
+EPF_DEVICE void store_fragments(void *shared, uint4 fragments) {
+#define EPF_STMATRIX(order)                                                                        \
+    asm volatile("stmatrix.sync.aligned.m8n8.x4" order                                             \
+                 ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(shared)),              \
+                 "r"(fragments.x), "r"(fragments.y), "r"(fragments.z), "r"(fragments.w)            \
+                 : "memory")
+    if (TRANSPOSED)
+        EPF_STMATRIX(".trans");
+    else
+        EPF_STMATRIX("");
 }
 
 // ---- wgmma. Every thread of a warpgroup makes each call. ----

@@ -1,8 +1,7 @@
 // What the warps of the Hopper kernel share: its arguments, its tiles and its shared memory.
 //
 // A tile is one chunk of rows times 256 rows of a matrix, over all of k. Those come as two halves
-// of 128: with a gate, the gate's and up's for the same 128 columns of the hidden rows. Weights are
-// wgmma's 64-row operand, so a chunk costs only as many of its columns as it has rows.
+// of 128: with a gate, the gate's and up's for the same 128 columns of the hidden rows.
 #ifndef EPF_EXPERTS_GPU_WGMMA_PIPELINE_CUH
 #define EPF_EXPERTS_GPU_WGMMA_PIPELINE_CUH
 
