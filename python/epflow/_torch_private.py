@@ -79,6 +79,27 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(before or after)
 
 
+_modules: Any = _find("torch.nn.modules.module")
+
+
+def has_global_forward_hooks() -> bool:
+    """Whether any hook is registered for all modules. True if torch cannot tell."""
+    before = getattr(_modules, "_global_forward_pre_hooks", True)
+    return bool(before or getattr(_modules, "_global_forward_hooks", True))
+
+
+_count_dispatch_modes: Callable[[], int] | None = _find("torch._C._len_torch_dispatch_stack")
+_has_transforms: Callable[[], bool] | None = _find("torch._C._are_functorch_transforms_active")
+_is_tracing: Callable[[], bool] = _find("torch._C._is_tracing") or _find("torch.jit.is_tracing")
+
+
+def are_operators_intercepted() -> bool:
+    """Whether a tracer, a dispatch mode or `torch.func` is at work. True if torch cannot tell."""
+    if _count_dispatch_modes is None or _has_transforms is None:
+        return True
+    return _count_dispatch_modes() > 0 or _has_transforms() or _is_tracing()
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Runs `callback` when the backward pass under way ends, after those queued before it."""
     name = "torch.autograd.Variable._execution_engine.queue_callback"

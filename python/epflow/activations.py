@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ._torch_private import has_forward_hooks
+from ._torch_private import has_forward_hooks, has_global_forward_hooks
 
 # By name, since transformers is optional. A subclass may compute anything, so it is not listed.
 _TRANSFORMERS_KINDS = {
@@ -54,6 +54,9 @@ def kind_of_class(function: object) -> str | None:
     if not isinstance(function, nn.Module) or has_forward_hooks(function):
         return None
     owner = type(function)
+    forward = owner.forward
+    if getattr(forward, "__module__", None) != owner.__module__ or hasattr(forward, "__wrapped__"):
+        return None  # the class has been patched
     if owner is nn.SiLU:
         return "swiglu"
     if owner is nn.GELU:
@@ -68,9 +71,13 @@ def own_forward(function: object) -> object:
     return function.__dict__.get("forward") if isinstance(function, nn.Module) else None
 
 
+def is_hooked_globally(function: object) -> bool:
+    return isinstance(function, nn.Module) and has_global_forward_hooks()
+
+
 def gated_activation(function: object) -> Activation | None:
     """The library's equal of `function(gate) * up`, if it has one."""
     kind = kind_of_class(function)
     if kind is None or kind == "relu2" or own_forward(function) is not None:
         return None
-    return Activation(kind)
+    return None if is_hooked_globally(function) else Activation(kind)

@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 
 from . import _native
 from ._allocator import allocator_for
-from ._torch_private import is_in_autograd_function
+from ._torch_private import are_operators_intercepted, is_in_autograd_function
 from .activations import Activation
 from .errors import UnavailableError
 from .grouped import grouped_linear
@@ -41,8 +41,11 @@ def _needs_gradient(rows: Tensor, weights: Weights) -> bool:
 
 def suits_plain(rows: Tensor, weights: Weights) -> bool:
     """Whether `feed_forward` can take the place of torch's products with these plain weights."""
+    if _needs_gradient(rows, weights):
+        return False
     # Reentrant checkpointing runs its first pass without gradients, and must get the second's bits.
-    if _needs_gradient(rows, weights) or (not is_compiling() and is_in_autograd_function()):
+    # A traced graph may be run with gradients later.
+    if not is_compiling() and (is_in_autograd_function() or are_operators_intercepted()):
         return False
     dtype, on_gpu = rows.dtype, rows.is_cuda
     if dtype not in (_GPU_DTYPES if on_gpu else _CPU_DTYPES):
@@ -67,7 +70,7 @@ def feed_forward(
     Rows past the last offset get no defined result. Unless `invariant`, plain weights on the CPU
     take torch's products where those are faster, so a row's bits may depend on the other rows.
     """
-    if is_compiling() or _needs_gradient(rows, weights):
+    if is_compiling() or _needs_gradient(rows, weights) or are_operators_intercepted():
         results: Tensor = torch.ops.epflow.feed_forward.default(
             rows, offsets, *weights, *activation, invariant
         )

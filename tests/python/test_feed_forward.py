@@ -8,6 +8,8 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
@@ -200,6 +202,58 @@ def test_training_recomputation_and_autocast_keep_torch_s_products(device):
         with torch.inference_mode():
             layer(x)
         assert calls.called
+
+
+def doubled_by_a_global_hook(owner):
+    return register_module_forward_hook(lambda m, _, out: 2 * out if type(m) is owner else None)
+
+
+def doubled_in_its_class(owner):
+    original = owner.forward
+    return mock.patch.object(owner, "forward", lambda self, x: 2 * original(self, x))
+
+
+def doubled_by_a_wrapper(owner):
+    original = owner.forward
+    wrapper = functools.wraps(original)(lambda self, x: 2 * original(self, x))
+    return mock.patch.object(owner, "forward", wrapper)
+
+
+@pytest.mark.parametrize(
+    "doubled", [doubled_by_a_global_hook, doubled_in_its_class, doubled_by_a_wrapper]
+)
+def test_an_activation_that_is_changed_for_all_modules(device, doubled):
+    layer, x = layer_of(device, nn.SiLU())
+    model = epflow.parallelize(build("qwen3_moe").to(device, torch.bfloat16))
+    experts = model.model.layers[-1].mlp.experts
+    given = x[:, :32], torch.tensor([[0, 1]] * 3, device=device), torch.rand(3, 2, device=device)
+    for run, owner in (lambda: layer(x), nn.SiLU), (lambda: experts(*given), type(experts.act_fn)):
+        with torch.no_grad():
+            wanted = 2 * run()
+            with doubled(owner):
+                assert_close(run(), wanted)
+
+
+@pytest.mark.filterwarnings("ignore:.*(jit.trace|batching rule)")
+@pytest.mark.parametrize("form", ["plain", "fp8"])
+def test_tracers_and_vmap_see_the_experts(device, form):
+    (weights, _), (rows, offsets) = stack_of("fp8", SWIGLU, device), rows_of(device)
+    if form == "plain":
+        experts, rows = layer_of(device)[0].experts.requires_grad_(False), rows[:, :64]
+        offsets = torch.cat([offsets, offsets[-1:]])
+    else:
+        experts = functools.partial(
+            feed_forward, weights=weights, activation=SWIGLU, invariant=False
+        )
+
+    def run(rows):
+        return experts(rows, offsets)[:10]
+
+    other = torch.randn_like(rows)
+    with torch.no_grad():
+        assert_close(make_fx(run)(rows)(other), run(other))
+        assert_close(torch.jit.trace(run, rows, check_trace=False)(other), run(other))
+        assert_close(torch.vmap(run)(torch.stack([rows, other]))[1], run(other))
 
 
 def test_weights_that_are_not_aligned(device):

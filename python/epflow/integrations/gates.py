@@ -56,6 +56,7 @@ class KnownGate:
     function: object
     act_fn: Any
     act_forward: object
+    act_kind: str | None
     settings: tuple[tuple[str, object], ...]
 
     def holds_for(self, experts: Any) -> bool:
@@ -70,6 +71,8 @@ class KnownGate:
             return True
         if experts.act_fn is not act_fn or own_forward(act_fn) is not self.act_forward:
             return False
+        if self.act_kind is not None:
+            return kind_of_class(act_fn) == self.act_kind
         return not (isinstance(act_fn, torch.nn.Module) and has_forward_hooks(act_fn))
 
 
@@ -108,7 +111,7 @@ def recognise_gate(experts: Any) -> KnownGate | None:
     if activation is None or not (activation.alpha > 0 and 0 <= activation.limit < math.inf):
         return None
     settings = tuple((name, vars(experts)[name]) for name in _SETTINGS if name in vars(experts))
-    gate = KnownGate(activation, function, act_fn, own_forward(act_fn), settings)
+    gate = KnownGate(activation, function, act_fn, own_forward(act_fn), kind, settings)
     if gate.holds_for(experts) and _agrees(compute, activation, next(experts.parameters())):
         return gate
     return None

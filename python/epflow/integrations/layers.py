@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.utils.parametrize import is_parametrized
 
+from ..activations import is_hooked_globally
 from ..errors import ArgumentError
 from ..feed_forward import Weights, feed_forward, suits_plain
 from ..grouped import experts_of_rows, grouped_linear
@@ -121,7 +122,9 @@ class Layer:
             first, second = quantized.matrices_of(experts)
             biases = own.get(f"{first}_bias"), own.get(f"{second}_bias")
             weights = Weights(own[first], own[second], None, None, *biases)
-            if suits_plain(rows, weights) and gate.holds_for(experts):
+            # Profilers hook all modules too, so quantised experts do not refuse such hooks.
+            is_known = gate.holds_for(experts) and not is_hooked_globally(gate.act_fn)
+            if is_known and suits_plain(rows, weights):
                 return feed_forward(rows, offsets, weights, gate.activation, self.invariant)
 
         def linear(name: str, inputs: Tensor) -> Tensor:
