@@ -54,11 +54,12 @@ epf_status epf_gpu_map_tensor(const void *data, const epf_tensor_shape *shape,
         steps[dim] = 1;
     }
     EPF_TRY(epf_load_driver());
+    // Fetching more than a box's 128 bytes of a row slows a stream of weights by 3%.
     return epf_driver_status(epf_driver.cuTensorMapEncodeTiled(
                                  (CUtensorMap *)map, CU_TENSOR_MAP_DATA_TYPE_UINT8,
                                  (cuuint32_t)shape->dims, (void *)data, sizes, strides + 1, box,
                                  steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_NONE,
                                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
                              "describing an array for TMA");
 }
