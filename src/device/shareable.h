@@ -24,6 +24,10 @@ typedef struct epf_memory_kind {
 
 extern const epf_memory_kind epf_gpu_memory;
 
+// For the benchmark. While set, the segments of that kind which the calling thread creates lie in
+// pinned host memory, so that kernels reach them over PCIe. Other processes cannot import them.
+void epf_gpu_put_segments_on_host(bool on_host);
+
 // What another rank needs to find or import a segment. It travels as plain bytes.
 typedef struct epf_segment_name {
     uint64_t key; // random

@@ -11,6 +11,12 @@
 
 #define CALL(name, ...) epf_driver_status(epf_driver.name(__VA_ARGS__), #name)
 
+static _Thread_local bool creates_on_host;
+
+void epf_gpu_put_segments_on_host(bool on_host) {
+    creates_on_host = on_host;
+}
+
 static epf_status map(epf_segment *segment) {
     CUdeviceptr base = 0;
     EPF_TRY(CALL(cuMemAddressReserve, &base, segment->name.bytes, 0, 0, 0));
@@ -38,23 +44,55 @@ static epf_status describe(int device, CUmemAllocationProp *properties) {
     return EPF_OK;
 }
 
+static epf_status allocate(epf_segment *segment, const CUmemAllocationProp *properties) {
+    size_t granule = 1;
+    CUmemGenericAllocationHandle handle = 0;
+    EPF_TRY(CALL(cuMemGetAllocationGranularity, &granule, properties,
+                 CU_MEM_ALLOC_GRANULARITY_RECOMMENDED));
+    segment->name.bytes = (uint64_t)epf_round_up((int64_t)segment->name.bytes, (int64_t)granule);
+    EPF_TRY(CALL(cuMemCreate, &handle, segment->name.bytes, properties, 0));
+    segment->handle = handle;
+    return EPF_OK;
+}
+
+// On the NUMA node nearest to the GPU, or failing that on node 0.
+static epf_status create_on_host(epf_segment *segment, int device) {
+#if CUDA_VERSION >= 12020
+    int node = 0;
+    EPF_TRY(CALL(cuDeviceGetAttribute, &node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, device));
+    CUmemAllocationProp properties = {
+        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+        .location = {.type = CU_MEM_LOCATION_TYPE_HOST_NUMA, .id = node},
+    };
+    if (node <= 0 || allocate(segment, &properties) != EPF_OK) {
+        properties.location.id = 0;
+        EPF_TRY(allocate(segment, &properties));
+    }
+    EPF_TRY(map(segment));
+    // Kernels do not need this, but it lets the runtime copy from host to host on the processor.
+    CUmemAccessDesc access = {properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    epf_driver.cuMemSetAccess((CUdeviceptr)segment->base, segment->name.bytes, &access, 1);
+    return EPF_OK;
+#else
+    (void)segment;
+    return EPF_FAIL(EPF_ERROR_UNAVAILABLE, "host memory for GPU %d's windows needs CUDA 12.2",
+                    device);
+#endif
+}
+
 static epf_status create(epf_segment *segment) {
     int device = 0;
-    size_t granule = 1;
     CUmemAllocationProp properties;
-    CUmemGenericAllocationHandle handle = 0;
     EPF_CUDA_TRY(cudaGetDevice(&device));
     EPF_TRY(epf_load_driver());
     EPF_TRY(CALL(cuDeviceGetUuid, (CUuuid *)segment->name.opaque, device));
+    if (creates_on_host)
+        return create_on_host(segment, device);
     EPF_TRY(describe(device, &properties));
-    EPF_TRY(CALL(cuMemGetAllocationGranularity, &granule, &properties,
-                 CU_MEM_ALLOC_GRANULARITY_RECOMMENDED));
-    segment->name.bytes = (uint64_t)epf_round_up((int64_t)segment->name.bytes, (int64_t)granule);
-    epf_status status = CALL(cuMemCreate, &handle, segment->name.bytes, &properties, 0);
+    epf_status status = allocate(segment, &properties);
     if (status != EPF_OK)
         return EPF_FAIL(status, "the windows and arena take %" PRIu64 " bytes of GPU %d, and %s",
                         segment->name.bytes, device, epf_last_error());
-    segment->handle = handle;
     return map(segment);
 }
 
