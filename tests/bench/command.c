@@ -2,6 +2,7 @@
 
 #include "core/common.h"
 
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -59,6 +60,13 @@ double field(const char *object, const char *name) {
     double value = at ? strtod(at + strlen(key), &end) : 0;
     CHECK_THAT(at && end != at + strlen(key), "no number %s in %s", name, object);
     return value;
+}
+
+void check_link(const char *object, const char *time) {
+    double floor_us = field(object, "sent_bytes") / (field(object, "link_gb_per_s") * 1e3);
+    CHECK_THAT(strstr(object, "\"link\": \"pcie\"") && field(object, time) > floor_us &&
+                   fabs(field(object, "link_floor_us") / floor_us - 1) < 0.01,
+               "%s printed %s", command, object);
 }
 
 bench_run measure(int results, const char *format, ...) {

@@ -23,6 +23,9 @@ __attribute__((format(printf, 2, 3))) bench_run measure(int results, const char 
 __attribute__((format(printf, 2, 3))) void check_refusal(const char *words, const char *format,
                                                          ...);
 
+// Fails the test unless the object's link floor is that of its `sent_bytes`, and is below `time`.
+void check_link(const char *object, const char *time);
+
 // A number of a JSON object. Fails the test if there is none.
 double field(const char *object, const char *name);
 

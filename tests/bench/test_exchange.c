@@ -64,6 +64,19 @@ static void floor_and_traffic_follow_from_the_shape(void) {
     CHECK(field(object, "combine_send_us") > 0 && field(object, "combine_receive_us") > 0);
 }
 
+// Every token chooses all experts, so the ranks send equal shares of the bytes.
+static void link_on_a_gpu_only(void) {
+    const char *arguments = "--ranks 4 --experts 4 --topk 4 --hidden 1024 --tokens 100 "
+                            "--dtype fp8 --milliseconds 1 --link pcie";
+    if (test_backend != EPF_BACKEND_CUDA) {
+        check_refusal("--link pcie needs --backend cuda", "%s", arguments);
+        return;
+    }
+    const char *object = measure(1, "%s", arguments).line[0];
+    CHECK(field(object, "sent_bytes") * 4 == field(object, "link_bytes"));
+    check_link(object, "round_trip_us");
+}
+
 // With every expert chosen, a token goes to 2 ranks of the other node, through 1 relay.
 static void network_rows_are_the_fewest(void) {
     for (int relays = 0; relays < 2; relays++) {
@@ -98,6 +111,10 @@ static void refuses_bad_options(void) {
     check_refusal("--topk is 8", "--experts 4");
     check_refusal("--max-tokens is 4", SHAPE "--tokens 5 --max-tokens 4");
     check_refusal("needs --mode ll", "--mode ht --way lockstep");
+    check_refusal("--ranks 2 or more", "--backend cuda --link pcie --ranks 1");
+    check_refusal("--link pcie needs --mode ll", "--backend cuda --link pcie --mode ht");
+    check_refusal("--way lockstep", "--backend cuda --link pcie --way concurrent");
+    check_refusal("no --gate", "--backend cuda --link pcie --gate qwen3");
     check_refusal("needs --dtype fp8", "--mode ht --quantize");
     check_refusal("needs --layout", "--mode ht --reduce invariant");
     check_refusal("leave out --tokens", "--trace x.npy --tokens 4");
@@ -112,6 +129,7 @@ int main(int argc, char **argv) {
         CASE(a_list_of_token_counts),      CASE(floor_and_traffic_follow_from_the_shape),
         CASE(network_rows_are_the_fewest), CASE(prints_a_table),
         CASE(refuses_bad_options),         CASE(from_logits_to_output),
+        CASE(link_on_a_gpu_only),
     };
     return run_cases(argc, argv, cases, EPF_COUNT_OF(cases));
 }

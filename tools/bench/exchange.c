@@ -2,6 +2,7 @@
 #include "bench/exchange.h"
 
 #include "bench/gpu.h"
+#include "bench/link.h"
 #include "support/device.h"
 #include "support/loopback.h"
 
@@ -14,8 +15,13 @@
 
 // The options that choose among words, before their defaults are known.
 typedef struct choices {
-    int backend, mode, dtype, way, layout, reduce, buffers, launch;
+    int backend, mode, dtype, way, layout, reduce, buffers, launch, link;
 } choices;
+
+// In bytes a microsecond.
+typedef struct rates {
+    double copy, link;
+} rates;
 
 static const char *parse_options(int argc, char **argv, exchange_options *to, choices *chosen) {
     const char *tokens = NULL;
@@ -39,6 +45,7 @@ static const char *parse_options(int argc, char **argv, exchange_options *to, ch
          1024},
         {"way", "lockstep (default for ll on cuda) gives times a rank, concurrent for all ranks",
          .choice = &chosen->way, .choices = "concurrent|lockstep"},
+        {"link", LINK_HELP, .choice = &chosen->link, .choices = LINK_CHOICES},
         {"launch", "cuda: how timed calls start; default graph, in ht eager",
          .choice = &chosen->launch, .choices = "eager|graph"},
         {"layout", "default padded, in ht token", .choice = &chosen->layout,
@@ -71,6 +78,7 @@ static void apply_choices(exchange_options *options, const choices *chosen) {
     options->regime = chosen->mode;
     options->reduction = chosen->reduce;
     options->fp8 = chosen->dtype;
+    options->link = chosen->link;
     bool low_latency = options->regime == EPF_LOW_LATENCY;
     options->quantize |= low_latency && options->fp8;
     options->arena = chosen->buffers == UNSET ? !low_latency : chosen->buffers;
@@ -85,6 +93,10 @@ static void apply_choices(exchange_options *options, const choices *chosen) {
 }
 
 static void refuse_conflicts(const exchange_options *options, const char *tokens) {
+    if (options->link)
+        require_link(options->backend, options->ranks);
+    if (options->link && (!options->lockstep || !options->graphs || options->gate))
+        bench_fail("--link pcie needs --mode ll, --way lockstep and --launch graph, and no --gate");
     if (options->lockstep && options->regime == EPF_HIGH_THROUGHPUT)
         bench_fail("--way lockstep needs --mode ll: high-throughput calls have no halves");
     if (options->nodes > options->ranks)
@@ -171,16 +183,26 @@ static void report_times(const cluster *all, int step, double copy_rate) {
     double budget = options->milliseconds * 1e3 / all->work->steps;
     double share = options->lockstep ? 1.0 / all->ranks : 1.0;
 
-    report_number("dispatch_us", share * time_operation(all, DISPATCH, dispatch_floor, budget));
-    report_number("combine_us", share * time_operation(all, COMBINE, combine_floor, budget));
-    report_number("round_trip_us", share * time_operation(all, ROUND_TRIP, floor_us, budget));
-    report_number("floor_us", share * floor_us);
-    if (options->lockstep) {
-        double times[HALVES];
-        time_halves(all, times);
-        for (int which = 0; which < HALVES; which++)
-            report_number(half_names[which], share * times[which]);
+    double halves[HALVES] = {0}, dispatch, combine, round_trip;
+    if (options->link) {
+        time_halves(all, halves);
+        report_text("timed", "rank 0");
+        dispatch = halves[DISPATCH_SEND] + halves[DISPATCH_RECEIVE];
+        combine = halves[COMBINE_SEND] + halves[COMBINE_RECEIVE];
+        round_trip = dispatch + combine;
+    } else {
+        dispatch = share * time_operation(all, DISPATCH, dispatch_floor, budget);
+        combine = share * time_operation(all, COMBINE, combine_floor, budget);
+        round_trip = share * time_operation(all, ROUND_TRIP, floor_us, budget);
+        if (options->lockstep)
+            time_halves(all, halves);
     }
+    report_number("dispatch_us", dispatch);
+    report_number("combine_us", combine);
+    report_number("round_trip_us", round_trip);
+    report_number("floor_us", share * floor_us);
+    for (int which = 0; options->lockstep && which < HALVES; which++)
+        report_number(half_names[which], (options->link ? 1 : share) * halves[which]);
     if (report_as_json) {
         report_number("dispatch_floor_us", share * dispatch_floor);
         report_number("combine_floor_us", share * combine_floor);
@@ -188,9 +210,14 @@ static void report_times(const cluster *all, int step, double copy_rate) {
     }
 }
 
-// Traffic is summed over the ranks.
-static void report_traffic(const cluster *all, int step) {
-    epf_traffic traffic = cluster_count_traffic(all, ROUND_TRIP);
+// But for `sent_bytes`, traffic is summed over the ranks.
+static void report_traffic(const cluster *all, int step, double link_rate) {
+    uint64_t sent_bytes = 0;
+    epf_traffic traffic = cluster_count_traffic(all, ROUND_TRIP, &sent_bytes);
+    if (all->options->link) {
+        report_link(sent_bytes, link_rate);
+        report_count("sent_bytes", (int64_t)sent_bytes);
+    }
     report_count("window_bytes", all->rank->info.total_window_bytes);
     report_count("link_rows", traffic.dispatch_rows);
     report_count("min_link_rows", all->work->routes[step].link_rows);
@@ -211,15 +238,15 @@ static void report_layer(const cluster *all) {
 }
 
 static void run_workload(const exchange_options *options, const workload *work, checker *check,
-                         double copy_rate) {
+                         rates measured) {
     cluster all;
     cluster_create(options, work, &all);
     for (int step = 0; step < work->steps; step++) {
         check_step(check, &all, step);
         report_setting(&all, step);
         report_truth("checked", true);
-        report_times(&all, step, copy_rate);
-        report_traffic(&all, step);
+        report_times(&all, step, measured.copy);
+        report_traffic(&all, step, measured.link);
         if (work->gated)
             report_layer(&all);
         report_end();
@@ -246,7 +273,7 @@ int bench_exchange(int argc, char **argv) {
         use_loopback(options.backend);
 
     checker *check = checker_create(&options);
-    double copy_rate = 0;
+    rates measured = {.link = options.link ? measure_link_rate() : 0};
     for (int run = 0; run < runs; run++) {
         workload work;
         if (options.trace)
@@ -257,8 +284,8 @@ int bench_exchange(int argc, char **argv) {
             workload_draw(&options, sweep[run], &work);
         workload_route(&options, &work);
         if (run == 0)
-            copy_rate = measure_copy_rate(&options);
-        run_workload(&options, &work, check, copy_rate);
+            measured.copy = measure_copy_rate(&options);
+        run_workload(&options, &work, check, measured);
         workload_free(&work);
     }
     checker_destroy(check);

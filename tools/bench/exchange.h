@@ -13,6 +13,7 @@ typedef struct exchange_options {
     epf_layout layout;
     epf_reduction reduction;
     bool lockstep, graphs, arena, plain_copies;
+    bool link;          // as in link.h; only rank 0 is timed
     bool fp8, quantize; // FP8 rows arrive; dispatch makes them from bf16
     int64_t ranks, nodes, hidden, sms, window_mb, milliseconds, timeout_seconds;
     int64_t experts, topk, max_tokens; // 0: not given
@@ -91,14 +92,14 @@ void cluster_destroy(cluster *all);
 
 // Makes the calls that belong on one of the cluster's streams: one rank's, or in lockstep all.
 void cluster_call(const cluster *all, int stream, operation what);
-// Lockstep only: every rank's call of one half.
-void cluster_call_half(const cluster *all, half which);
+// Lockstep only: one half, called by the ranks from `first` up to `end`.
+void cluster_call_half(const cluster *all, half which, int first, int end);
 // Waits for all streams, and ends the program if a group has met an error.
 void cluster_finish(const cluster *all);
 // Calls on all streams, then finishes.
 void cluster_run(const cluster *all, operation what);
-// Runs `what` with the counters on, and sums them over the ranks.
-epf_traffic cluster_count_traffic(const cluster *all, operation what);
+// Runs `what` with the counters on, and sums them over the ranks. Also gives rank 0's own bytes.
+epf_traffic cluster_count_traffic(const cluster *all, operation what, uint64_t *first_bytes);
 
 // ---- exchange_gating.c ----
 
@@ -123,7 +124,7 @@ void check_step(checker *check, const cluster *all, int step);
 double measure_copy_rate(const exchange_options *options);
 // The median, over about `budget_us` of repetitions. `floor_us` hints at the size of the work.
 double time_operation(const cluster *all, operation what, double floor_us, double budget_us);
-// Lockstep only. Each time includes one timestamp, which all ranks share.
+// Lockstep only. Each time includes one timestamp. With a link, the times are rank 0's alone.
 void time_halves(const cluster *all, double times_us[HALVES]);
 
 #endif

@@ -3,6 +3,7 @@
 #include "bench/exchange.h"
 
 #include "bench/laps.h"
+#include "bench/link.h"
 #include "core/fp8.h"
 #include "support/device.h"
 #include "support/parallel.h"
@@ -10,7 +11,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #define DEFAULT_MAX_TOKENS 128
 #define ARENA_ALIGNMENT 256
@@ -117,15 +117,10 @@ static size_t size_buffers(const cluster *all, const bench_rank *rank, size_t by
 
 static void create_group(void *context, int rank) {
     cluster *all = context;
-    char name[64];
-    snprintf(name, sizeof name, "epflow-bench-%d", (int)getpid());
-    epf_bootstrap bootstrap = {.size = sizeof bootstrap};
-    bench_require(epf_bootstrap_open_local(name, rank, all->ranks, 0, &bootstrap));
     epf_group_config config = all->config;
     config.node = all->work->nodes[rank];
     config.transport = all->options->nodes > 1 ? EPF_TRANSPORT_MPI : EPF_TRANSPORT_AUTO;
-    bench_require(epf_group_create(&config, &bootstrap, &all->rank[rank].group));
-    epf_bootstrap_close_local(&bootstrap);
+    all->rank[rank].group = create_local_group(&config, rank, all->ranks, all->options->link);
     bench_require(epf_group_get_info(all->rank[rank].group, &all->rank[rank].info));
     all->rank[rank].group->plain_copies = all->options->plain_copies;
     // In lockstep a kernel follows another rank's, which on several GPUs it could not overlap.
@@ -245,8 +240,8 @@ void cluster_destroy(cluster *all) {
     free(all->rank);
 }
 
-void cluster_call_half(const cluster *all, half which) {
-    for (const bench_rank *rank = all->rank; rank < all->rank + all->ranks; rank++) {
+void cluster_call_half(const cluster *all, half which, int first, int end) {
+    for (const bench_rank *rank = all->rank + first; rank < all->rank + end; rank++) {
         const epf_handle *handle = &rank->handle;
         if (which == DISPATCH_SEND)
             bench_require(epf_dispatch_send(rank->group, handle, &rank->dispatch, rank->stream));
@@ -263,7 +258,7 @@ void cluster_call(const cluster *all, int stream, operation what) {
     if (all->options->lockstep) {
         for (half which = DISPATCH_SEND; which < HALVES; which++)
             if (what & (which < COMBINE_SEND ? DISPATCH : COMBINE))
-                cluster_call_half(all, which);
+                cluster_call_half(all, which, 0, all->ranks);
         return;
     }
     const bench_rank *rank = &all->rank[stream];
@@ -308,7 +303,7 @@ void cluster_run(const cluster *all, operation what) {
     cluster_finish(all);
 }
 
-epf_traffic cluster_count_traffic(const cluster *all, operation what) {
+epf_traffic cluster_count_traffic(const cluster *all, operation what, uint64_t *first_bytes) {
     epf_traffic own;
     epf_traffic total = {0};
     for (int r = 0; r < all->ranks; r++) {
@@ -319,6 +314,8 @@ epf_traffic cluster_count_traffic(const cluster *all, operation what) {
     for (int r = 0; r < all->ranks; r++) {
         all->rank[r].group->counts_traffic = false;
         bench_require(epf_group_take_traffic(all->rank[r].group, &own));
+        if (r == 0)
+            *first_bytes = own.bytes;
         total.dispatch_rows += own.dispatch_rows;
         total.bytes += own.bytes;
         total.remote_read_bytes += own.remote_read_bytes;

@@ -73,45 +73,64 @@ double time_operation(const cluster *all, operation what, double floor_us, doubl
     return budgeted_lap_us(&calls.timer, all->options->graphs, budget_us) / calls.operations;
 }
 
-// The times at which each half of many round trips begins, and at which the last one ends.
-#define HALF_TIMESTAMPS (HALF_ROUND_TRIPS * HALVES + 1)
+// Many round trips, as a list of calls of one half each. With a link a half is two such calls, rank
+// 0's and then its peers'. A timestamp comes before the first, and after each.
+#define MOST_TIMESTAMPS (HALF_ROUND_TRIPS * HALVES * 2 + 1)
+
+static int calls_of_a_half(const cluster *all) {
+    return all->options->link ? 2 : 1;
+}
+
+static int count_half_calls(const cluster *all) {
+    return HALF_ROUND_TRIPS * HALVES * calls_of_a_half(all);
+}
+
+static void make_half_call(const cluster *all, int nth) {
+    int timed = all->options->link ? 1 : all->ranks;
+    bool peers = nth % calls_of_a_half(all);
+    cluster_call_half(all, nth / calls_of_a_half(all) % HALVES, peers ? timed : 0,
+                      peers ? all->ranks : timed);
+}
 
 static void time_halves_on_gpu(const cluster *all, double *timestamps) {
     epf_stream stream = all->rank->stream;
-    gpu_mark **marks = gpu_marks_create(HALF_TIMESTAMPS);
+    int calls = count_half_calls(all);
+    gpu_mark **marks = gpu_marks_create(calls + 1);
     device_capture_begin(stream);
     gpu_mark_record(marks[0], stream, true);
-    for (int at = 1; at < HALF_TIMESTAMPS; at++) {
-        cluster_call_half(all, (at - 1) % HALVES);
-        gpu_mark_record(marks[at], stream, true);
+    for (int nth = 0; nth < calls; nth++) {
+        make_half_call(all, nth);
+        gpu_mark_record(marks[nth + 1], stream, true);
     }
     device_graph *graph = device_capture_end(stream);
     device_graph_launch(graph, stream);
     device_graph_launch(graph, stream);
     cluster_finish(all);
     device_graph_destroy(graph);
-    gpu_marks_take(marks, HALF_TIMESTAMPS, timestamps);
+    gpu_marks_take(marks, calls + 1, timestamps);
 }
 
 static void time_halves_on_cpu(const cluster *all, double *timestamps) {
     timestamps[0] = clock_us();
-    for (int at = 1; at < HALF_TIMESTAMPS; at++) {
-        cluster_call_half(all, (at - 1) % HALVES);
-        timestamps[at] = clock_us();
+    for (int nth = 0; nth < count_half_calls(all); nth++) {
+        make_half_call(all, nth);
+        timestamps[nth + 1] = clock_us();
     }
     cluster_finish(all);
 }
 
 void time_halves(const cluster *all, double times_us[HALVES]) {
-    double timestamps[HALF_TIMESTAMPS];
+    double timestamps[MOST_TIMESTAMPS] = {0};
     if (all->options->backend == EPF_BACKEND_CUDA)
         time_halves_on_gpu(all, timestamps);
     else
         time_halves_on_cpu(all, timestamps);
     for (int which = 0; which < HALVES; which++) {
         double times[HALF_ROUND_TRIPS];
-        for (int trip = 0; trip < HALF_ROUND_TRIPS; trip++)
-            times[trip] = timestamps[trip * HALVES + which + 1] - timestamps[trip * HALVES + which];
+        for (int trip = 0; trip < HALF_ROUND_TRIPS; trip++) {
+            int nth = (trip * HALVES + which) * calls_of_a_half(all);
+            times[trip] = timestamps[nth + 1] - timestamps[nth];
+        }
         times_us[which] = median(times, HALF_ROUND_TRIPS);
     }
 }

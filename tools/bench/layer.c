@@ -2,6 +2,7 @@
 #include "bench/layer.h"
 
 #include "bench/gpu.h"
+#include "bench/link.h"
 #include "bench/read_rate.h"
 #include "experts/problem.h"
 #include "support/device.h"
@@ -17,10 +18,21 @@
 // An H200's sustained rates in dense products, in operations a microsecond.
 #define BF16_RATE 684e6
 #define FP8_RATE 1261e6
+#define REWIND_HINT_US 1
 
-static const char *parse_options(int argc, char **argv, layer_options *to, int *mode) {
+// The options whose defaults depend on the number of tokens.
+typedef struct choices {
+    int mode, way;
+} choices;
+
+// In bytes a microsecond.
+typedef struct rates {
+    double read, link;
+} rates;
+
+static const char *parse_options(int argc, char **argv, layer_options *to, choices *chosen) {
     const char *tokens = "1,8,128";
-    int backend = 0, format = 0, reduction = 0;
+    int backend = 0, format = 0, reduction = 0, link = 0;
     const bench_option options[] = {
         {"backend", "default cpu", .choice = &backend, .choices = "cpu|cuda"},
         {"ranks", "default 1", .number = &to->ranks, 1, EPF_MAX_RANKS},
@@ -32,7 +44,11 @@ static const char *parse_options(int argc, char **argv, layer_options *to, int *
         {"topk", "default 8", .number = &to->topk, 1, EPF_MAX_TOPK},
         {"weights", "default bf16; mxfp4 comes with gpt-oss's biases and activation",
          .choice = &format, .choices = "bf16|fp8|mxfp4"},
-        {"mode", "default ll up to 256 tokens, then ht", .choice = mode, .choices = "ll|ht"},
+        {"mode", "default ll up to 256 tokens, then ht", .choice = &chosen->mode,
+         .choices = "ll|ht"},
+        {"way", "replay (default for several ranks in ll on cuda) times rank 0 alone",
+         .choice = &chosen->way, .choices = "concurrent|replay"},
+        {"link", LINK_HELP, .choice = &link, .choices = LINK_CHOICES},
         {"reduce", "how combine sums", .choice = &reduction, .choices = "default|invariant"},
         {"sms", "the most SMs or threads a rank; default its share of all", .number = &to->sms, 1,
          1024},
@@ -48,6 +64,9 @@ static const char *parse_options(int argc, char **argv, layer_options *to, int *
     to->backend = backend;
     to->format = format;
     to->reduction = reduction;
+    to->link = link;
+    if (to->link)
+        require_link(to->backend, to->ranks);
     if (to->experts == 0)
         to->experts = epf_min(32 * to->ranks, EPF_MAX_EXPERTS);
     if (to->topk > to->experts)
@@ -57,13 +76,27 @@ static const char *parse_options(int argc, char **argv, layer_options *to, int *
     return tokens;
 }
 
+static layer_options options_for(layer_options options, choices chosen, int64_t tokens) {
+    options.regime = chosen.mode == UNSET ? tokens > MOST_DEFAULT_LL_TOKENS : chosen.mode;
+    bool low_latency = options.regime == EPF_LOW_LATENCY;
+    bool shares_gpu = options.backend == EPF_BACKEND_CUDA && options.ranks > 1;
+    options.replay = chosen.way == UNSET ? low_latency && shares_gpu : chosen.way;
+    if ((options.link || options.replay) && !low_latency)
+        bench_fail("%s needs --mode ll, which is the default only up to %d tokens",
+                   options.link ? "--link pcie" : "--way replay", MOST_DEFAULT_LL_TOKENS);
+    if (options.link && !options.replay)
+        bench_fail("--link pcie needs --way replay");
+    return options;
+}
+
 // Ranks that run at the same time on one GPU wait for each other, so all must be resident.
 static void share_device(layer_options *options) {
     if (options->backend == EPF_BACKEND_CPU) {
-        options->sms = options->sms ? options->sms : epf_max(usable_cores() / options->ranks, 1);
+        options->sms =
+            options->sms ? options->sms : epf_max(usable_cores() / timed_ranks(options), 1);
         return;
     }
-    int most = gpu_share(options->ranks);
+    int most = gpu_share(timed_ranks(options));
     if (options->sms > most || most == 0)
         bench_fail("--sms is %" PRId64 ", but this GPU has %d SMs for each rank", options->sms,
                    most);
@@ -73,25 +106,35 @@ static void share_device(layer_options *options) {
 #endif
 }
 
+// What reaches the experts of the timed ranks.
+typedef struct expert_load {
+    int touched;
+    int64_t rows;
+} expert_load;
+
 // The gate's ids have been fetched by the check.
-static int touched_experts(const layer_model *model) {
+static expert_load count_load(const layer_model *model) {
+    const layer_options *options = &model->options;
+    int timed_experts = epf_run_start(options->experts, options->ranks, timed_ranks(options));
     bool touched[EPF_MAX_EXPERTS] = {false};
-    int count = 0;
-    for (const layer_rank *rank = model->rank; rank < model->rank + model->options.ranks; rank++)
-        for (int64_t at = 0; at < model->tokens * model->options.topk; at++) {
+    expert_load load = {0};
+    for (const layer_rank *rank = model->rank; rank < model->rank + options->ranks; rank++)
+        for (int64_t at = 0; at < model->tokens * options->topk; at++) {
             int64_t id = epf_load_id(rank->gating.host[GATE_IDS], rank->gate.ids_dtype, at);
-            count += !touched[id];
+            if (id >= timed_experts)
+                continue;
+            load.rows++;
+            load.touched += !touched[id];
             touched[id] = true;
         }
-    return count;
+    return load;
 }
 
-// Of all ranks together.
-static double floor_us(const layer_model *model, int touched, double read_rate) {
+// Of the timed ranks together.
+static double floor_us(const layer_model *model, expert_load load, double read_rate) {
     const layer_options *options = &model->options;
-    double reading = (double)expert_bytes(&model->distinct) * touched / read_rate;
-    double rows = (double)options->ranks * model->tokens * options->topk;
-    double products = rows * 6 * options->hidden * options->intermediate /
+    double reading = (double)expert_bytes(&model->distinct) * load.touched / read_rate;
+    double products = (double)load.rows * 6 * options->hidden * options->intermediate /
                       (options->format == EPF_WEIGHTS_FP8_BLOCK ? FP8_RATE : BF16_RATE);
     return options->backend == EPF_BACKEND_CUDA ? fmax(reading, products) : reading;
 }
@@ -108,33 +151,42 @@ static void report_setting(const layer_model *model) {
     report_count("hidden", options->hidden);
     report_count("intermediate", options->intermediate);
     report_count("tokens", model->tokens);
+    if (options->replay)
+        report_text("timed", "rank 0, peers' rows and flags in place");
     if (!report_as_json)
         return;
     report_text("device", device_name(options->backend));
     report_text("kernels", !on_gpu ? epf_cpu_isa_name() : options->mma ? "mma" : "default");
     report_text("reduce", options->reduction == EPF_REDUCE_INVARIANT ? "invariant" : "default");
+    report_text("way", options->replay ? "replay" : "concurrent");
     report_count("topk", options->topk);
     report_count("sms", options->sms);
     report_count("sets", options->sets);
 }
 
-static void run_batch(layer_model *model, int64_t tokens, double read_rate) {
-    double ranks = (double)model->options.ranks;
+static void run_batch(layer_model *model, int64_t tokens, rates measured) {
+    double ranks = timed_ranks(&model->options);
     batch_create(model, tokens);
     check_layer(model);
-    int touched = touched_experts(model);
-    double floor = floor_us(model, touched, read_rate);
+    expert_load load = count_load(model);
+    double floor = floor_us(model, load, measured.read);
     double layer = time_layer_work(model, WHOLE_LAYER, floor);
     double experts = time_layer_work(model, EXPERTS_ALONE, floor);
     double error = check_layer(model);
     report_setting(model);
     report_truth("checked", true);
     report_number("error", error);
-    report_count("touched_experts", touched);
-    report_number("read_gb_per_s", read_rate * 1e-3);
+    report_count("touched_experts", load.touched);
+    report_number("read_gb_per_s", measured.read * 1e-3);
     report_number("floor_us", floor / ranks);
     report_number("experts_us", experts / ranks);
     report_number("layer_us", layer / ranks);
+    if (model->options.replay) {
+        report_number("rewind_us", time_layer_work(model, REWIND_ALONE, REWIND_HINT_US));
+        report_count("sent_bytes", (int64_t)model->replay.sent_bytes);
+    }
+    if (model->options.link)
+        report_link(model->replay.sent_bytes, measured.link);
     report_end();
     batch_destroy(model);
 }
@@ -146,22 +198,32 @@ int bench_layer(int argc, char **argv) {
                              .topk = 8,
                              .milliseconds = 100,
                              .timeout_seconds = 20};
-    int mode = UNSET;
+    choices chosen = {UNSET, UNSET};
     int64_t sweep[MOST_SWEEP];
-    const char *tokens = parse_options(argc, argv, &options, &mode);
+    const char *tokens = parse_options(argc, argv, &options, &chosen);
     int runs = bench_parse_list("tokens", tokens, MOST_TOKENS, sweep, MOST_SWEEP);
-    for (int run = 0; run < runs; run++)
+    layer_options settings[MOST_SWEEP] = {0};
+    for (int run = 0; run < runs; run++) {
         if (sweep[run] == 0)
             bench_fail("--tokens is '%s'; each must be at least 1", tokens);
-    share_device(&options);
+        settings[run] = options_for(options, chosen, sweep[run]);
+    }
+    for (int run = 0; run < runs; run++)
+        share_device(&settings[run]);
 
     layer_model model;
-    model_create(&options, &model);
-    double read_rate =
-        measure_read_rate(options.backend, epf_min(options.sms * options.ranks, usable_cores()));
+    model_create(settings, &model);
+    int threads = epf_min(settings->sms * timed_ranks(settings), usable_cores());
+    rates measured = {measure_read_rate(options.backend, threads),
+                      options.link ? measure_link_rate() : 0};
     for (int run = 0; run < runs; run++) {
-        model.options.regime = mode == UNSET ? sweep[run] > MOST_DEFAULT_LL_TOKENS : mode;
-        run_batch(&model, sweep[run], read_rate);
+        // The two ways differ in their SMs and their sets of weights.
+        if (settings[run].replay != model.options.replay) {
+            model_destroy(&model);
+            model_create(&settings[run], &model);
+        }
+        model.options.regime = settings[run].regime;
+        run_batch(&model, sweep[run], measured);
     }
     model_destroy(&model);
     return 0;

@@ -18,6 +18,8 @@ typedef struct layer_options {
     int64_t sms; // of a rank; 0: all
     int64_t sets, milliseconds, timeout_seconds;
     bool mma;
+    bool replay; // as in layer_replay.c; otherwise all ranks run at the same time
+    bool link;   // as in link.h
 } layer_options;
 
 typedef struct layer_rank {
@@ -31,19 +33,39 @@ typedef struct layer_rank {
     void *host_input;
     // epf_feed_forward alone, and the dispatch that gives it its rows.
     epf_handle handle;
+    epf_routing routing;
+    epf_receipt receipt;
+    epf_dispatch_args dispatch;
     epf_feed_forward_args alone;
 } layer_rank;
+
+typedef struct layer_replay {
+    void *counters, *flags; // on the back end: rank 0's, as its step begins
+    char *outputs;          // on the host: [ranks, tokens, hidden], from the layer's parts
+    uint64_t sent_bytes;    // by rank 0 to its peers in the step
+} layer_replay;
 
 typedef struct layer_model {
     layer_options options;
     epf_experts distinct; // on the host; expert e has the weights of e % distinct.count
     layer_rank *rank;
     int64_t tokens;
+    layer_replay replay;
 } layer_model;
+
+static inline int timed_ranks(const layer_options *options) {
+    return options->replay ? 1 : (int)options->ranks;
+}
+
+// Of one rank's input, or output.
+static inline size_t batch_bytes(const layer_model *model) {
+    return model->tokens * model->options.hidden * sizeof(uint16_t);
+}
 
 typedef enum layer_work {
     WHOLE_LAYER,
-    EXPERTS_ALONE
+    EXPERTS_ALONE,
+    REWIND_ALONE
 } layer_work;
 
 // ---- layer_model.c ----
@@ -55,14 +77,29 @@ void model_destroy(const layer_model *model);
 // Makes the groups, inputs and workspaces for `tokens` on each rank, and runs the layer once.
 void batch_create(layer_model *model, int64_t tokens);
 void batch_destroy(const layer_model *model);
+// Waits for all streams, and ends the program if a group has met an error.
+void batch_finish(const layer_model *model);
 
-// Microseconds of one call, made by all ranks at the same time. `floor_us` hints at its size.
+// Microseconds of one call, made by the timed ranks at the same time. `floor_us` hints at its size.
+// After WHOLE_LAYER, every rank's output comes from the timed calls.
 double time_layer_work(const layer_model *model, layer_work work, double floor_us);
+
+// ---- layer_replay.c ----
+
+// On new groups: makes the step that rank 0 will repeat, and has it repeat that once.
+void replay_create(layer_model *model);
+void replay_destroy(const layer_model *model);
+// Comes before each of rank 0's calls, on its stream.
+void replay_rewind(const layer_model *model);
+// Of these two, the second gives the peers' outputs from what rank 0 has sent since the first.
+void replay_wipe_peers(const layer_model *model);
+void replay_peers(const layer_model *model);
 
 // ---- layer_check.c ----
 
 // Ends the program unless all ids and weights, and the outputs of a sample of tokens, are the
-// references'. Returns the largest relative error of those outputs.
+// references'. Returns the largest relative error of those outputs. In a replay, every token's
+// output must also agree with that of the layer's parts.
 double check_layer(const layer_model *model);
 
 #endif

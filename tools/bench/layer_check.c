@@ -13,6 +13,31 @@
 // Spread evenly from the first rank's first token to the last rank's last.
 #define SAMPLES 8
 
+static void compare_with_parts(const layer_model *model, double bound) {
+    const layer_options *options = &model->options;
+    int64_t hidden = options->hidden;
+    size_t bytes = batch_bytes(model);
+    uint16_t *got = reference_alloc(1, bytes);
+    double *wanted = reference_alloc(hidden, sizeof *wanted);
+    for (int r = 0; r < options->ranks; r++) {
+        const char *parts = model->replay.outputs + r * bytes;
+        device_copy(options->backend, got, model->rank[r].layer.output, bytes,
+                    lasting_stream(options->backend, 0));
+        for (int64_t token = 0; token < model->tokens; token++) {
+            for (int64_t at = 0; at < hidden; at++)
+                wanted[at] = epf_load_float(parts, EPF_BFLOAT16, token * hidden + at);
+            double error =
+                reference_row_error(got + token * hidden, EPF_BFLOAT16, wanted, hidden, 0);
+            if (error > bound)
+                bench_fail("with %" PRId64 " tokens, token %" PRId64 " of rank %d differs by %.3g "
+                           "between rank 0's layer call and its parts, above %.3g",
+                           model->tokens, token, r, error, bound);
+        }
+    }
+    free(got);
+    free(wanted);
+}
+
 double check_layer(const layer_model *model) {
     const layer_options *options = &model->options;
     int64_t all = options->ranks * model->tokens, samples = epf_min(all, SAMPLES);
@@ -54,6 +79,8 @@ double check_layer(const layer_model *model) {
                        bound, epf_load_float(row, EPF_BFLOAT16, 0), wanted[at * hidden]);
         worst = fmax(worst, error);
     }
+    if (options->replay)
+        compare_with_parts(model, bound);
     free(input);
     free(got);
     free(wanted);

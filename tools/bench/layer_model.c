@@ -3,16 +3,16 @@
 #include "bench/layer.h"
 
 #include "bench/laps.h"
+#include "bench/link.h"
 #include "core/fp8.h"
+#include "exchange/api.h"
 #include "reference/exchange.h"
 #include "support/device.h"
 #include "support/experts.h"
 #include "support/parallel.h"
 
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 // Few enough to make quickly, and a prime, so that a wrong expert is seldom an equal one.
 #define DISTINCT_EXPERTS 7
@@ -26,10 +26,16 @@
 #define SCALE_COLUMN_ALIGNMENT 4
 
 static int default_sets(const layer_model *model) {
-    double bytes = (double)expert_bytes(&model->distinct) * model->options.experts;
-    if (model->options.backend == EPF_BACKEND_CUDA)
+    const layer_options *options = &model->options;
+    int timed_experts = epf_run_start(options->experts, options->ranks, timed_ranks(options));
+    double bytes = (double)expert_bytes(&model->distinct) * timed_experts;
+    if (options->backend == EPF_BACKEND_CUDA)
         return 16 * bytes <= GPU_BYTES_OF_16_SETS ? 16 : 4;
     return (int)fmin(ceil(CPU_BYTES_OF_SETS / bytes), 16);
+}
+
+static int64_t sets_of(const layer_model *model, int r) {
+    return r < timed_ranks(&model->options) ? model->options.sets : 1;
 }
 
 void model_create(const layer_options *options, layer_model *model) {
@@ -68,7 +74,7 @@ void model_create(const layer_options *options, layer_model *model) {
         int count = epf_run_start(options->experts, options->ranks, r + 1) - first;
         epf_experts *sets = model->rank[r].sets;
         sets[0] = copy_experts(&distinct, ids + first, count, backend, stream);
-        for (int set = 1; set < model->options.sets; set++)
+        for (int set = 1; set < sets_of(model, r); set++)
             sets[set] = copy_experts(&sets[0], NULL, count, backend, stream);
     }
     free_experts(&distinct);
@@ -76,7 +82,7 @@ void model_create(const layer_options *options, layer_model *model) {
 
 void model_destroy(const layer_model *model) {
     for (int r = 0; r < model->options.ranks; r++)
-        for (int set = 0; set < model->options.sets; set++)
+        for (int set = 0; set < sets_of(model, r); set++)
             free_experts(&model->rank[r].sets[set]);
     free_experts(&model->distinct);
     free(model->rank);
@@ -115,12 +121,7 @@ static void create_group(void *context, int r) {
                                .sms = options->sms,
                                .invariant = options->reduction == EPF_REDUCE_INVARIANT,
                                .timeout_seconds = options->timeout_seconds};
-    char name[64];
-    snprintf(name, sizeof name, "epflow-bench-%d", (int)getpid());
-    epf_bootstrap bootstrap = {.size = sizeof bootstrap};
-    bench_require(epf_bootstrap_open_local(name, r, options->ranks, 0, &bootstrap));
-    bench_require(epf_group_create(&config, &bootstrap, &model->rank[r].group));
-    epf_bootstrap_close_local(&bootstrap);
+    model->rank[r].group = create_local_group(&config, r, options->ranks, options->link);
 }
 
 static void allocate_layer(const layer_model *model, int r) {
@@ -128,7 +129,7 @@ static void allocate_layer(const layer_model *model, int r) {
     layer_rank *rank = &model->rank[r];
     epf_backend backend = options->backend;
     epf_stream stream = lasting_stream(backend, r);
-    size_t bytes = model->tokens * options->hidden * sizeof(uint16_t);
+    size_t bytes = batch_bytes(model);
     const gate_model rule = {.name = "softmax",
                              .rule = {.size = sizeof rule.rule,
                                       .backend = backend,
@@ -166,10 +167,12 @@ static void allocate_experts_alone(const layer_model *model, int r) {
     epf_backend backend = options->backend;
     int64_t rows = capacity_of(model, r), column = epf_round_up(rows, SCALE_COLUMN_ALIGNMENT);
     size_t bytes = rows * options->hidden * sizeof(uint16_t);
+    // With the tag that epf_layer makes of a zero `tag` and `layer`, it pairs with that call.
     rank->handle = (epf_handle){.size = sizeof rank->handle,
                                 .layout = EPF_LAYOUT_PACKED,
                                 .tokens = model->tokens,
-                                .capacity = rows};
+                                .capacity = rows,
+                                .tag = epf_hash(epf_hash(0, 0), 0)};
     bench_require(epf_handle_init(rank->group, &rank->handle));
     rank->handle.memory = device_alloc(backend, rank->handle.memory_bytes);
     epf_feed_forward_args *args = &rank->alone;
@@ -190,7 +193,30 @@ static void allocate_experts_alone(const layer_model *model, int r) {
     args->workspace = device_alloc(backend, args->workspace_bytes);
 }
 
-static void finish(const layer_model *model) {
+// The dispatch follows the choices in the gate's arrays, where the layer leaves them too.
+static void describe_dispatch(const layer_model *model, layer_rank *rank) {
+    const epf_feed_forward_args *alone = &rank->alone;
+    rank->routing = (epf_routing){.size = sizeof rank->routing,
+                                  .ids = rank->gate.ids,
+                                  .ids_dtype = rank->gate.ids_dtype,
+                                  .weights = rank->gate.weights};
+    rank->receipt = (epf_receipt){.size = sizeof rank->receipt,
+                                  .expert_offsets = (int32_t *)alone->expert_offsets};
+    rank->dispatch = (epf_dispatch_args){
+        .size = sizeof rank->dispatch,
+        .routing = &rank->routing,
+        .receipt = &rank->receipt,
+        .dtype = EPF_BFLOAT16,
+        .quantization = alone->input_scales ? EPF_QUANTIZE_FP8 : EPF_QUANTIZE_NONE,
+        .hidden = model->options.hidden,
+        .input = rank->layer.input,
+        .output = (void *)alone->input,
+        .output_scales = (void *)alone->input_scales,
+        .output_scales_row_stride = alone->input_scales_row_stride,
+        .output_scales_column_stride = alone->input_scales_column_stride};
+}
+
+void batch_finish(const layer_model *model) {
     epf_backend backend = model->options.backend;
     for (int r = 0; r < model->options.ranks; r++)
         device_sync(backend, lasting_stream(backend, r));
@@ -199,30 +225,12 @@ static void finish(const layer_model *model) {
             bench_fail("the layer failed on rank %d: %s", r, epf_last_error());
 }
 
-// The layer leaves its choices in the gate's arrays, and the dispatch follows them.
 static void make_first_calls(void *context, int r) {
     const layer_model *model = context;
     const layer_rank *rank = &model->rank[r];
-    const epf_feed_forward_args *alone = &rank->alone;
     epf_stream stream = lasting_stream(model->options.backend, r);
-    epf_routing routing = {
-        .size = sizeof routing, .ids = rank->gate.ids, .ids_dtype = rank->gate.ids_dtype};
-    epf_receipt receipt = {.size = sizeof receipt,
-                           .expert_offsets = (int32_t *)alone->expert_offsets};
-    epf_dispatch_args dispatch = {.size = sizeof dispatch,
-                                  .routing = &routing,
-                                  .receipt = &receipt,
-                                  .dtype = EPF_BFLOAT16,
-                                  .quantization =
-                                      alone->input_scales ? EPF_QUANTIZE_FP8 : EPF_QUANTIZE_NONE,
-                                  .hidden = model->options.hidden,
-                                  .input = rank->layer.input,
-                                  .output = (void *)alone->input,
-                                  .output_scales = (void *)alone->input_scales,
-                                  .output_scales_row_stride = alone->input_scales_row_stride,
-                                  .output_scales_column_stride = alone->input_scales_column_stride};
     bench_require(epf_layer(rank->group, &rank->layer, stream));
-    bench_require(epf_dispatch(rank->group, &rank->handle, &dispatch, stream));
+    bench_require(epf_dispatch(rank->group, &rank->handle, &rank->dispatch, stream));
 }
 
 void batch_create(layer_model *model, int64_t tokens) {
@@ -231,9 +239,14 @@ void batch_create(layer_model *model, int64_t tokens) {
     for (int r = 0; r < model->options.ranks; r++) {
         allocate_layer(model, r);
         allocate_experts_alone(model, r);
+        describe_dispatch(model, &model->rank[r]);
+    }
+    if (model->options.replay) {
+        replay_create(model);
+        return;
     }
     run_threads(model->options.ranks, make_first_calls, model);
-    finish(model);
+    batch_finish(model);
 }
 
 void batch_destroy(const layer_model *model) {
@@ -254,6 +267,8 @@ void batch_destroy(const layer_model *model) {
         gate_arrays_destroy(&rank->gating);
         free(rank->host_input);
     }
+    if (model->options.replay)
+        replay_destroy(model);
 }
 
 typedef struct lap_plan {
@@ -270,26 +285,34 @@ static void run_lap(const void *context, int r) {
     epf_layer_args layer = rank->layer;
     for (int call = 0; call < plan->calls; call++) {
         layer.experts = &rank->sets[call % options->sets];
-        bench_require(plan->work == WHOLE_LAYER
-                          ? epf_layer(rank->group, &layer, stream)
-                          : epf_feed_forward(layer.experts, &rank->alone, stream));
+        if (options->replay && plan->work != EXPERTS_ALONE)
+            replay_rewind(plan->model);
+        if (plan->work == WHOLE_LAYER)
+            bench_require(epf_layer(rank->group, &layer, stream));
+        if (plan->work == EXPERTS_ALONE)
+            bench_require(epf_feed_forward(layer.experts, &rank->alone, stream));
     }
 }
 
 static void finish_lap(const void *context) {
-    finish(((const lap_plan *)context)->model);
+    batch_finish(((const lap_plan *)context)->model);
 }
 
 double time_layer_work(const layer_model *model, layer_work work, double floor_us) {
     const layer_options *options = &model->options;
     int calls = (int)fmin(ceil(LAP_US / floor_us), MOST_LAP_CALLS);
     lap_plan plan = {model, work, epf_round_up(calls, options->sets)};
-    lap_timer timer = {options->backend, options->ranks, run_lap, finish_lap, &plan};
+    lap_timer timer = {options->backend, timed_ranks(options), run_lap, finish_lap, &plan};
     bool as_graphs = options->backend == EPF_BACKEND_CUDA;
     // So that a check after the timing sees the timed calls' output.
     for (int r = 0; work == WHOLE_LAYER && r < options->ranks; r++)
-        device_fill(options->backend, model->rank[r].layer.output, 0xff,
-                    model->tokens * options->hidden * sizeof(uint16_t),
+        device_fill(options->backend, model->rank[r].layer.output, 0xff, batch_bytes(model),
                     lasting_stream(options->backend, r));
-    return budgeted_lap_us(&timer, as_graphs, options->milliseconds * 1e3) / plan.calls;
+    bool peers_follow = options->replay && work == WHOLE_LAYER;
+    if (peers_follow)
+        replay_wipe_peers(model);
+    double lap_us = budgeted_lap_us(&timer, as_graphs, options->milliseconds * 1e3);
+    if (peers_follow)
+        replay_peers(model);
+    return lap_us / plan.calls;
 }
