@@ -4,6 +4,7 @@
 #include "convert/conversion.h"
 #include "convert/counting.h"
 #include "exchange/api.h"
+#include "experts/activation/activation.h"
 #include "experts/problem.h"
 #include "gate/gpu/launch.h"
 #include "group/parts.h"
@@ -23,6 +24,7 @@ epf_status epf_exchange_init(epf_group *group) {
     EPF_TRY(epf_convert_cuda_preload());
     EPF_TRY(epf_count_cuda_preload());
     EPF_TRY(epf_ffn_gpu_preload());
+    EPF_TRY(epf_activate_gpu_preload());
     EPF_TRY(epf_cuda_exchange_preload());
     return epf_cuda_supports_pdl(&group->uses_pdl);
 }

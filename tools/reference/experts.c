@@ -1,6 +1,7 @@
 #include "reference/experts.h"
 
 #include "core/fp8.h"
+#include "reference/activation.h"
 #include "reference/exchange.h"
 #include "support/device.h"
 #include "support/parallel.h"
@@ -81,17 +82,10 @@ static void multiply(product p) {
 
 static double activate(const epf_experts *experts, const double *first, int64_t at) {
     if (experts->activation == EPF_ACTIVATION_RELU2)
-        return first[at] < 0 ? 0 : first[at] * first[at];
+        return reference_activation(experts, 0, first[at]).value;
     double gate = first[experts->interleaved ? 2 * at : at];
     double up = first[experts->interleaved ? 2 * at + 1 : experts->intermediate + at];
-    if (experts->limit != 0) {
-        gate = fmin(gate, experts->limit);
-        up = fmax(fmin(up, experts->limit), -experts->limit);
-    }
-    up += experts->up_offset;
-    if (experts->activation == EPF_ACTIVATION_GEGLU)
-        return gate / 2 * (1 + tanh(sqrt(2 / M_PI) * (gate + 0.044715 * gate * gate * gate))) * up;
-    return gate / (1 + exp(-(experts->alpha != 0 ? experts->alpha : 1) * gate)) * up;
+    return reference_activation(experts, gate, up).value;
 }
 
 static void round_to(epf_dtype dtype, double *values, int64_t count) {

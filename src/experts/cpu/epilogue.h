@@ -6,7 +6,7 @@
 #include "experts/cpu/kernels.h"
 #include "gate/cpu/score.h"
 
-static floats gated_activation(const epf_gating *gating, floats gate, floats up) {
+EPF_INLINE floats gated_activation(const epf_gating *gating, floats gate, floats up) {
     floats limit = all_floats(gating->limit);
     gate = min_floats(limit, gate);
     up = max_floats(-limit, min_floats(limit, up));
@@ -17,7 +17,7 @@ static floats gated_activation(const epf_gating *gating, floats gate, floats up)
     return gate * sigmoid(gate * slope) * (up + gating->up_offset);
 }
 
-static void activate(const epf_ffn *ffn, epf_block_sums *first, const epf_block_sums *second) {
+EPF_INLINE void activate(const epf_ffn *ffn, epf_block_sums *first, const epf_block_sums *second) {
     for (int at = 0; at < EPF_BLOCK_OUTPUTS; at += LANES) {
         floats result;
         if (ffn->interleaved) {
@@ -42,7 +42,7 @@ static floats with_one_nan(floats values) {
                        values);
 }
 
-static halves narrow(floats values, epf_dtype dtype) {
+EPF_INLINE halves narrow(floats values, epf_dtype dtype) {
     if (dtype == EPF_BFLOAT16) {
         words bits = (words)values, rounded = bits + 0x7fffu + (bits >> 16 & 1u);
         rounded = (words)pick_ints((ints)bits == INT32_MAX, (ints)bits, (ints)rounded);
@@ -56,7 +56,7 @@ static halves narrow(floats values, epf_dtype dtype) {
 #endif
 }
 
-static void store(epf_dtype dtype, const epf_block_sums *sums, int count, char *to) {
+EPF_INLINE void store(epf_dtype dtype, const epf_block_sums *sums, int count, char *to) {
     union {
         floats wide[EPF_BLOCK_OUTPUTS / LANES];
         halves narrow[EPF_BLOCK_OUTPUTS / LANES];
