@@ -27,9 +27,20 @@ def grouped_linear(
     result: Tensor = torch.ops.epflow.grouped_mm(rows.to(dtype), weight.to(dtype).mT, ends)
     if bias is None:
         return result
+    return result + _biases_of_rows(rows, bias.to(dtype), offsets)
+
+
+def _biases_of_rows(rows: Tensor, bias: Tensor, offsets: Tensor) -> Tensor:
+    if bias.element_size() == 2 and bias.requires_grad and torch.is_grad_enabled():
+        # On CUDA a gather's gradient adds row after row in 16 bits, where a product sums in
+        # float32. This one gives the same values; its inputs fill the 16 bytes that torch needs.
+        ones = bias.new_ones(rows.shape[0], 8)
+        padded = torch.nn.functional.pad(bias[:, None], (0, 0, 0, 7))
+        biases: Tensor = torch.ops.epflow.grouped_mm(ones, padded, offsets[1:])
+        return biases
     # Spare rows take a spare bias row, which keeps their undefined gradients out of the real ones.
     experts = experts_of_rows(rows, offsets)
-    return result + torch.nn.functional.pad(bias, (0, 0, 0, 1)).index_select(0, experts).to(dtype)
+    return torch.nn.functional.pad(bias, (0, 0, 0, 1)).index_select(0, experts)
 
 
 def experts_of_rows(rows: Tensor, offsets: Tensor) -> Tensor:
