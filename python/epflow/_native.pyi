@@ -26,6 +26,19 @@ def gate(
     scale: float,
     /,
 ) -> None: ...
+def activate(
+    input: _Array,
+    grad: _Array | None,
+    offsets: _Array,
+    out: _Array,
+    activation: str,
+    alpha: float,
+    limit: float,
+    up_offset: float,
+    interleaved: bool,
+    threads: int,
+    /,
+) -> None: ...
 def feed_forward(
     rows: _Array,
     offsets: _Array,

@@ -88,6 +88,16 @@ def has_global_forward_hooks() -> bool:
     return bool(before or getattr(_modules, "_global_forward_hooks", True))
 
 
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Of its own or for all modules. True if torch cannot tell."""
+    return bool(
+        getattr(module, "_backward_pre_hooks", True)
+        or getattr(module, "_backward_hooks", True)
+        or getattr(_modules, "_global_backward_pre_hooks", True)
+        or getattr(_modules, "_global_backward_hooks", True)
+    )
+
+
 _count_dispatch_modes: Callable[[], int] | None = _find("torch._C._len_torch_dispatch_stack")
 _has_transforms: Callable[[], bool] | None = _find("torch._C._are_functorch_transforms_active")
 _is_tracing: Callable[[], bool] = _find("torch._C._is_tracing") or _find("torch.jit.is_tracing")

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ._torch_private import is_fsdp_managed
-from .activations import gated_activation
+from .activations import activate, gated_activation, is_hooked_for_backward
 from .balance.layers import LiveLayers, own_part, plan_of
 from .ddp import watch_ddp
 from .errors import ArgumentError
@@ -77,11 +77,14 @@ class Experts(nn.Module):
         self, weights: Mapping[str, Tensor], rows: Tensor, offsets: Tensor, ids: object = None
     ) -> Tensor:
         own = Weights(weights["gate_up_proj"], weights["down_proj"])
+        known = gated_activation(self.activation)
         # In training, a pass without gradients keeps the bits of one with them.
-        known = None if self.training else gated_activation(self.activation)
-        if known is not None and suits_plain(rows, own):
+        if known is not None and not self.training and suits_plain(rows, own):
             return feed_forward(rows, offsets, own, known, self.group.invariant)
-        gates, ups = grouped_linear(rows, own.gate_up, offsets).chunk(2, dim=-1)
+        outputs = grouped_linear(rows, own.gate_up, offsets)
+        if known is not None and not is_hooked_for_backward(self.activation):
+            return grouped_linear(activate(known, outputs, offsets), own.down, offsets)
+        gates, ups = outputs.chunk(2, dim=-1)
         return grouped_linear(self.activation(gates) * ups, own.down, offsets)
 
 

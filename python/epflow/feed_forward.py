@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 from . import _native
 from ._allocator import allocator_for
 from ._torch_private import are_operators_intercepted, is_in_autograd_function
-from .activations import Activation
+from .activations import Activation, activate
 from .errors import UnavailableError
 from .grouped import grouped_linear
 
@@ -98,7 +98,7 @@ def _run(
         rows, offsets, Weights(gate_up, down, None, None, gate_up_bias, down_bias), invariant
     ):
         activation = Activation(kind, alpha, limit, up_offset, interleaved)
-        inner = activation.apply(grouped_linear(rows, gate_up, offsets, gate_up_bias))
+        inner = activate(activation, grouped_linear(rows, gate_up, offsets, gate_up_bias), offsets)
         return grouped_linear(inner, down, offsets, down_bias)
     allocate, (count, hidden) = allocator_for(rows), rows.shape
     out = allocate((count, hidden), (hidden, 1), rows.dtype)

@@ -18,6 +18,7 @@
 #define EPY_KEYWORD_FUNCTION(name)                                                                 \
     { #name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL | METH_KEYWORDS, NULL }
 
+extern PyMethodDef epy_activation_functions[];
 extern PyMethodDef epy_balancer_functions[];
 extern PyMethodDef epy_count_functions[];
 extern PyMethodDef epy_exchange_functions[];

@@ -11,7 +11,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.utils.parametrize import is_parametrized
 
-from ..activations import is_hooked_globally
+from ..activations import (
+    Activation,
+    activate,
+    gated_activation,
+    is_hooked_for_backward,
+    is_hooked_globally,
+)
 from ..errors import ArgumentError
 from ..feed_forward import Weights, feed_forward, suits_plain
 from ..grouped import experts_of_rows, grouped_linear
@@ -115,29 +121,40 @@ class Layer:
         weights = quantized.weights_of(form, own, quantized.matrices_of(self.experts), given.dtype)
         return feed_forward(given, offsets, weights, gate.activation, self.invariant).to(rows.dtype)
 
-    def _run_plain(self, own: Mapping[str, Tensor], rows: Tensor, offsets: Tensor) -> Tensor:
+    def _known_activation(self) -> Activation | None:
+        """What lies between the products, if the library computes it and would skip no hook."""
         experts, gate = self.experts, self.gate
+        if self.is_llama4:
+            return gated_activation(experts.act_fn)
+        # Profilers hook all modules too, so quantised experts do not refuse such hooks.
+        if gate is None or not gate.holds_for(experts) or is_hooked_globally(gate.act_fn):
+            return None
+        return gate.activation
+
+    def _run_plain(self, own: Mapping[str, Tensor], rows: Tensor, offsets: Tensor) -> Tensor:
+        experts, known = self.experts, self._known_activation()
+        is_transposed = self.is_llama4 or experts.is_transposed
         # In training, a pass without gradients keeps the bits of one with them.
-        if gate is not None and not experts.training and not experts.is_transposed:
+        if known is not None and not experts.training and not is_transposed:
             first, second = quantized.matrices_of(experts)
             biases = own.get(f"{first}_bias"), own.get(f"{second}_bias")
             weights = Weights(own[first], own[second], None, None, *biases)
-            # Profilers hook all modules too, so quantised experts do not refuse such hooks.
-            is_known = gate.holds_for(experts) and not is_hooked_globally(gate.act_fn)
-            if is_known and suits_plain(rows, weights):
-                return feed_forward(rows, offsets, weights, gate.activation, self.invariant)
+            if suits_plain(rows, weights):
+                return feed_forward(rows, offsets, weights, known, self.invariant)
 
         def linear(name: str, inputs: Tensor) -> Tensor:
-            weight = own[name].mT if self.is_llama4 or experts.is_transposed else own[name]
+            weight = own[name].mT if is_transposed else own[name]
             return grouped_linear(inputs, weight, offsets, own.get(f"{name}_bias"))
 
-        if self.is_llama4:
-            gates, ups = linear("gate_up_proj", rows).chunk(2, dim=-1)
+        has_gate = self.is_llama4 or experts.has_gate
+        outputs = linear("gate_up_proj" if has_gate else "up_proj", rows)
+        if known is not None and not is_hooked_for_backward(getattr(experts, "act_fn", None)):
+            inner = activate(known, outputs, offsets)
+        elif self.is_llama4:
+            gates, ups = outputs.chunk(2, dim=-1)
             inner = ups * experts.act_fn(gates)
-        elif experts.has_gate:
-            inner = experts._apply_gate(linear("gate_up_proj", rows))
         else:
-            inner = experts.act_fn(linear("up_proj", rows))
+            inner = experts._apply_gate(outputs) if has_gate else experts.act_fn(outputs)
         return linear("down_proj", inner)
 
     def run(
