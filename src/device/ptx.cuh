@@ -5,8 +5,9 @@
 #include "core/fp8.h"
 #include "device/warp.cuh"
 
-// ---- Words that blocks of one grid pass each other: relaxed, at the GPU's scope ----
+// ---- Words that blocks pass each other, at the GPU's scope ----
 
+// These two are relaxed.
 EPF_DEVICE void post_word(int32_t *address, int32_t value) {
     asm volatile("st.relaxed.gpu.global.s32 [%0], %1;" ::"l"(address), "r"(value));
 }
@@ -17,8 +18,18 @@ EPF_DEVICE int32_t poll_word(const int32_t *address) {
     return value;
 }
 
-// ---- Barriers for a block whose warps have different jobs, and so reach them in different code
-// ----
+// A counter that orders other memory too.
+EPF_DEVICE void add_release(int32_t *counter, int32_t amount) {
+    asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+}
+
+EPF_DEVICE int32_t poll_acquire(const int32_t *counter) {
+    int32_t value;
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+    return value;
+}
+
+// ---- Barriers for a block whose warps reach them in different code ----
 
 EPF_DEVICE void block_barrier() {
     asm volatile("barrier.sync 0;" ::: "memory");

@@ -32,6 +32,13 @@ EPF_DEVICE void mbarrier_arrive(uint64_t *mbarrier) {
                  : "memory");
 }
 
+// The same for all of a warp's accesses, as one arrival.
+EPF_DEVICE void mbarrier_arrive_as_warp(uint64_t *mbarrier) {
+    warp_sync();
+    if (lane_id() == 0)
+        mbarrier_arrive(mbarrier);
+}
+
 // Arrives, and holds the phase open until tensor loads have brought `bytes`.
 EPF_DEVICE void mbarrier_expect(uint64_t *mbarrier, int bytes) {
     asm volatile(
@@ -46,15 +53,9 @@ EPF_DEVICE void mbarrier_wait(uint64_t *mbarrier, int parity) {
     }
 }
 
-// A counter that blocks of one grid share.
-EPF_DEVICE void add_release(int32_t *counter, int32_t amount) {
-    asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
-}
-
-EPF_DEVICE int32_t poll_acquire(const int32_t *counter) {
-    int32_t value;
-    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
-    return value;
+// Lets wgmma and TMA see the thread's stores to shared memory.
+EPF_DEVICE void shared_proxy_fence() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 // ---- Copies to shared memory ----
@@ -134,9 +135,18 @@ EPF_DEVICE void wgmma_begin() {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-// Waits for all of the warpgroup's products.
+EPF_DEVICE void wgmma_commit() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits for all of the warpgroup's committed products.
+EPF_DEVICE void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
 EPF_DEVICE void wgmma_end() {
-    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    wgmma_commit();
+    wgmma_wait();
 }
 
 // Keeps the compiler from moving a use of the sums across wgmma_begin or wgmma_end.
@@ -145,6 +155,10 @@ EPF_DEVICE void pin_sums(float (&sums)[COUNT]) {
 #pragma unroll
     for (int at = 0; at < COUNT; at++)
         asm volatile("" : "+f"(sums[at])::"memory");
+}
+
+EPF_DEVICE void pin_operand(uint32_t (&a)[4]) {
+    asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])::"memory");
 }
 
 // An instruction's text needs each of its registers by number.
@@ -189,5 +203,17 @@ EPF_DEFINE_WGMMA(32, 16, 16, 17, 18)
 EPF_DEFINE_WGMMA(64, 32, 32, 33, 34)
 EPF_DEFINE_WGMMA(96, 48, 48, 49, 50)
 EPF_DEFINE_WGMMA(128, 64, 64, 65, 66)
+
+#define EPF_DEFINE_WGMMA_FROM_REGISTERS(n, sums, operands)                                         \
+    EPF_DEVICE void wgmma_bf16(float(&d)[sums], const uint32_t(&a)[4], uint64_t b) {               \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" EPF_TEXT_##sums  \
+                     "}, " operands ", 1, 1, 1, 0;"                                                \
+                     : EPF_SUMS_##sums                                                             \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                        \
+    }
+
+// d += a x b in bf16, where each warp holds its 16 rows of `a` as for mma_16x8x16.
+EPF_DEFINE_WGMMA_FROM_REGISTERS(16, 8, "{%8, %9, %10, %11}, %12")
+EPF_DEFINE_WGMMA_FROM_REGISTERS(32, 16, "{%16, %17, %18, %19}, %20")
 
 #endif

@@ -63,6 +63,8 @@ epf_step epf_call_next_step(epf_call *call, epf_step_kind kind, epf_dtype dtype,
 
 // Once a low-latency send half is launched: remembers it, for epf_call_receive.
 epf_open_call *epf_call_open(epf_call *call, const epf_step *step);
+// Makes the open call's step that of its receive half, which the second also runs.
+void epf_call_close(epf_call *call, epf_open_call *open);
 epf_status epf_call_receive(epf_call *call, epf_open_call *open);
 // Does nothing if the receipt asks for none of the sender's side.
 epf_status epf_describe_sends(const epf_call *call, const epf_receipt *receipt);
@@ -141,6 +143,7 @@ epf_status epf_require_combine_backward_apart(const epf_call *call, const epf_gr
 // Reads all of `args` but its input, output and addends.
 epf_status epf_read_sum_modes(const epf_call *call, const epf_combine_args *args, epf_sum *sum);
 epf_status epf_read_sum(const epf_call *call, const epf_combine_args *args, epf_sum *sum);
+epf_step epf_next_combine_step(epf_call *call, const epf_sum *sum, bool by_recv_token);
 epf_status epf_run_combine(epf_call *call, const epf_sum *sum);
 // Sums the route's `values` at each token's home rank, into `weights` [T, K] (NULL: into scratch).
 epf_status epf_run_values_home(epf_call *call, float *weights);

@@ -1,12 +1,8 @@
 // The order of calls: numbering steps, tracking the calls whose receive half is yet to come, and
 // keeping a refused call in step with the peers.
 #include "comm/system.h"
-#include "convert/conversion.h"
-#include "convert/counting.h"
+#include "device/gpu.h"
 #include "exchange/api.h"
-#include "experts/activation/activation.h"
-#include "experts/problem.h"
-#include "gate/gpu/launch.h"
 #include "group/parts.h"
 
 #include <stdlib.h>
@@ -20,12 +16,6 @@ epf_status epf_exchange_init(epf_group *group) {
     if (!EPF_IS_GPU(group->device.backend))
         return EPF_OK;
     group->backend = &epf_cuda_exchange;
-    EPF_TRY(epf_gate_cuda_preload());
-    EPF_TRY(epf_convert_cuda_preload());
-    EPF_TRY(epf_count_cuda_preload());
-    EPF_TRY(epf_ffn_gpu_preload());
-    EPF_TRY(epf_activate_gpu_preload());
-    EPF_TRY(epf_cuda_exchange_preload());
     return epf_cuda_supports_pdl(&group->uses_pdl);
 }
 
@@ -161,9 +151,8 @@ epf_status epf_describe_sends(const epf_call *call, const epf_receipt *receipt) 
                   : EPF_OK;
 }
 
-epf_status epf_call_receive(epf_call *call, epf_open_call *open) {
+void epf_call_close(epf_call *call, epf_open_call *open) {
     epf_calls *calls = call->group->calls;
-    const epf_exchange_backend *backend = call->group->backend;
     epf_step *step = &open->step;
     // Peers need telling only if the previous step was still open at the send, and no longer is.
     step->finished_lag = step->finished_lag == 2 && oldest_open(calls) == open;
@@ -172,7 +161,12 @@ epf_status epf_call_receive(epf_call *call, epf_open_call *open) {
     open->open = false;
     call->step.route = step->route;
     call->step.blocks = step->blocks;
+}
 
+epf_status epf_call_receive(epf_call *call, epf_open_call *open) {
+    const epf_exchange_backend *backend = call->group->backend;
+    const epf_step *step = &open->step;
+    epf_call_close(call, open);
     if (step->kind == EPF_STEP_LL_COMBINE)
         return backend->ll_combine_receive(step, &open->sum, call->stream);
     EPF_TRY(backend->ll_dispatch_receive(step, &open->receipt, open->statistics_count,

@@ -91,7 +91,7 @@ static epf_status read_combine(epf_call *call, const epf_handle *handle,
     return epf_require_combine_apart(call, sum);
 }
 
-static epf_step next_step(epf_call *call, const epf_sum *sum, bool by_recv_token) {
+epf_step epf_next_combine_step(epf_call *call, const epf_sum *sum, bool by_recv_token) {
     uint64_t modes = (uint64_t)(sum->invariant + 2 * sum->weighted + 4 * by_recv_token);
     epf_step step =
         epf_call_next_step(call, call->low_latency ? EPF_STEP_LL_COMBINE : EPF_STEP_HT_COMBINE,
@@ -109,7 +109,7 @@ static epf_status send(epf_call *call, const epf_step *step, const epf_sum *sum,
 }
 
 static epf_status run(epf_call *call, const epf_sum *sum, bool by_recv_token) {
-    epf_step step = next_step(call, sum, by_recv_token);
+    epf_step step = epf_next_combine_step(call, sum, by_recv_token);
     if (!call->low_latency)
         return call->group->backend->ht_combine(&step, sum, call->stream);
     epf_open_call *open = NULL;
@@ -157,7 +157,7 @@ epf_status epf_combine_send(epf_group *group, const epf_handle *handle,
         epf_call_refuse(&call, EPF_STEP_LL_COMBINE);
     } else {
         epf_open_call *open = NULL;
-        epf_step step = next_step(&call, &sum, false);
+        epf_step step = epf_next_combine_step(&call, &sum, false);
         status = send(&call, &step, &sum, &open);
     }
     return epf_call_leave_open(&call, status);

@@ -22,6 +22,7 @@ typedef struct epf_gate_problem {
     // cancels that. Then the first chosen logit is the row's largest.
     bool needs_row_sum;
     bool row_sum_cancels;
+    bool pdl; // on a GPU, it may be a programmatic dependent launch
 } epf_gate_problem;
 
 epf_status epf_gate_check(const epf_gate_args *args, epf_gate_problem *problem);

@@ -24,6 +24,8 @@ static epf_status open_device(epf_group *group) {
                                 "a group", (void **)&group->monitor));
     group->comm.monitor = group->monitor;
     group->device_sms = 1;
+    if (EPF_IS_GPU(group->device.backend))
+        EPF_TRY(epf_layer_gpu_preload());
     EPF_TRY(epf_exchange_init(group));
     if (!EPF_IS_GPU(group->device.backend))
         return EPF_OK;

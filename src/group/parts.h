@@ -58,9 +58,12 @@ epf_status epf_group_quiesce(epf_group *group, uint64_t *next_step);
 // running.
 epf_status epf_group_start_at(epf_group *group, uint64_t first_step);
 
-// ---- What a group needs of the exchange, which defines these ----
+// ---- What a group needs of the layer and the exchange, which define these ----
 
-// Sets `backend`, `uses_pdl` and `calls`, which is to be freed, and loads a step's kernels.
+// Loads the kernels of all of a layer's parts on the current device, as epf_gpu_preload explains.
+epf_status epf_layer_gpu_preload(void);
+
+// Sets `backend`, `uses_pdl` and `calls`, which is to be freed.
 epf_status epf_exchange_init(epf_group *group);
 // Forgets the open calls.
 void epf_exchange_reset(epf_group *group);

@@ -1,1 +1,3 @@
 epflow_sources(arguments.c layer.c shape.c)
+
+epflow_subfolders(.)

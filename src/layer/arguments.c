@@ -2,10 +2,6 @@
 #include "balance/route/balancer.h"
 #include "layer/plan.h"
 
-static void *part_of(const epf_layer_shape *shape, epf_layer_part part) {
-    return (char *)shape->args.workspace + shape->starts[part];
-}
-
 static epf_status read_workspace(epf_call *call, epf_layer_shape *shape) {
     const epf_layer_args *args = &shape->args;
     EPF_REQUIRE(args->workspace && (uintptr_t)args->workspace % EPF_WORKSPACE_ALIGNMENT == 0,
@@ -14,7 +10,7 @@ static epf_status read_workspace(epf_call *call, epf_layer_shape *shape) {
     EPF_REQUIRE(args->workspace_bytes >= shape->starts[EPF_LAYER_PARTS],
                 "workspace_bytes is %zu, but this call needs %zu; epf_layer_bytes tells",
                 args->workspace_bytes, shape->starts[EPF_LAYER_PARTS]);
-    shape->handle.memory = part_of(shape, EPF_LAYER_HANDLE);
+    shape->handle.memory = epf_layer_part_of(shape, EPF_LAYER_HANDLE);
     return epf_read_handle(call, &shape->handle);
 }
 
@@ -58,12 +54,12 @@ static epf_status read_gate(const epf_group *group, epf_layer_plan *plan, epf_ro
     gate.tokens = shape->args.tokens;
     gate.topk = shape->args.topk;
     if (!gate.ids && !gate.ids_given) {
-        gate.ids = part_of(shape, EPF_LAYER_IDS);
+        gate.ids = epf_layer_part_of(shape, EPF_LAYER_IDS);
         gate.ids_dtype = EPF_INT32;
         gate.ids_stride = 0;
     }
     if (!gate.weights) {
-        gate.weights = part_of(shape, EPF_LAYER_WEIGHTS);
+        gate.weights = epf_layer_part_of(shape, EPF_LAYER_WEIGHTS);
         gate.weights_stride = 0;
     }
     EPF_TRY(epf_gate_check(&gate, &plan->gate));
@@ -92,15 +88,16 @@ static epf_status read_routing(const epf_call *call, epf_layer_plan *plan) {
 static void route_through_slots(epf_layer_plan *plan) {
     const epf_layer_args *args = &plan->shape.args;
     epf_routing *routing = &plan->dispatch.routing;
-    plan->route = (epf_balancer_route_args){.size = sizeof plan->route,
-                                            .layer = args->layer,
-                                            .topk = args->topk,
-                                            .tokens = args->tokens,
-                                            .real_tokens = args->real_tokens,
-                                            .ids = routing->ids,
-                                            .ids_stride = routing->ids_stride,
-                                            .ids_dtype = routing->ids_dtype,
-                                            .slots = part_of(&plan->shape, EPF_LAYER_SLOTS)};
+    plan->route =
+        (epf_balancer_route_args){.size = sizeof plan->route,
+                                  .layer = args->layer,
+                                  .topk = args->topk,
+                                  .tokens = args->tokens,
+                                  .real_tokens = args->real_tokens,
+                                  .ids = routing->ids,
+                                  .ids_stride = routing->ids_stride,
+                                  .ids_dtype = routing->ids_dtype,
+                                  .slots = epf_layer_part_of(&plan->shape, EPF_LAYER_SLOTS)};
     routing->ids = plan->route.slots;
     routing->ids_stride = args->topk;
 }
@@ -129,11 +126,11 @@ static epf_status read_exchange(const epf_call *call, epf_layer_plan *plan) {
                                   .hidden = shape->hidden,
                                   .input = args->input,
                                   .input_stride = args->input_stride,
-                                  .output = part_of(shape, EPF_LAYER_ROWS)};
+                                  .output = epf_layer_part_of(shape, EPF_LAYER_ROWS)};
     if (shape->quantizes) {
         dispatch.quantization = EPF_QUANTIZE_FP8;
-        dispatch.output = part_of(shape, EPF_LAYER_CODES);
-        dispatch.output_scales = part_of(shape, EPF_LAYER_SCALES);
+        dispatch.output = epf_layer_part_of(shape, EPF_LAYER_CODES);
+        dispatch.output_scales = epf_layer_part_of(shape, EPF_LAYER_SCALES);
         dispatch.output_scales_row_stride = 1;
         dispatch.output_scales_column_stride = shape->scale_column_stride;
     }
@@ -142,12 +139,12 @@ static epf_status read_exchange(const epf_call *call, epf_layer_plan *plan) {
         .dtype = shape->dtype,
         .reduction = args->reduction,
         .hidden = shape->hidden,
-        .input = part_of(shape, EPF_LAYER_ROWS),
+        .input = epf_layer_part_of(shape, EPF_LAYER_ROWS),
         .output = args->output,
         .output_stride = args->output_stride,
         .identity = call->step.comm.identity_experts ? args->input : NULL,
         .identity_stride = args->input_stride,
-        .addends = {args->shared_expert ? part_of(shape, EPF_LAYER_SHARED_ROWS) : NULL,
+        .addends = {args->shared_expert ? epf_layer_part_of(shape, EPF_LAYER_SHARED_ROWS) : NULL,
                     args->addend},
         .addend_strides = {0, args->addend_stride}};
     return epf_read_sum(call, &combine, &plan->sum);
@@ -165,22 +162,22 @@ static epf_status read_experts(const epf_group *group, epf_layer_plan *plan) {
     const epf_layer_shape *shape = &plan->shape;
     const epf_layer_args *args = &shape->args;
     const epf_feed_forward_args common = {.size = sizeof common,
-                                          .workspace = part_of(shape, EPF_LAYER_SCRATCH),
+                                          .workspace = epf_layer_part_of(shape, EPF_LAYER_SCRATCH),
                                           .workspace_bytes = shape->starts[EPF_LAYER_PARTS] -
                                                              shape->starts[EPF_LAYER_SCRATCH],
                                           .sms = expert_sms(group, args->sms)};
     epf_feed_forward_args routed = common, shared = common;
     epf_backend backend;
     routed.rows = shape->handle.capacity;
-    routed.expert_offsets = part_of(shape, EPF_LAYER_OFFSETS);
+    routed.expert_offsets = epf_layer_part_of(shape, EPF_LAYER_OFFSETS);
     // A high-throughput dispatch that fails takes back the counts, but not the offsets.
     routed.expert_counts = plan->dispatch.receipt.expert_counts;
     if (!routed.expert_counts)
-        routed.expert_counts = part_of(shape, EPF_LAYER_COUNTS);
+        routed.expert_counts = epf_layer_part_of(shape, EPF_LAYER_COUNTS);
     routed.input = plan->dispatch.payload.output.data;
-    routed.output = part_of(shape, EPF_LAYER_ROWS);
+    routed.output = epf_layer_part_of(shape, EPF_LAYER_ROWS);
     if (shape->quantizes) {
-        routed.input_scales = part_of(shape, EPF_LAYER_SCALES);
+        routed.input_scales = epf_layer_part_of(shape, EPF_LAYER_SCALES);
         routed.input_scales_row_stride = 1;
         routed.input_scales_column_stride = shape->scale_column_stride;
     }
@@ -190,7 +187,7 @@ static epf_status read_experts(const epf_group *group, epf_layer_plan *plan) {
     shared.rows = args->tokens;
     shared.input = args->input;
     shared.input_stride = args->input_stride;
-    shared.output = part_of(shape, EPF_LAYER_SHARED_ROWS);
+    shared.output = epf_layer_part_of(shape, EPF_LAYER_SHARED_ROWS);
     return epf_blame_shared_expert(
         epf_read_feed_forward(args->shared_expert, &shared, &backend, &plan->shared));
 }
@@ -257,9 +254,9 @@ epf_status epf_read_layer(epf_call *call, const epf_layer_args *args, epf_layer_
     EPF_TRY(require_apart(call, plan));
 
     epf_receipt *receipt = &plan->dispatch.receipt;
-    receipt->expert_offsets = part_of(&plan->shape, EPF_LAYER_OFFSETS);
+    receipt->expert_offsets = epf_layer_part_of(&plan->shape, EPF_LAYER_OFFSETS);
     if (!receipt->expert_counts)
-        receipt->expert_counts = part_of(&plan->shape, EPF_LAYER_COUNTS);
+        receipt->expert_counts = epf_layer_part_of(&plan->shape, EPF_LAYER_COUNTS);
     if (plan->shape.args.balancer)
         route_through_slots(plan);
     return EPF_OK;

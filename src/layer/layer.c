@@ -1,4 +1,5 @@
-// Runs a layer as its parts, one after the other.
+// The layer call, and the way that runs its parts one after the other.
+#include "device/gpu.h"
 #include "layer/plan.h"
 
 // The balancer checks its own arguments here, which is still before the first step.
@@ -27,6 +28,9 @@ static epf_status dispatch_and_run_shared(epf_call *call, const epf_layer_plan *
 // A step that fails, as by a time-out, does not end this: it leaves zero counts and no routing, so
 // the experts do nothing, and combine writes zeros and keeps this rank in step.
 static epf_status run(epf_call *call, const epf_layer_plan *plan) {
+    if (EPF_IS_GPU(call->group->config.backend) && call->low_latency && !call->step.network &&
+        plan->routed.rows > 0 && plan->routed.experts > 0)
+        return epf_run_fused_layer(call, plan);
     epf_status status = dispatch_and_run_shared(call, plan);
     if (status == EPF_OK)
         status = epf_ffn_run(&plan->routed, call->group->config.backend, call->stream);
@@ -43,6 +47,7 @@ epf_status epf_layer(epf_group *group, const epf_layer_args *args, epf_stream st
     const epf_handle regime = {.size = sizeof regime, .regime = epf_layer_regime(group, args)};
     EPF_TRY(epf_call_enter(&call, group, &regime, stream));
     epf_status status = epf_read_layer(&call, args, &plan);
+    plan.gate.pdl = group->uses_pdl;
     if (status == EPF_OK)
         status = choose_experts(&plan, stream);
     if (status == EPF_OK)

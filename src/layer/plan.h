@@ -9,6 +9,8 @@
 
 #include <epflow/layer.h>
 
+#define EPF_MOST_EARLY_BLOCKS 16
+
 // What the workspace holds.
 typedef enum epf_layer_part {
     EPF_LAYER_HANDLE,
@@ -21,7 +23,8 @@ typedef enum epf_layer_part {
     EPF_LAYER_SCALES, // and their scales, column-major
     EPF_LAYER_ROWS,   // the experts' results; in other formats, the received rows before them
     EPF_LAYER_SHARED_ROWS,
-    EPF_LAYER_SCRATCH, // the workspace of the shared expert, and then of the others
+    EPF_LAYER_SENT_ROWS, // of epf_early_sends
+    EPF_LAYER_SCRATCH,   // the workspace of the shared expert, and then of the others
     EPF_LAYER_PARTS
 } epf_layer_part;
 
@@ -46,12 +49,22 @@ typedef struct epf_layer_plan {
     epf_sum sum;
 } epf_layer_plan;
 
+static inline void *epf_layer_part_of(const epf_layer_shape *shape, epf_layer_part part) {
+    return (char *)shape->args.workspace + shape->starts[part];
+}
+
 // Even invalid arguments usually show the regime, and so which steps the peers will run.
 epf_regime epf_layer_regime(const epf_group *group, const epf_layer_args *args);
 
 epf_status epf_read_layer_shape(const epf_group *group, const epf_layer_args *args,
                                 epf_layer_shape *shape);
 epf_status epf_read_layer(epf_call *call, const epf_layer_args *args, epf_layer_plan *plan);
+
+// Dispatch, the experts and combine, in gpu/fused.c. This rank has experts, and room for rows.
+epf_status epf_run_fused_layer(epf_call *call, const epf_layer_plan *plan);
+
+// For tests: all threads' calls send results early wherever they can, whether or not it pays.
+void epf_layer_force_early_sends(bool forced);
 
 // Both kinds of experts go through the same checks, whose messages say "experts".
 static inline epf_status epf_blame_shared_expert(epf_status status) {

@@ -106,6 +106,7 @@ static epf_status lay_out(const epf_comm *comm, epf_layer_shape *shape) {
         [EPF_LAYER_SCALES] = shape->scale_column_stride * (codes / EPF_FP8_BLOCK) * 4,
         [EPF_LAYER_ROWS] = rows * row_bytes,
         [EPF_LAYER_SHARED_ROWS] = args->shared_expert ? args->tokens * row_bytes : 0,
+        [EPF_LAYER_SENT_ROWS] = EPF_MOST_EARLY_BLOCKS * (int64_t)sizeof(int32_t),
         [EPF_LAYER_SCRATCH] = epf_max((int64_t)routed, (int64_t)shared),
     };
     for (int part = 0; part < EPF_LAYER_PARTS; part++)

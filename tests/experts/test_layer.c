@@ -1,7 +1,12 @@
 // epf_layer against the dense reference, and its contracts as a collective call.
+//
+//     test_layer BACKEND [early_sends] [CASE...]
+//
+// The models are too small for a GPU to send results while its experts run, unless that is forced.
 #include "layer_rig.h"
 
 #include "core/common.h"
+#include "layer/plan.h"
 #include "support/device.h"
 
 #include <stdlib.h>
@@ -44,6 +49,7 @@ static void it_matches_the_dense_layer(void) {
     const model_shape shapes[] = {
         plain_model,
         full_model,
+        {.format = EPF_WEIGHTS_MXFP4},
         {.format = EPF_WEIGHTS_MXFP4, .shared = true, .dtype = EPF_FLOAT16},
         {.dtype = test_backend == EPF_BACKEND_CPU ? EPF_FLOAT32 : EPF_FLOAT16, .addend = true}};
     static const scenario scenarios[] = {
@@ -327,5 +333,11 @@ int main(int argc, char **argv) {
                                       CASE(a_workspace_serves_smaller_batches)};
     // Ranks that wait for each other each need a hardware queue.
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
+    if (argc > 2 && strcmp(argv[2], "early_sends") == 0) {
+#if EPF_WITH_CUDA
+        epf_layer_force_early_sends(true);
+#endif
+        memmove(argv + 2, argv + 3, (size_t)(--argc - 1) * sizeof *argv);
+    }
     return run_cases(argc, argv, cases, EPF_COUNT_OF(cases));
 }

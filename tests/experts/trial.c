@@ -64,6 +64,17 @@ static void end_on_signal(int number) {
     _exit(128 + number);
 }
 
+// Kernels have a faster way for scales below 1, so a few blocks of each matrix get larger ones.
+// Such a block has a single weight, of 1 or 2.
+static void enlarge_some_scales(const void *weights, const void *scales, int64_t blocks,
+                                uint64_t *seed) {
+    for (int64_t block = 0; (block += random_between(seed, 1, 6000)) < blocks;) {
+        uint8_t *codes = memset((uint8_t *)weights + 16 * block, 0, 16);
+        codes[random_bits(seed) % 16] = 1;
+        ((uint8_t *)scales)[block] = (uint8_t)random_between(seed, 128, 129);
+    }
+}
+
 trial trial_create(epf_experts shape, bool biased, uint64_t seed) {
     static bool watching;
     if (!watching && test_backend == EPF_BACKEND_CUDA) {
@@ -74,6 +85,12 @@ trial trial_create(epf_experts shape, bool biased, uint64_t seed) {
     trial t = {.host = random_experts(shape, biased, seed), .seed = seed};
     size_t element = (size_t)epf_dtype_bytes(shape.dtype);
     int64_t hidden = shape.hidden, pairs = (int64_t)shape.count * POOL_ROWS;
+    if (shape.format == EPF_WEIGHTS_MXFP4) {
+        int64_t blocks = shape.count * hidden * shape.intermediate / 32;
+        int halves = shape.activation == EPF_ACTIVATION_RELU2 ? 1 : 2;
+        enlarge_some_scales(t.host.gate_up, t.host.gate_up_scales, halves * blocks, &t.seed);
+        enlarge_some_scales(t.host.down, t.host.down_scales, blocks, &t.seed);
+    }
     t.stream = device_stream_create(test_backend);
     t.device = copy_experts(&t.host, NULL, shape.count, test_backend, t.stream);
     t.pool = zeros((POOL_ROWS + 1) * hidden, element);

@@ -62,7 +62,8 @@ static int64_t take(layout *at, int64_t bytes) {
 static layout lay_out(const epf_ffn *ffn) {
     int64_t fp8_rows = ffn->format == EPF_WEIGHTS_FP8_BLOCK ? ffn->rows : 0;
     int64_t scale_bytes = fp8_rows * (int64_t)sizeof(float);
-    layout at = {.most_chunks = ffn->rows / EPF_CHUNK_ROWS + ffn->experts};
+    int chunk_rows = ffn->format == EPF_WEIGHTS_MXFP4 ? EPF_MXFP4_CHUNK_ROWS : EPF_CHUNK_ROWS;
+    layout at = {.most_chunks = ffn->rows / chunk_rows + ffn->experts};
     at.counters = take(&at, 2 * sizeof(int32_t));
     at.chunks = take(&at, at.most_chunks * (int64_t)sizeof(epf_chunk));
     at.tiles_done = take(&at, at.most_chunks * (int64_t)sizeof(int32_t));
@@ -78,31 +79,50 @@ int64_t epf_ffn_gpu_bytes(const epf_ffn *ffn) {
     return lay_out(ffn).end;
 }
 
-epf_status epf_ffn_gpu(const epf_ffn *given, epf_stream stream) {
+epf_status epf_ffn_make_plan(epf_ffn *ffn, epf_ffn_plan *plan) {
     device_facts device;
     EPF_TRY(open_device(false, &device));
+    ffn->sms = ffn->sms && ffn->sms < device.sms ? ffn->sms : device.sms;
+    bool mxfp4 = ffn->format == EPF_WEIGHTS_MXFP4;
+    // fp16 does not have the range for scaled MXFP4 weights, and wgmma's operands have one type.
+    bool uses_wgmma = device.hopper && (!mxfp4 || ffn->dtype == EPF_BFLOAT16) &&
+                      !__atomic_load_n(&forces_mma, __ATOMIC_RELAXED);
+    layout at = lay_out(ffn);
+    char *base = ffn->workspace;
+    *plan =
+        (epf_ffn_plan){.chunk_count = (int32_t *)(base + at.counters),
+                       .chunks = (epf_chunk *)(base + at.chunks),
+                       .most_chunks = at.most_chunks,
+                       .chunk_rows = uses_wgmma && mxfp4 ? EPF_MXFP4_CHUNK_ROWS : EPF_CHUNK_ROWS,
+                       .uses_wgmma = uses_wgmma,
+                       .pdl = device.pdl,
+                       .lead = at.most_chunks,
+                       .next_tile = (int32_t *)(base + at.counters) + 1,
+                       .tiles_done = (int32_t *)(base + at.tiles_done),
+                       .hidden = base + at.hidden,
+                       .wide_hidden = base + at.wide_hidden,
+                       .hidden_scales = (float *)(base + at.hidden_scales)};
+    return EPF_OK;
+}
+
+epf_status epf_ffn_multiply(const epf_ffn *given, const epf_ffn_plan *plan, epf_stream stream) {
     epf_ffn ffn = *given;
-    ffn.sms = ffn.sms && ffn.sms < device.sms ? ffn.sms : device.sms;
-    layout at = lay_out(&ffn);
-    char *base = ffn.workspace;
-    epf_ffn_plan plan = {.chunk_count = (int32_t *)(base + at.counters),
-                         .next_tile = (int32_t *)(base + at.counters) + 1,
-                         .chunks = (epf_chunk *)(base + at.chunks),
-                         .most_chunks = at.most_chunks,
-                         .tiles_done = (int32_t *)(base + at.tiles_done),
-                         .hidden = base + at.hidden,
-                         .wide_hidden = base + at.wide_hidden,
-                         .hidden_scales = (float *)(base + at.hidden_scales),
-                         .pdl = device.pdl};
-    EPF_TRY(epf_ffn_list_chunks(&ffn, &plan, stream));
     if (ffn.format == EPF_WEIGHTS_FP8_BLOCK && !ffn.input_scales) {
-        float *scales = (float *)(base + at.input_scales);
-        EPF_TRY(epf_ffn_quantize(&ffn, &plan, ffn.input, ffn.input_stride, ffn.hidden,
-                                 base + at.input, scales, stream));
-        ffn.input = base + at.input, ffn.input_stride = ffn.hidden;
+        layout at = lay_out(&ffn);
+        char *codes = ffn.workspace + at.input;
+        float *scales = (float *)(ffn.workspace + at.input_scales);
+        EPF_TRY(epf_ffn_quantize(&ffn, plan, ffn.input, ffn.input_stride, ffn.hidden, codes, scales,
+                                 stream));
+        ffn.input = codes, ffn.input_stride = ffn.hidden;
         ffn.input_scales = scales, ffn.scale_row_stride = 1, ffn.scale_column_stride = ffn.rows;
     }
-    bool uses_wgmma = device.hopper && ffn.format != EPF_WEIGHTS_MXFP4 &&
-                      !__atomic_load_n(&forces_mma, __ATOMIC_RELAXED);
-    return (uses_wgmma ? epf_ffn_wgmma : epf_ffn_mma)(&ffn, &plan, stream);
+    return (plan->uses_wgmma ? epf_ffn_wgmma : epf_ffn_mma)(&ffn, plan, stream);
+}
+
+epf_status epf_ffn_gpu(const epf_ffn *given, epf_stream stream) {
+    epf_ffn ffn = *given;
+    epf_ffn_plan plan;
+    EPF_TRY(epf_ffn_make_plan(&ffn, &plan));
+    EPF_TRY(epf_ffn_list_chunks(&ffn, &plan, stream));
+    return epf_ffn_multiply(&ffn, &plan, stream);
 }

@@ -1,45 +1,20 @@
 // The kernels that come before the products: listing the chunks, and quantising their rows.
-#include "experts/gpu/plan.h"
+#include "experts/gpu/list.cuh"
 #include "experts/gpu/quantize.cuh"
 
 constexpr int LIST_THREADS = 256, QUANTIZE_THREADS = 1024;
 
-// One block, with a thread for each expert.
-static __global__ void list_chunks(const __grid_constant__ epf_ffn ffn,
-                                   const __grid_constant__ epf_ffn_plan plan) {
-    __shared__ int64_t warp_totals[LIST_THREADS / WARP];
+// One block. All of it loads the ranges, so that the listing warp waits for memory only once.
+static __global__ void list_rows(const __grid_constant__ epf_ffn ffn,
+                                 const __grid_constant__ epf_ffn_plan plan) {
+    extern __shared__ epf_row_range ranges[];
     launch_dependents();
     grid_dependency_wait();
-    int64_t listed = 0;
-    for (int first = 0; first < ffn.experts; first += LIST_THREADS) {
-        int expert = first + threadIdx.x;
-        epf_row_range range =
-            expert < ffn.experts ? epf_expert_rows(&ffn, expert) : epf_row_range{};
-        int own = (int)((range.count + (EPF_CHUNK_ROWS - 1u)) / EPF_CHUNK_ROWS);
-        int end = warp_inclusive_sum(own);
-        if (lane_id() == WARP - 1)
-            warp_totals[warp_id()] = end;
-        __syncthreads(); // The warps' totals are written.
-
-        int64_t at = listed + end - own;
-#pragma unroll
-        for (int warp = 0; warp < LIST_THREADS / WARP; warp++) {
-            at += warp < warp_id() ? warp_totals[warp] : 0;
-            listed += warp_totals[warp];
-        }
-        // Only offsets that do not ascend can make more chunks than there is room for.
-        for (int chunk = 0; chunk < own && at + chunk < plan.most_chunks; chunk++) {
-            int nth = chunk * EPF_CHUNK_ROWS;
-            plan.chunks[at + chunk] = {expert, range.first + nth,
-                                       min(range.count - nth, EPF_CHUNK_ROWS), nth};
-            plan.tiles_done[at + chunk] = 0;
-        }
-        __syncthreads(); // They have been read.
-    }
-    if (threadIdx.x == 0) {
-        *plan.chunk_count = (int32_t)epf_min(listed, plan.most_chunks);
-        *plan.next_tile = 0;
-    }
+    for (int expert = threadIdx.x; expert < ffn.experts; expert += LIST_THREADS)
+        ranges[expert] = epf_expert_rows(&ffn, expert);
+    __syncthreads(); // The ranges are written.
+    if (warp_id() == 0)
+        list_chunks(plan, ffn.experts, [&](int expert) { return ranges[expert]; });
 }
 
 struct quantize_args {
@@ -83,15 +58,15 @@ static __global__ __launch_bounds__(QUANTIZE_THREADS, 1) void quantize_rows(
     }
 }
 
-static const void *const kernels[] = {(const void *)list_chunks,
+static const void *const kernels[] = {(const void *)list_rows,
                                       (const void *)quantize_rows<EPF_FLOAT16>,
                                       (const void *)quantize_rows<EPF_BFLOAT16>};
 const epf_kernel_list epf_ffn_plan_kernels = EPF_KERNEL_LIST(kernels);
 
 epf_status epf_ffn_list_chunks(const epf_ffn *ffn, const epf_ffn_plan *plan, epf_stream stream) {
-    epf_launch_config config = {1, LIST_THREADS};
+    epf_launch_config config = {1, LIST_THREADS, ffn->experts * (int)sizeof(epf_row_range)};
     config.pdl = plan->pdl;
-    return launch_kernel("the list of the experts' rows", list_chunks, config, stream, *ffn, *plan);
+    return launch_kernel("the list of the experts' rows", list_rows, config, stream, *ffn, *plan);
 }
 
 epf_status epf_ffn_quantize(const epf_ffn *ffn, const epf_ffn_plan *plan, const char *input,

@@ -6,22 +6,32 @@
 #include "experts/problem.h"
 
 #define EPF_CHUNK_ROWS 128
+// These two are the Hopper kernel's.
+#define EPF_MXFP4_CHUNK_ROWS 32
+#define EPF_TILE_OUTPUTS 256
 
-// Up to EPF_CHUNK_ROWS consecutive rows of one expert.
+// Up to the plan's `chunk_rows` consecutive rows of one expert.
 typedef struct __attribute__((aligned(16))) epf_chunk {
     int32_t expert;
     int32_t first, rows; // `rows` is at least 1
     int32_t nth;         // the first one's index among the expert's rows
 } epf_chunk;
 
-// The planning kernel fills these, and sets the counters to zero. Chunks are in the order of rows.
+// list_chunks fills these, and sets the counters to zero. Chunks are in the order of rows.
 typedef struct epf_ffn_plan {
     int32_t *chunk_count;
     epf_chunk *chunks;
-    int32_t most_chunks;
-    int32_t *next_tile;  // for kernels whose blocks take tiles in turn
-    int32_t *tiles_done; // [most_chunks]: of each chunk's first product
+    int32_t most_chunks, chunk_rows;
+    bool uses_wgmma;
     bool pdl; // whether launches may be programmatic dependent ones
+
+    // These are for the Hopper kernel.
+    bool reports_results; // the second product counts too, and the next kernel may start at once
+    int32_t lead;         // the chunks by which the first product runs ahead of the second
+    int32_t *next_tile;
+    // [most_chunks]. Math warps add with release after storing a tile. Whoever reads the first
+    // product's results, or the second's before the kernel has ended, polls with acquire.
+    int32_t *tiles_done;
 
     // The first product's results, [rows, I] and dense. For FP8 weights they are FP8 codes with
     // scales [I / 128, rows], and the mma kernels first write them unquantised to `wide_hidden`.
@@ -29,14 +39,27 @@ typedef struct epf_ffn_plan {
     float *hidden_scales;
 } epf_ffn_plan;
 
+// Of a chunk, in the Hopper kernel.
+EPF_INLINE int32_t epf_count_tiles(const epf_matrices *matrices) {
+    return (int32_t)epf_div_up(matrices->outputs, EPF_TILE_OUTPUTS);
+}
+
 EPF_BEGIN_C
 
-// These run after the planning kernel. For FP8 weights, `ffn` always has FP8 rows with scales.
-// `sms` is at least 1.
+// ---- backend.c ----
+
+// epf_ffn_gpu in parts, for a caller that lists the chunks itself. The first launches nothing, and
+// sets `ffn->sms`.
+epf_status epf_ffn_make_plan(epf_ffn *ffn, epf_ffn_plan *plan);
+epf_status epf_ffn_multiply(const epf_ffn *ffn, const epf_ffn_plan *plan, epf_stream stream);
+
+// ---- mma.cu and wgmma.cu ----
+
+// These run once the chunks are listed. For FP8 weights, `ffn` always has FP8 rows with scales.
 epf_status epf_ffn_mma(const epf_ffn *ffn, const epf_ffn_plan *plan, epf_stream stream);
 extern const epf_kernel_list epf_ffn_mma_kernels;
 
-// Hopper only, and not for MXFP4.
+// Hopper only, and for MXFP4 only in bf16.
 epf_status epf_ffn_wgmma(const epf_ffn *ffn, const epf_ffn_plan *plan, epf_stream stream);
 extern const epf_kernel_list epf_ffn_wgmma_kernels;
 

@@ -5,20 +5,33 @@
 
 #include "experts/gpu/wgmma_pipeline.cuh"
 
-// Blocks take the tiles in order: all of the first product, and then all of the second. So a tile
-// waits only for tiles that running blocks hold, and the grid need not be resident together.
+// Blocks take the tiles in order: the first product of `lead` chunks; then in turn the first
+// product of the next chunk and the second of the earliest; then what is left of the second. So a
+// tile waits only for tiles that running blocks hold, and the grid need not be resident together.
 // `own_chunk` is chunk number `lane`, which saves the first tiles a dependent load.
 EPF_DEVICE tile take_tile(const wgmma_args *args, int chunks, epf_chunk own_chunk) {
     int taken = lane_id() == 0 ? atomicAdd(args->plan.next_tile, 1) : 0;
     taken = warp_shuffle(taken, 0);
-    int first_tiles = chunks * args->products[0].tiles, product = taken >= first_tiles;
-    taken -= product ? first_tiles : 0;
-    int tiles = args->products[product].tiles, chunk = taken / tiles;
+    int first = args->products[0].tiles, second = args->products[1].tiles;
+    int lead = min(args->plan.lead, chunks), both = (chunks - lead) * (first + second);
+    int chunk = 0, tiles = first;
+    bool product = false;
+    if (taken >= lead * first) {
+        taken -= lead * first;
+        product = taken >= both;
+        taken -= product ? both : 0;
+        chunk = product ? chunks - lead : lead;
+        tiles = product ? second : first + second;
+    }
+    chunk += taken / tiles, taken %= tiles;
+    if (!product && taken >= first)
+        product = true, chunk -= lead, taken -= first;
     tile work = {{warp_shuffle(own_chunk.expert, chunk), warp_shuffle(own_chunk.first, chunk),
                   warp_shuffle(own_chunk.rows, chunk), warp_shuffle(own_chunk.nth, chunk)},
                  chunk,
                  chunk < chunks ? product : -1,
-                 taken - chunk * tiles};
+                 taken,
+                 args->products[product].stages};
     if (chunk >= WARP && chunk < chunks)
         work.chunk = args->plan.chunks[chunk];
     return work;
@@ -38,7 +51,8 @@ EPF_DEVICE void load_weights(const wgmma_args *args) {
         if (work.product < 0)
             return;
         const product *of = &args->products[work.product];
-        uint64_t policy = cache_policy(work.chunk.nth == 0 && work.chunk.rows < EPF_CHUNK_ROWS);
+        uint64_t policy =
+            cache_policy(work.chunk.nth == 0 && work.chunk.rows < args->plan.chunk_rows);
         int4 box = {0, first_column(of, work, 0), 0, work.chunk.expert};
         for (int k = 0; k < of->stages; k++, box.x += STAGE_BYTES, stage.advance()) {
             mbarrier_wait(&shared->empty[stage.slot], stage.parity);
@@ -73,8 +87,9 @@ EPF_DEVICE tile_scales find_scales(const wgmma_args *args, const tile &work) {
 }
 
 // A box may bring rows past the chunk's end. They only reach sums that are never stored.
-template <bool FP8>
+template <epf_weight_format FORMAT>
 EPF_DEVICE void load_rows(const wgmma_args *args) {
+    constexpr bool FP8 = FORMAT == EPF_WEIGHTS_FP8_BLOCK;
     pipeline *shared = shared_pipeline();
     ring_cursor<STAGES> stage = {0, 1};
     ring_cursor<TILE_SLOTS> next = {};
@@ -90,7 +105,8 @@ EPF_DEVICE void load_rows(const wgmma_args *args) {
             tma_fence();
         }
         for (int k = 0; k < of->stages; k++, stage.advance()) {
-            uint64_t *full = &shared->full[stage.slot];
+            uint64_t *full =
+                (FORMAT == EPF_WEIGHTS_MXFP4 ? shared->landed : shared->full) + stage.slot;
             mbarrier_wait(&shared->empty[stage.slot], stage.parity);
             if (FP8) {
                 for (int row = lane_id(); row < work.chunk.rows; row += WARP)
@@ -103,10 +119,14 @@ EPF_DEVICE void load_rows(const wgmma_args *args) {
                 scales.rows += scales.stage_stride;
             }
             if (lane_id() == 0) {
-                mbarrier_expect(full, boxes * BOX_ROWS * STAGE_BYTES);
+                mbarrier_expect(full, SLICES<FORMAT> * boxes * BOX_ROWS * STAGE_BYTES);
                 for (int row = 0; row < work.chunk.rows; row += BOX_ROWS)
-                    load_box(shared->rows[stage.slot] + row * STAGE_BYTES, &of->rows, full,
-                             k * STAGE_BYTES, work.chunk.first + row);
+#pragma unroll
+                    for (int slice = 0; slice < SLICES<FORMAT>; slice++)
+                        load_box(shared->rows[stage.slot] +
+                                     (slice * EPF_MXFP4_CHUNK_ROWS + row) * STAGE_BYTES,
+                                 &of->rows, full, (k * SLICES<FORMAT> + slice) * STAGE_BYTES,
+                                 work.chunk.first + row);
             }
             warp_sync();
         }

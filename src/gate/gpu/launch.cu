@@ -8,6 +8,7 @@ template <int N, row_format FORMAT, rule_kind RULE>
 static __global__ void __launch_bounds__(WARPS_PER_BLOCK *WARP, blocks_per_sm(N))
     gate_in_registers(const __grid_constant__ epf_gate_problem problem, int group_shift,
                       warp_step step) {
+    grid_dependency_wait();
     gate_rows<N, FORMAT, RULE>(problem, group_shift, step);
 }
 
@@ -42,9 +43,10 @@ static epf_status launch_in_registers(const epf_gate_problem *problem, kernel_ch
                       warps * args->logits_stride * epf_dtype_bytes(args->logits_dtype),
                       warps * args->weights_stride,
                       warps * args->ids_stride * epf_dtype_bytes(args->ids_dtype)};
-    return launch_kernel("gating", kernels[choice.row][choice.variant],
-                         {blocks, WARPS_PER_BLOCK * WARP}, stream, *problem, choice.group_shift,
-                         step);
+    epf_launch_config config = {blocks, WARPS_PER_BLOCK * WARP};
+    config.pdl = problem->pdl;
+    return launch_kernel("gating", kernels[choice.row][choice.variant], config, stream, *problem,
+                         choice.group_shift, step);
 }
 
 static epf_status launch_in_shared(const epf_gate_problem *problem, epf_stream stream) {

@@ -31,9 +31,15 @@ struct ll_combine_send {
 
     template <warp_role ROLE>
     EPF_MEMBER void run(int warp) {
+        run<ROLE>(warp, [] {});
+    }
+
+    // `select` follows each load_entries, and may leave tokens out.
+    template <warp_role ROLE, typename SELECT>
+    EPF_MEMBER void run(int warp, SELECT select) {
         int first = 0, listed = 0;
         if (ROLE == COPY)
-            load_entries(warp * warp_tokens);
+            load_entries(warp * warp_tokens), select();
         if (ROLE == PROTOCOL) {
             own = load_handshake(step, counter_cell(step, step->counter_cell));
             clear_list();
@@ -60,7 +66,7 @@ struct ll_combine_send {
             if (nth_of_block(first) >= combine_shared.received)
                 break;
             if (ROLE == COPY)
-                load_entries(first + warp * warp_tokens);
+                load_entries(first + warp * warp_tokens), select();
         }
         if (ROLE == PROTOCOL && is_last_block()) {
             put_summaries(link, &own.ctx, NULL);
@@ -90,6 +96,10 @@ struct ll_combine_send {
         recv_choice = epf_recv_choices_of(route, index)[map.column];
         own.ctx.header = *route->header;
         own.ctx.first_step = epf_own_state(&step->comm)->first_step;
+    }
+
+    EPF_MEMBER void leave_token_out() {
+        index = UINT32_MAX;
     }
 
     EPF_MEMBER int64_t slot_offset(int column) const {

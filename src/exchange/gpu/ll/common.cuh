@@ -16,15 +16,21 @@
 
 constexpr int COPY_WARPS = WARPS - 2;
 
+// A receive half reaches its peers only to signal `finished`.
+typedef mapped_link<true> send_link;
+typedef mapped_link<false> receive_link;
+
 enum warp_role {
     COPY,
     INDEX,
     PROTOCOL
 };
 
-template <typename KERNEL>
+// Unless it WAITS, the kernel runs beside the one before it.
+template <bool WAITS = true, typename KERNEL>
 EPF_DEVICE void run_roles(KERNEL &&kernel) {
-    grid_dependency_wait();
+    if (WAITS)
+        grid_dependency_wait();
     int warp = uniform_warp_id();
     // This order puts the copy warps' code first, which measures fastest.
     if (warp == COPY_WARPS + 1)

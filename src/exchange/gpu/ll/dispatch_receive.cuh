@@ -16,6 +16,13 @@ struct receive_plan {
     bool zeroes_gaps, records_in_grid;
 };
 
+static inline receive_plan plan_receive(const epf_step *step, const epf_receipt *receipt,
+                                        int32_t statistics_count, const epf_payload *payload) {
+    return {plan_iter(COPY_WARPS * step->blocks, parts_of_row<EPF_BYTE, RECEIVE_LOADS>(payload)),
+            statistics_count, epf_has_gaps(step),
+            step->routes && needs_grid_record(&step->route, receipt)};
+}
+
 static __shared__ struct {
     dispatch_window window;
     int received; // tokens, or -1 if the ranks did not agree on the step

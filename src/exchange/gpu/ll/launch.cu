@@ -4,10 +4,6 @@
 #include "exchange/gpu/ll/dispatch_receive.cuh"
 #include "exchange/gpu/ll/dispatch_send.cuh"
 
-// A receive half reaches its peers only to signal `finished`.
-typedef mapped_link<true> send_link;
-typedef mapped_link<false> receive_link;
-
 template <epf_dtype FORM, bool ALIGNED>
 EPF_KERNEL send_rows(EPF_ARGUMENT send_plan plan, EPF_ARGUMENT epf_step step,
                      EPF_ARGUMENT epf_routing routing, EPF_ARGUMENT epf_payload payload) {
@@ -62,10 +58,7 @@ epf_status epf_cuda_ll_dispatch_send(const epf_step *step, const epf_routing *gi
 epf_status epf_cuda_ll_dispatch_receive(const epf_step *step, const epf_receipt *receipt,
                                         int32_t statistics_count, const epf_payload *payload,
                                         epf_stream stream) {
-    receive_plan plan = {
-        plan_iter(COPY_WARPS * step->blocks, parts_of_row<EPF_BYTE, RECEIVE_LOADS>(payload)),
-        statistics_count, epf_has_gaps(step),
-        step->routes && needs_grid_record(&step->route, receipt)};
+    receive_plan plan = plan_receive(step, receipt, statistics_count, payload);
     const void *arguments[] = {&plan, step, receipt, payload};
     return epf_launch_pdl(kernels.receive_rows[payload->aligned], step, step->blocks,
                           recv_tables_bytes(&step->comm), arguments, stream);

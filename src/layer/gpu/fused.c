@@ -1,0 +1,85 @@
+// A low-latency layer among GPUs that map each other's memory. Its steps are those of the parts, so
+// a peer cannot tell which way a rank takes.
+#include "layer/gpu/launch.h"
+#include "layer/plan.h"
+
+// Reading the weights at full speed takes about two thirds of the SMs.
+#define SMS_PER_EARLY_BLOCK 16
+// Sending early costs a few microseconds, in which NVLink carries this much.
+#define LEAST_EARLY_BYTES (2 << 20)
+
+// Any thread writes and reads it, relaxed: it guards no other memory.
+static bool forces_early_sends;
+
+void epf_layer_force_early_sends(bool forced) {
+    __atomic_store_n(&forces_early_sends, forced, __ATOMIC_RELAXED);
+}
+
+// Whether it pays is judged as if all ranks had this one's tokens. Either way gives the same bits.
+static epf_early_sends plan_early_sends(const epf_call *call, const epf_layer_plan *layer,
+                                        epf_ffn *ffn, epf_ffn_plan *experts) {
+    const epf_comm *comm = &call->step.comm;
+    int64_t tokens = layer->shape.args.tokens, topk = layer->shape.args.topk;
+    int64_t link_bytes = tokens * epf_min(topk, comm->ranks) * layer->sum.row_bytes / comm->ranks *
+                         (comm->ranks - 1);
+    bool forced = __atomic_load_n(&forces_early_sends, __ATOMIC_RELAXED);
+    int32_t blocks = ffn->sms / (forced ? 4 : SMS_PER_EARLY_BLOCK);
+    blocks = (int32_t)epf_min(blocks, epf_min(call->step.blocks, EPF_MOST_EARLY_BLOCKS));
+    // By the time a chunk's second product is taken, its first has had a tile's time to end.
+    int32_t first_tiles = epf_count_tiles(&ffn->gate_up);
+    int32_t lead = forced ? 1 : (int32_t)epf_div_up(ffn->sms - blocks, first_tiles) + 1;
+    bool pays = link_bytes >= LEAST_EARLY_BYTES &&
+                2 * epf_min(ffn->experts, tokens * topk) >= 3 * (int64_t)lead;
+    bool possible =
+        experts->uses_wgmma && experts->pdl && call->step.uses_pdl && layer->sum.aligned;
+    if (!possible || blocks == 0 || !(pays || forced))
+        return (epf_early_sends){0};
+    ffn->sms -= blocks;
+    experts->reports_results = true;
+    experts->lead = lead;
+    return (epf_early_sends){blocks, first_tiles + epf_count_tiles(&ffn->down),
+                             epf_layer_part_of(&layer->shape, EPF_LAYER_SENT_ROWS), forced};
+}
+
+// The shared expert runs while the rows travel.
+static epf_status dispatch(epf_call *call, const epf_layer_plan *layer,
+                           const epf_ffn_plan *experts) {
+    epf_open_call *open = NULL;
+    EPF_TRY(epf_run_dispatch_send(call, &layer->dispatch, &open));
+    epf_status status = epf_ffn_run(&layer->shared, EPF_BACKEND_CUDA, call->stream);
+    epf_call_close(call, open);
+    EPF_TRY(epf_layer_dispatch_receive(&open->step, &open->receipt, open->statistics_count,
+                                       &open->payload, experts, call->stream));
+    EPF_TRY(epf_describe_sends(call, &open->receipt));
+    return status;
+}
+
+static epf_status combine(epf_call *call, const epf_sum *sum, const epf_ffn_plan *experts,
+                          const epf_early_sends *early) {
+    if (early->blocks == 0)
+        return epf_run_combine(call, sum);
+    epf_step step = epf_next_combine_step(call, sum, false);
+    EPF_TRY(epf_layer_combine_send(&step, sum, experts, early, call->stream));
+    epf_open_call *open = epf_call_open(call, &step);
+    open->sum = *sum;
+    return epf_call_receive(call, open);
+}
+
+epf_status epf_run_fused_layer(epf_call *call, const epf_layer_plan *layer) {
+    epf_ffn ffn = layer->routed;
+    epf_ffn_plan experts;
+    epf_early_sends early = {0};
+    epf_status status = epf_ffn_make_plan(&ffn, &experts);
+    if (status == EPF_OK) {
+        early = plan_early_sends(call, layer, &ffn, &experts);
+        status = dispatch(call, layer, &experts);
+    } else {
+        epf_refuse_dispatch(call, &layer->dispatch);
+    }
+    if (status == EPF_OK)
+        status = epf_ffn_multiply(&ffn, &experts, call->stream);
+    if (status == EPF_OK)
+        return combine(call, &layer->sum, &experts, &early);
+    epf_call_refuse(call, EPF_STEP_LL_COMBINE);
+    return status;
+}
