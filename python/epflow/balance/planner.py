@@ -137,22 +137,39 @@ def rebalance_experts(
     num_nodes: int,
     num_gpus: int,
     old_global_expert_indices: Array | None = None,
+    *,
+    enable_hierarchical: bool = True,
 ) -> tuple[Array, Array, Array]:
-    """A drop-in for EPLB's function of this name; the last argument is vLLM's previous plan.
+    """A drop-in for EPLB's function of this name, and for vLLM's and SGLang's forms of it.
 
     Gives the expert in each slot [layers, slots], each expert's slots [layers, experts, most
     replicas] padded with -1, and its number of replicas [layers, experts], all int64.
+
+    `old_global_expert_indices` is the plan in force, which may have another number of ranks.
+    Without `enable_hierarchical`, groups are not kept on nodes.
     """
     require_equal_ranks(num_replicas, num_gpus, "num_replicas", "num_gpus")
+    previous = old_global_expert_indices
+    if isinstance(previous, bool):  # SGLang's sixth argument
+        enable_hierarchical = previous
+        previous = None
+    if previous is not None:
+        previous = _resized(previous, num_replicas, num_replicas // num_gpus)
+    if not enable_hierarchical or num_groups is None:
+        num_groups = num_nodes = 1
     made = plan(
-        weight,
-        num_replicas,
-        num_gpus,
-        groups=1 if num_groups is None else num_groups,
-        nodes=num_nodes,
-        previous=old_global_expert_indices,
+        weight, num_replicas, num_gpus, groups=num_groups, nodes=num_nodes, previous=previous
     )
     return made.slot_to_expert, made.expert_to_slots(), made.replicas
+
+
+def _resized(previous: Array | Plan, slots: int, local_slots: int) -> NDArray[np.int32] | None:
+    """Engines add and remove their last ranks. If the ranks' size changed, nothing carries over."""
+    table = _as_plan(previous, "the previous plan", MAX_EXPERTS)
+    if table.shape[1] % local_slots:
+        return None
+    added = max(slots - table.shape[1], 0)
+    return np.pad(table[:, :slots], ((0, 0), (0, added)), constant_values=-1)
 
 
 def require_equal_ranks(slots: int, ranks: int, slots_name: str, ranks_name: str) -> None:

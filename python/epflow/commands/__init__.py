@@ -31,6 +31,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (Error, OSError) as error:
         print(f"epflow {options.command}: {error}", file=sys.stderr)
         return 1
+    except MemoryError:
+        print(f"epflow {options.command}: out of memory", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     return 0

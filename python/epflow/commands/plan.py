@@ -5,17 +5,24 @@ SGLang, TensorRT-LLM or vllm-ascend.
 """
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
 from ..balance.formats import files
-from ..balance.formats.loads import read_loads, recording_files
+from ..balance.formats.loads import RecordedUnder, input_files, read_loads
+from ..balance.formats.output import identity, is_open_as, write_atomically
 from ..balance.formats.plans import WRITERS, read_plan
 from ..balance.planner import MAX_EXPERTS, Floats, require_equal_ranks
 from ..balance.report import report_page
 from ..balance.study import Deployment, Study, make_study
 from ..errors import ArgumentError
+
+_BINARY_MAGICS = (files.NPY_MAGIC, files.ZIP_MAGIC)
+# The engines that take only a name in .json, and must be told of spare slots by this setting.
+_SPARE_SLOT_SETTINGS = {
+    "sglang": ("SGLang", "--ep-num-redundant-experts"),
+    "ascend": ("vllm-ascend", "num_redundant_experts"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,6 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         help="with --previous: the share of each layer's slots that may change, such as 0.1",
     )
+    add(
+        "--recorded-under",
+        metavar="PLAN",
+        help="the loads count by slot of this plan, as TensorRT-LLM's do while its balancer is on; "
+        "or none, if they count by expert",
+    )
     add("--format", choices=list(WRITERS), default="sglang", help="default: %(default)s")
     add("-o", "--output", metavar="PLAN", type=Path, help="the plan file to write")
     add("--report", metavar="HTML", type=Path, help="the report to write, one page")
@@ -51,23 +64,32 @@ def run(options: argparse.Namespace) -> None:
     _check_options(options)
     _check_outputs(options)
     deployment = Deployment(options.slots, options.ranks, options.groups, options.nodes)
-    recording = read_loads(options.loads)
-    previous = None
-    if options.previous:
+    in_force = read_plan(options.previous, deployment.ranks) if options.previous else None
+    recorded_under: RecordedUnder = options.recorded_under
+    if path := _recording_plan(options):
+        # A pipe can be read only once.
+        recorded_under = in_force if path == options.previous else read_plan(path, None)
+    recording = read_loads(options.loads, recorded_under, in_force)
+    previous, moe_layers = None, recording.moe_layers
+    if in_force:
         layers, experts = recording.table.shape
         shape = (layers, experts, deployment.slots)
-        previous = read_plan(options.previous, shape, recording.moe_layers, deployment.ranks)
+        previous, moe_layers = in_force.fit(shape, recording.moe_layers, recording.notes)
     study = make_study(recording, deployment, previous, options.max_moved)
     study.notes.extend(_advice(options, study))
 
     # The plan goes last, so that a command that fails has left the plan in force alone.
     if options.report:
         source = ", ".join(files.display_name(path.name or path) for path in options.loads)
-        files.write_atomically(options.report, report_page(study, source))
+        write_atomically(options.report, report_page(study, source))
     if options.output:
-        text = WRITERS[options.format](study.full_plan, study.layers, deployment.ranks)
-        files.write_atomically(options.output, text)
-    _print_summary(options, study)
+        text = WRITERS[options.format](study.full_plan, moe_layers, deployment.ranks)
+        write_atomically(options.output, text)
+    _print_summary(options, study, len(moe_layers))
+
+
+def _recording_plan(options: argparse.Namespace) -> Path | None:
+    return None if options.recorded_under in (None, "none") else Path(options.recorded_under)
 
 
 def _check_options(options: argparse.Namespace) -> None:
@@ -81,24 +103,25 @@ def _check_options(options: argparse.Namespace) -> None:
 
 
 def _check_outputs(options: argparse.Namespace) -> None:
-    """Only the plan may replace an input, and only the previous plan."""
-    taken = {
-        os.path.realpath(file): "the loads"
-        for path in options.loads
-        for file in (path, *recording_files(path))
-    }
+    """Only the plan may replace an input, and only a previous plan in an engine's text format."""
+    taken = {identity(file): "the loads" for path in options.loads for file in input_files(path)}
+    previous = identity(options.previous) if options.previous else None
+    if (plan := _recording_plan(options)) and identity(plan) != previous:
+        taken[identity(plan)] = "the plan that the loads were recorded under"
+    if previous and files.read_magic(options.previous).startswith(_BINARY_MAGICS):
+        taken.setdefault(previous, "the previous plan's binary file with text")
     for flag, path in (("-o", options.output), ("--report", options.report)):
         if path:
-            name, real = files.display_name(path), os.path.realpath(path)
-            if real in taken:
-                raise ArgumentError(f"{flag} {name} would overwrite {taken[real]}")
+            name = files.display_name(path)
+            # A terminal may be both the input and the output.
+            if identity(path) in taken and not path.is_char_device():
+                raise ArgumentError(f"{flag} {name} would overwrite {taken[identity(path)]}")
             if path.is_dir():
                 raise ArgumentError(f"{flag} {name} is a folder; name a file")
             if not path.parent.is_dir():
                 raise ArgumentError(f"{flag} {name}: its folder does not exist")
-            taken[real] = "the plan"
-        if options.previous:
-            taken.setdefault(os.path.realpath(options.previous), "the previous plan")
+            taken[identity(path)] = "the plan"
+        taken.setdefault(previous, "the previous plan")
 
 
 def _advice(options: argparse.Namespace, study: Study) -> list[str]:
@@ -107,8 +130,12 @@ def _advice(options: argparse.Namespace, study: Study) -> list[str]:
         advice.append("groups are kept on nodes only if --groups and --nodes are both above 1")
     if not options.output:
         return advice
-    if options.format == "sglang" and options.output.suffix != ".json":
-        advice.append("SGLang reads this plan only from a file whose name ends in .json")
+    if options.format in _SPARE_SLOT_SETTINGS:
+        engine, setting = _SPARE_SLOT_SETTINGS[options.format]
+        if options.output.suffix != ".json":
+            advice.append(f"{engine} reads this plan only from a file whose name ends in .json")
+        if spare := options.slots - study.loads.shape[1]:
+            advice.append(f"{engine} needs {setting} set to {spare}, the number of spare slots")
     if options.format == "ascend":
         by_rank = study.plan.slot_to_expert.reshape(-1, options.slots // options.ranks).tolist()
         if any(len(set(experts)) < len(experts) for experts in by_rank):
@@ -116,7 +143,7 @@ def _advice(options: argparse.Namespace, study: Study) -> list[str]:
     return advice
 
 
-def _print_summary(options: argparse.Namespace, study: Study) -> None:
+def _print_summary(options: argparse.Namespace, study: Study, moe_layers: int) -> None:
     def mean_and_worst(balance: Floats) -> str:
         return f"{balance.mean():.4f}  (worst layer {balance.max():.4f})"
 
@@ -129,14 +156,20 @@ def _print_summary(options: argparse.Namespace, study: Study) -> None:
     }
     if options.output:
         lines["plan"] = f"{files.display_name(options.output)}  ({options.format})"
-        idle = len(study.full_plan) - len(study.layers)
-        if idle:
-            fate = "keep their rows" if options.format == "sglang" else "are left out"
-            lines["other layers"] = f"{idle} without load (dense, or not recorded) {fate}"
+        written = len(study.full_plan) if options.format == "sglang" else moe_layers
+        fates = {
+            "keep their rows": written - len(study.layers),
+            "are left out": len(study.full_plan) - written,
+        }
+        if idle := [f"{count} without load {fate}" for fate, count in fates.items() if count]:
+            lines["other layers"] = "; ".join(idle)
     if options.report:
         lines["report"] = files.display_name(options.report)
-    print(study.shape)
+    # A file that is written to standard output has it to itself.
+    taken = any(path and is_open_as(path, 1) for path in (options.output, options.report))
+    stream = sys.stderr if taken else sys.stdout
+    print(study.shape, file=stream)
     for name, text in lines.items():
-        print(f"{name:<16}{text}")
-    for note in study.notes:
+        print(f"{name:<16}{text}", file=stream)
+    for note in dict.fromkeys(study.notes):
         print(f"note: {note}", file=sys.stderr)

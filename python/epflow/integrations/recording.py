@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._torch_private import is_in_backward
-from ..balance.formats.files import write_atomically
+from ..balance.formats.output import write_atomically
 from ..bias import sum_over_ranks
 from ..errors import ArgumentError
 from ..routing import count_choices

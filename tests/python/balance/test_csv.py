@@ -75,6 +75,8 @@ def test_numpy_savetxt(read, options, numbered):
         ("layer,e0,e1,Total\n0,5,6,11\nTotal,5,6,11", [[5, 6]]),
         ("layer,a,b\n0,5,6", [[5, 6]]),
         ("# run 1\n5,6\n# then\n4,3", [[5, 6], [4, 3]]),
+        ("5,6\n#TODO,ask\n### run 2\n#7,8\n4,3", [[5, 6], [4, 3]]),
+        ("#LAYER,0,1\n0,5,6", [[5, 6]]),
         ("[run 1] loads\n5,6\n4,3", [[5, 6], [4, 3]]),
         ("Tokens,4096\n5,6,7,8\n4,3,2,1", [[5, 6, 7, 8], [4, 3, 2, 1]]),
         ("2025-01-02 10:11, GPUs 0,1,2\n5;6;7;8\n4;3;2;1", [[5, 6, 7, 8], [4, 3, 2, 1]]),
@@ -129,3 +131,22 @@ def test_particular_tables(read, text, table):
 def test_refusals(read, text, words):
     with pytest.raises(ArgumentError, match=words):
         read(text)
+
+
+@pytest.mark.parametrize(
+    "error", ["#DIV/0!", "#N/A", "#NAME?", "#WERT!", "#ДЕЛ/0!", "####", "Err:502"]
+)
+@pytest.mark.parametrize("header", ["", "e0,e1,e2,e3\n", "layer,e0,e1,e2\n"])
+@pytest.mark.parametrize("width", [1, 4])
+@pytest.mark.parametrize("row", range(3))
+def test_a_failed_formula_is_not_a_comment(read, error, header, width, row):
+    rows = [["0", "60", "70", "80"], ["1", "30", "20", "10"], ["2", "90", "50", "40"]]
+    rows[row][:width] = [error] * width
+    with pytest.raises(ArgumentError) as caught:
+        read(header + "\n".join(map(",".join, rows)))
+    assert f"line {row + 1 + bool(header)}, column 1: {error!r}" in str(caught.value)
+
+
+def test_a_row_that_is_commented_out_is_noted(tmp_path):
+    (tmp_path / "a.csv").write_text("5,6\n#7,8\n4,3")
+    assert "line 2 starts with #" in read_loads([tmp_path / "a.csv"]).notes[0]

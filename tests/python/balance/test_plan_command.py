@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from safetensors.numpy import save_file
 
 from epflow import balance
 from epflow.commands import main
@@ -122,6 +123,61 @@ def test_writing_keeps_links_and_permissions(run):
         assert reader.read() == ""
     assert Path("link.json").is_symlink() and Path("real.json").stat().st_mode & 0o777 == 0o640
     assert moe_rows("sglang", "real.json").shape == (3, 40)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+@pytest.mark.parametrize("may_chown", [True, False])
+def test_writing_keeps_the_owner(run, monkeypatch, may_chown):
+    def refuse(*arguments):
+        raise PermissionError
+
+    Path("plan.json").touch(0o600)
+    os.chown("plan.json", 1234, 5678)
+    if not may_chown:
+        monkeypatch.setattr(os, "chown", refuse)
+    run(f"old.npy {SHAPE} -o plan.json")
+    status = os.stat("plan.json")
+    assert (status.st_uid, status.st_gid, status.st_mode & 0o777) == (1234, 5678, 0o600)
+    assert moe_rows("sglang", "plan.json").shape == (3, 40)
+    assert sorted(os.listdir()) == ["new.npy", "old.npy", "plan.json"]
+
+
+@pytest.mark.parametrize("name", ["/dev/stdout", "/dev/fd/{}", "log"])
+def test_a_redirected_stream_is_appended_to(run, name):
+    run(f"old.npy {SHAPE} -o plan.json")
+    Path("log").write_text("earlier\n")
+    with open("log", "a") as log:
+        command = f"-m epflow plan old.npy {SHAPE} -o {name.format(log.fileno())}".split()
+        streams = {"stdout": log, "stderr": subprocess.PIPE, "pass_fds": [log.fileno()]}
+        done = subprocess.run([sys.executable, *command], check=True, **streams)
+    assert Path("log").read_text() == "earlier\n" + Path("plan.json").read_text()
+    assert b"balance after" in done.stderr
+
+
+def test_no_name_of_an_input_is_written(run):
+    Path("stats").mkdir()
+    Path("stats/meta_info.json").write_text('{"num_experts": 32}')
+    save_file({"0_2": LOADS[0, 2]}, "stats/rank0.safetensors")
+    np.save("previous.npy", np.tile(np.arange(40) % 32, (5, 1)))
+    os.link("old.npy", "link.npy")
+    for line in (
+        "stats -o stats/meta_info.json",
+        "stats/rank0.safetensors --report stats/meta_info.json",
+        "old.npy -o link.npy",
+        "old.npy --previous previous.npy -o previous.npy",
+        "old.npy --recorded-under previous.npy -o previous.npy",
+    ):
+        assert "would overwrite" in run(f"{line} {SHAPE}", status=1)
+
+
+@pytest.mark.parametrize(
+    ("engine", "setting"),
+    [("sglang", "--ep-num-redundant-experts"), ("ascend", "num_redundant_experts")],
+)
+def test_the_engines_demands_are_named(run, engine, setting):
+    output = run(f"old.npy {SHAPE} --format {engine} -o plan")
+    assert f"{setting} set to 8" in output and "ends in .json" in output
+    assert "note" not in run(f"old.npy --slots 32 --ranks 8 --format {engine} -o plan.json")
 
 
 @pytest.mark.parametrize(

@@ -140,6 +140,25 @@ def test_rebalance_experts_needs_equal_ranks():
         balance.rebalance_experts(LOADS, 36, 1, 1, 8)
 
 
+@pytest.mark.parametrize(("slots", "ranks"), [(6, 3), (10, 5), (6, 2), (4, 1)])
+def test_rebalance_experts_after_ranks_came_or_went(slots, ranks):
+    loads, previous = [[1, 1, 1, 1]], np.array([[3, 1, 2, 0, 1, 3, 0, 2]])
+    made, _, replicas = balance.rebalance_experts(loads, slots, 1, 1, ranks, previous)
+    assert made.shape == (1, slots) and replicas.min() >= 1
+    best = balance.plan(loads, slots, ranks).balance
+    np.testing.assert_allclose(balance.measure(loads, made, ranks).balance, best)
+    if slots == 2 * ranks:  # the ranks that stay keep most of what they hold
+        assert (made[0, :6] == previous[0, :6]).sum() >= 4
+
+
+@pytest.mark.parametrize("hierarchical", [False, True])
+def test_rebalance_experts_as_sglang_calls_it(hierarchical):
+    expected = balance.plan(LOADS, 40, 8, groups=4, nodes=1 + hierarchical).slot_to_expert
+    by_name = balance.rebalance_experts(LOADS, 40, 4, 2, 8, enable_hierarchical=hierarchical)
+    by_place = balance.rebalance_experts(LOADS, 40, 4, 2, 8, hierarchical)
+    assert by_name[0].tolist() == by_place[0].tolist() == expected.tolist()
+
+
 def zipf_loads(seed, layers=1):
     generator = np.random.default_rng(seed)
     return np.stack([generator.permutation(1e6 / np.arange(1, 4097)) for _ in range(layers)])

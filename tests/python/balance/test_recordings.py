@@ -101,6 +101,23 @@ def test_tensors_stay_within_their_storage_and_the_limit(tmp_path, torch):
     refuses(tmp_path / "b.pt", "past its storage")
 
 
+@pytest.mark.parametrize("kind", ["view", "views", "lists", "compressed"])
+def test_a_small_file_cannot_cost_much(tmp_path, torch, kind):
+    table = torch.zeros(16, 3600, dtype=torch.uint8)
+    dump = {
+        "view": lambda: table.expand(30_000, -1, -1),
+        "views": lambda: [table[:] for _ in range(200)],
+        "lists": lambda: [[[0] * 4000] * 1000] * 8,
+        "compressed": lambda: table.repeat(200, 1, 1),
+    }[kind]()
+    torch.save({"logical_count": dump}, tmp_path / "a.pt")
+    with zipfile.ZipFile(tmp_path / "a.pt") as old, zipfile.ZipFile(tmp_path / "b.pt", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name), zipfile.ZIP_DEFLATED * (kind == "compressed"))
+    assert (tmp_path / "b.pt").stat().st_size < 100_000
+    refuses(tmp_path / "b.pt", "too large: .* expands to")
+
+
 def test_trtllm_folder(tmp_path):
     meta = tmp_path / "meta_info.json"
     meta.write_text('{"num_experts": 8, "num_experts_per_token": 2}')

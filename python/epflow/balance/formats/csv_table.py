@@ -24,6 +24,10 @@ _GAPS = " '\u00a0\u202f\u2019"  # mark thousands under either convention
 _DIGITS = re.compile("[0-9]+")
 _TOTAL = re.compile(r"(grand )?(totals?|sum)", re.IGNORECASE)
 _EXPERT_COLUMN = re.compile("experts?([ _]?(id|idx|index))?")
+# What a spreadsheet saves for a formula that failed. Other languages have their own words, in
+# capitals, and a column that is too narrow gives a run of #.
+_KNOWN_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!)|Err:[0-9]{3}")
+_LIKE_AN_ERROR = re.compile(r"#{3,}|#[¡¿]?[^\W\d]([^\W\d]|[./]|/0)*[!?]?")
 _LAYER_LABEL = re.compile(r"[^\W\d][^0-9]*([0-9]+)[^0-9]*")
 
 
@@ -68,6 +72,24 @@ def parse_csv(text: str, notes: list[str]) -> tuple[list[int], Floats]:
 
 def _is_number(cell: str) -> bool:
     return bool(_POINT.fits(cell) or _COMMA.fits(cell))
+
+
+def _is_error(cell: str) -> bool:
+    like_one = _LIKE_AN_ERROR.fullmatch(cell) and cell == cell.upper()
+    return bool(like_one or _KNOWN_ERROR.fullmatch(cell))
+
+
+def _is_value(cell: str) -> bool:
+    """A number, or what stands where one should be."""
+    return _is_number(cell) or _is_error(cell)
+
+
+def _is_comment(cells: list[str]) -> bool:
+    first, rest = cells[0], cells[1:]
+    if _KNOWN_ERROR.fullmatch(first):
+        return False
+    among_values = 2 * sum(map(_is_value, rest)) > len(rest)
+    return first.startswith("#") and not (_is_error(first) and among_values)
 
 
 def _pattern(cell: str) -> str:
@@ -132,7 +154,9 @@ def _counts_experts(cells: list[str]) -> bool:
 
 def _holds_loads(cells: list[str], width: int) -> bool:
     """Errs towards yes, so that a damaged first row is refused and not skipped as a title."""
-    numbers = sum(map(_is_number, cells))
+    numbers = sum(map(_is_value, cells))
+    if _KNOWN_ERROR.fullmatch(cells[0]):
+        return True
     if _is_number(cells[0]):
         return len(cells) == width or 2 * numbers > len(cells)
     return numbers > 1 + len(cells) // 2 or (len(cells) == width and 2 * numbers >= width)
@@ -140,7 +164,8 @@ def _holds_loads(cells: list[str], width: int) -> bool:
 
 def _find_table(rows: list[_Row], notes: list[str]) -> tuple[list[str] | None, list[_Row]]:
     """Gives the header, if there is one, and the rows of loads."""
-    rows = [row for row in rows if not row.cells[0].startswith("#") or row is rows[0]]
+    comments = [row for row in rows[1:] if _is_comment(row.cells)]
+    rows = [row for row in rows if not _is_comment(row.cells) or row is rows[0]]
     if len(rows) > 1 and _TOTAL.fullmatch(rows[-1].cells[0]):
         notes.append(f"line {rows.pop().line}, the totals, is left out")
     width = len(rows[-1].cells) if rows else 0
@@ -163,6 +188,9 @@ def _find_table(rows: list[_Row], notes: list[str]) -> tuple[list[str] | None, l
         header = rows.pop(0).cells
     if not rows:
         raise ArgumentError("it has a header and no loads")
+    for row in comments:
+        if len(row.cells) >= width > 1 and all(map(_is_number, row.cells[1:])):
+            notes.append(f"line {row.line} starts with #, so it is a comment and not a layer")
     for row in rows:
         if len(row.cells) != width:
             raise ArgumentError(
@@ -263,7 +291,7 @@ def _read_layers(rows: list[_Row], column: int) -> list[int]:
     lines: dict[int, int] = {}
     for row in rows:
         cell = row.cells[column]
-        if label := _LAYER_LABEL.fullmatch(cell):
+        if not _is_error(cell) and (label := _LAYER_LABEL.fullmatch(cell)):
             cell = label[1]
         elif _is_number(cell):  # such as 3.0, 3,00 or 3.0e+00
             cell = f"{(_POINT if _POINT.fits(cell) else _COMMA).read(cell):.9g}"

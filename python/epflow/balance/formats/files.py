@@ -1,8 +1,6 @@
-"""What the readers and writers share: limits, containers of tables, and atomic writing."""
+"""What the readers share: limits, and containers of tables."""
 
 import json
-import os
-import secrets
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +15,8 @@ from ...errors import ArgumentError
 MAX_TEXT_BYTES = 64 << 20
 MAX_BINARY_BYTES = 2 << 30
 MAX_LAYERS = 1024
+_MOST_EXPANSION = 16
+_FREE_EXPANSION = 1 << 20
 
 NPY_MAGIC = b"\x93NUMPY"
 ZIP_MAGIC = b"PK\x03\x04"
@@ -48,6 +48,15 @@ def blame(path: Path | str) -> Iterator[None]:
 def require_size(size: int, limit: int, what: str) -> None:
     if size > limit:
         raise ArgumentError(f"too large: the limit for {what} is {limit >> 20:,} MiB")
+
+
+def require_in_proportion(expanded: int, stored: int, what: str) -> None:
+    """Keeps the time and memory that a file costs in proportion to its size."""
+    if expanded > _FREE_EXPANSION + _MOST_EXPANSION * stored:
+        raise ArgumentError(
+            f"too large: {what} expands to {expanded // max(stored, 1):,} times what is stored; "
+            f"the limit is {_MOST_EXPANSION} times"
+        )
 
 
 def read_magic(path: Path) -> bytes:
@@ -116,6 +125,7 @@ def _from_lists(value: object, name: str) -> NDArray[np.float64]:
                 raise ArgumentError(f"{name}{_index(at, shape)} {found}; the first has {length}")
         # Pickles and YAML can repeat a list at no cost, so the file's size is no bound.
         require_size(2 * len(level) * length, MAX_TEXT_BYTES, "a table of lists")
+        require_in_proportion(len(level) * length, len(set(map(id, level))) * length, name)
         shape.append(length)
         level = [entry for row in level for entry in row]
     for at, entry in enumerate(level):
@@ -137,26 +147,3 @@ def layer_number(text: str) -> int:
     if int(text) >= MAX_LAYERS:
         raise ArgumentError(f"layer {int(text)} is past the limit of {MAX_LAYERS} layers")
     return int(text)
-
-
-def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, whole, even if this process dies midway."""
-    data = text.encode("utf-8", "replace")
-    if path.exists() and not path.is_file():
-        path.write_bytes(data)  # a pipe or device, which renaming would replace
-        return
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".epflow-{secrets.token_hex(8)}")
-    try:
-        with draft.open("xb") as file:
-            if target.exists():
-                os.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        if draft.exists():
-            draft.unlink()

@@ -1,10 +1,11 @@
 """Reads recorded loads. A file's contents decide its format, not its name."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -14,8 +15,11 @@ from ..planner import MAX_EXPERTS, Floats, Ids
 from . import files
 from .csv_table import parse_csv
 from .files import MAX_LAYERS, as_array, blame, display_name, quote
-from .plans import as_slot_table
+from .plans import PlanFile, as_slot_table
 from .torch_file import read_torch_file
+
+# The plan that counts by slot were recorded under. Counts by expert have "none".
+RecordedUnder: TypeAlias = PlanFile | Literal["none"] | None
 
 _TRTLLM_META = "meta_info.json"
 _TRTLLM_DTYPES = re.compile("[IU](8|16|32|64)|F(16|32|64)")
@@ -31,17 +35,34 @@ class Loads:
     @property
     def moe_layers(self) -> Ids:
         """The layers with load, since dense ones are recorded as zeros; all, if none has any."""
-        loaded = np.flatnonzero(self.table.any(axis=1))
-        return loaded if len(loaded) else np.arange(len(self.table))
+        return _loaded_layers(self.table)
 
 
-def read_loads(paths: Sequence[Path]) -> Loads:
-    """Adds up the recordings in `paths`, each a file or an engine's folder."""
+def _loaded_layers(table: Floats) -> Ids:
+    loaded = np.flatnonzero(table.any(axis=1))
+    return loaded if len(loaded) else np.arange(len(table))
+
+
+def read_loads(
+    paths: Sequence[Path], recorded_under: RecordedUnder = None, previous: PlanFile | None = None
+) -> Loads:
+    """Adds up the recordings in `paths`, each a file or an engine's folder.
+
+    TensorRT-LLM's files do not say whether they count by slot or by expert. Unless
+    `recorded_under` does, it is inferred from `previous`, the plan in force.
+    """
     notes: list[str] = []
     total: Floats | None = None
     for path in [file for given in paths for file in recording_files(given)]:
         with blame(path), np.errstate(all="ignore"):
-            table = _read_file(path, notes)
+            table, source = _read_file(path, notes)
+            plan = recorded_under
+            if source == "trtllm" and plan is None:
+                plan = _plan_of_trtllm_counts(table, previous, notes)
+            if isinstance(plan, PlanFile):
+                if source == "sglang":
+                    raise ArgumentError("SGLang's files need no --recorded-under; leave it out")
+                table = _fold_by_plan(table, plan, notes)
             if total is not None and table.shape != total.shape:
                 raise ArgumentError(
                     f"it has {len(table)} layers of {table.shape[1]} experts, but the files "
@@ -54,7 +75,47 @@ def read_loads(paths: Sequence[Path]) -> Loads:
         raise ArgumentError("no file of loads was given")
     if not total.any():
         notes.append("every load is zero, so any plan is as good as another")
-    return Loads(total, notes)
+    return Loads(total, list(dict.fromkeys(notes)))
+
+
+def _plan_of_trtllm_counts(
+    table: Floats, previous: PlanFile | None, notes: list[str]
+) -> RecordedUnder:
+    if previous is None:
+        notes.append(
+            "the counts are read by expert; if TensorRT-LLM's balancer was on, they are by slot, "
+            "so name its plan with --recorded-under"
+        )
+        return "none"
+    width, slots, experts = table.shape[1], previous.rows.shape[1], previous.rows.max() + 1
+    if width == slots > experts:
+        return previous
+    in_order = (previous.rows == np.arange(slots)).all() and not previous.changes_online
+    if width == slots and not in_order:
+        raise ArgumentError(
+            f"cannot tell whether its {width} counts are by slot or by expert; pass "
+            f"--recorded-under {display_name(previous.path)} if TensorRT-LLM ran that plan while "
+            "it recorded, or --recorded-under none if its balancer was off"
+        )
+    if width != experts:
+        raise ArgumentError(
+            f"it has {width} counts a layer, but the previous plan has {experts} experts in "
+            f"{slots} slots; name the plan that it was recorded under with --recorded-under"
+        )
+    return "none"
+
+
+def _fold_by_plan(table: Floats, plan: PlanFile, notes: list[str]) -> Floats:
+    name = display_name(plan.path)
+    if plan.changes_online:
+        raise ArgumentError(
+            f"its counts are by slot, and {name} lets the engine move experts while it runs; "
+            "record with layer_updates_per_iter: 0"
+        )
+    shape = (len(table), int(plan.rows.max()) + 1, table.shape[1])
+    slot_to_expert, _ = plan.fit(shape, _loaded_layers(table), notes)
+    notes.append(f"the counts are by slot, and are added up by expert as {name} places them")
+    return _fold(table, slot_to_expert[: len(table)])
 
 
 def recording_files(path: Path) -> list[Path]:
@@ -72,25 +133,37 @@ def recording_files(path: Path) -> list[Path]:
     return found
 
 
-def _read_file(path: Path, notes: list[str]) -> Floats:
+def input_files(path: Path) -> list[Path]:
+    """Every file that reading `path` may open."""
+    found = recording_files(path)
+    return [path, *found, *{file.parent / _TRTLLM_META for file in found}]
+
+
+def _read_file(path: Path, notes: list[str]) -> tuple[Floats, Literal["sglang", "trtllm", None]]:
+    """Gives the counts, and the engine that wrote them if the file shows it."""
     magic = files.read_magic(path)
     if magic.startswith(files.NPY_MAGIC):
-        return _sum_steps(files.read_npy(path), "the array")
+        return _sum_steps(files.read_npy(path), "the array"), None
     if magic.startswith(files.ZIP_MAGIC):
-        return _from_sglang(read_torch_file(path))
+        return _from_document(read_torch_file(path))
     if magic[4:9] == b"\0\0\0\0{":  # the end of a header's length, and the header's start
-        return _from_trtllm(path)
+        return _from_trtllm(path), "trtllm"
     if magic.startswith(files.PICKLE_MAGIC):
         raise ArgumentError("it is a bare pickle, which is not read because it could run code")
     text = files.read_text(path)
     if re.match(r"\s*(\{|\[\s*[-\[\]0-9])", text):
-        document = files.parse_json(text)
-        return _from_sglang(document if isinstance(document, dict) else {"logical_count": document})
+        return _from_document(files.parse_json(text))
     layers, rows = parse_csv(text, notes)
     _require_shape(max(layers) + 1, rows.shape[1])
     table = np.zeros((max(layers) + 1, rows.shape[1]))
     table[layers] = rows
-    return table
+    return table, None
+
+
+def _from_document(document: object) -> tuple[Floats, Literal["sglang", None]]:
+    if isinstance(document, dict):
+        return _from_sglang(document), "sglang"
+    return _sum_steps(document, "the saved value"), None
 
 
 def _require_shape(layers: int, experts: int) -> None:
@@ -124,9 +197,7 @@ def _sum_steps(value: object, name: str) -> Floats:
     return np.asarray(counts[(None,) * (3 - counts.ndim)].sum(axis=0, dtype=np.float64))
 
 
-def _from_sglang(dump: object) -> Floats:
-    if not isinstance(dump, dict):
-        return _sum_steps(dump, "the saved value")
+def _from_sglang(dump: dict[str, Any]) -> Floats:
     if "logical_count" in dump:
         return _sum_steps(dump["logical_count"], "logical_count")
     if "records" in dump and "last_physical_to_logical_map" in dump:
@@ -140,14 +211,23 @@ def _from_sglang_records(records: object, slot_map: object) -> Floats:
     slot_to_expert = as_slot_table(slot_map, "last_physical_to_logical_map")
     if not isinstance(records, list):
         raise ArgumentError(f"'records' is {quote(records)}, not a list")
-    files.require_size(len(records) * slot_to_expert.size, files.MAX_BINARY_BYTES, "the records")
+    seen: Counter[int] = Counter()  # a pickle can repeat a tensor at no cost, so each is added once
+    tensors: dict[int, Any] = {}
     by_slot = np.zeros(slot_to_expert.shape)
     for number, record in enumerate(records):
         name = f"records[{number}].global_physical_count"
         counts = record.get("global_physical_count") if isinstance(record, dict) else None
         if not isinstance(counts, np.ndarray) or counts.shape != by_slot.shape:
             raise ArgumentError(f"{name} must be a tensor of {list(by_slot.shape)}, as the map is")
-        by_slot += _as_counts(counts, name, ("layer", "slot"))
+        if id(counts) not in tensors:
+            tensors[id(counts)] = _as_counts(counts, name, ("layer", "slot"))
+        seen[id(counts)] += 1
+    for key, times in seen.items():
+        by_slot += times * tensors[key].astype(np.float64)
+    return _fold(by_slot, slot_to_expert)
+
+
+def _fold(by_slot: Floats, slot_to_expert: Ids) -> Floats:
     experts = int(slot_to_expert.max()) + 1
     pairs = zip(slot_to_expert, by_slot, strict=True)
     return np.array([np.bincount(ids, counts, experts) for ids, counts in pairs], np.float64)

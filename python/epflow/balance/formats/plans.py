@@ -6,8 +6,9 @@ every layer; TensorRT-LLM's and vllm-ascend's list only the MoE layers.
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import yaml
@@ -77,35 +78,84 @@ def as_slot_table(value: object, name: str) -> Ids:
     return np.array(table, np.int64)
 
 
-def read_plan(path: Path, shape: tuple[int, int, int], moe_layers: Ids, ranks: int) -> Ids:
-    """Reads any engine's plan for (layers, experts, slots); a layer that it omits is in order."""
-    layers, experts, slots = shape
-    with blame(path):
-        numbers, rows = _find_rows(_read_document(path), ranks)
-        if numbers is None:  # every layer, or only the MoE layers
-            numbers = list(range(layers)) if len(rows) == layers else moe_layers.tolist()
-        if len(rows) != len(numbers):
+@dataclass(frozen=True, eq=False)
+class PlanFile:
+    path: Path
+    rows: Ids
+    format: Literal["sglang", "trtllm", "ascend", "array"]
+    numbers: list[int] | None = None
+    """The rows' layers, where the file has them."""
+    changes_online: bool = False
+    """Whether the engine only starts from these rows."""
+
+    def fit(self, shape: tuple[int, int, int], loaded: Ids, notes: list[str]) -> tuple[Ids, Ids]:
+        """Gives the plan for loads of (layers, experts, slots), and the numbers of its MoE layers.
+
+        A layer that the file omits is in order. Layers after the `loaded` ones, such as draft
+        layers, are kept, so the plan may have more than `layers` rows.
+        """
+        layers, experts, slots = shape
+        with blame(self.path):
+            numbers = self.numbers or self._number_rows(layers, loaded.tolist(), notes)
+            if missing := set(loaded.tolist()) - set(numbers):
+                raise ArgumentError(f"the plan lacks layer {min(missing)}, which the loads have")
+            if self.rows.shape[1] != slots:
+                raise ArgumentError(f"the plan has {self.rows.shape[1]} slots a layer, not {slots}")
+            _require_all_experts(numbers, self.rows, experts, "the loads have")
+        plan = plan_in_order(max(layers, max(numbers) + 1), slots, experts)
+        plan[numbers] = self.rows
+        if self.format in ("sglang", "array"):  # they have rows for dense layers too
+            numbers = [*loaded, *(layer for layer in numbers if layer > loaded[-1])]
+        return plan, np.unique(numbers)
+
+    def _number_rows(self, layers: int, loaded: list[int], notes: list[str]) -> list[int]:
+        count, first, last = len(self.rows), loaded[0], loaded[-1]
+        if count == len(loaded):
+            return loaded
+        # Which layers are dense shows only in the loads. Among MoE layers that alternate with
+        # dense ones, a further row could be anywhere.
+        if self.format == "ascend" and count > len(loaded) == last - first + 1:
+            start = first
+        elif count == layers or (count > last and self.format != "ascend"):
+            start = 0
+        else:
             raise ArgumentError(
-                f"the plan has {len(rows)} layers, but the loads have {layers}, "
-                f"of which {len(moe_layers)} have load"
+                f"the plan has {count} layers, but the loads have {layers}, "
+                f"of which {len(loaded)} have load"
             )
-        if missing := set(moe_layers.tolist()) - set(numbers):
-            raise ArgumentError(f"the plan lacks layer {min(missing)}, which the loads have")
-        if max(numbers) >= layers:
-            raise ArgumentError(f"the plan has layer {max(numbers)}, which the loads lack")
-        if rows.shape[1] != slots:
-            raise ArgumentError(f"the plan has {rows.shape[1]} slots a layer, not {slots}")
-        _require_all_experts(numbers, rows, experts, "the loads have")
-    plan = plan_in_order(layers, slots, experts)
-    plan[numbers] = rows
-    return plan
+        if start or count != layers:
+            notes.append(
+                f"the plan's {count} rows are read as layers {start} to {start + count - 1}"
+            )
+        return list(range(start, start + count))
+
+
+def read_plan(path: Path, ranks: int | None) -> PlanFile:
+    """Reads any engine's plan. A file that states its ranks is held to `ranks`."""
+    with blame(path):
+        document = _read_document(path)
+        if isinstance(document, np.ndarray | list):
+            return PlanFile(path, as_slot_table(document, "the plan"), "array")
+        if isinstance(document, dict):
+            for key in _SGLANG_KEYS:
+                if key in document:
+                    return PlanFile(path, as_slot_table(document[key], key), "sglang")
+            if _TRTLLM_KEY in document:
+                numbers, rows = _trtllm_rows(document[_TRTLLM_KEY])
+                online = document.get("layer_updates_per_iter", "0") != "0"
+                return PlanFile(path, rows, "trtllm", numbers, online)
+            if "layer_list" in document:
+                return PlanFile(path, _ascend_rows(document, ranks), "ascend")
+        raise ArgumentError(
+            f"not a plan: it has none of the keys {_SGLANG_KEYS[0]}, {_TRTLLM_KEY} and layer_list"
+        )
 
 
 def read_model_plan(path: Path, experts: int, layers: int, ranks: int) -> Ids:
     """Reads any engine's plan that has a row for each of a model's `layers` MoE layers."""
+    file = read_plan(path, ranks)
+    rows, numbers = file.rows, file.numbers or list(range(len(file.rows)))
     with blame(path):
-        numbers, rows = _find_rows(_read_document(path), ranks)
-        numbers = list(range(len(rows))) if numbers is None else numbers
         if len(rows) != layers:
             raise ArgumentError(
                 f"the plan has {len(rows)} layers; it must have one for each of the {layers} MoE "
@@ -161,23 +211,6 @@ def _parse_yaml(text: str) -> object:
         raise ArgumentError(f"not valid YAML: {cause[:300]}") from None
 
 
-def _find_rows(document: object, ranks: int) -> tuple[list[int] | None, Ids]:
-    """Gives the layers' numbers, where the file has them, and their rows."""
-    if isinstance(document, np.ndarray | list):
-        return None, as_slot_table(document, "the plan")
-    if isinstance(document, dict):
-        for key in _SGLANG_KEYS:
-            if key in document:
-                return None, as_slot_table(document[key], key)
-        if _TRTLLM_KEY in document:
-            return _trtllm_rows(document[_TRTLLM_KEY])
-        if "layer_list" in document:
-            return None, _ascend_rows(document, ranks)
-    raise ArgumentError(
-        f"not a plan: it has none of the keys {_SGLANG_KEYS[0]}, {_TRTLLM_KEY} and layer_list"
-    )
-
-
 def _trtllm_rows(assignments: object) -> tuple[list[int], Ids]:
     if not isinstance(assignments, dict) or len(assignments) > MAX_LAYERS:
         raise ArgumentError(f"{_TRTLLM_KEY} must map layer numbers to lists of expert ids")
@@ -200,10 +233,11 @@ def _list_under(parent: object, key: str, most: int) -> list[Any]:
     return value
 
 
-def _ascend_rows(document: object, ranks: int) -> Ids:
+def _ascend_rows(document: object, ranks: int | None) -> Ids:
     rows = []
     for number, layer in enumerate(_list_under(document, "layer_list", MAX_LAYERS)):
         devices = _list_under(layer, "device_list", MAX_SLOTS)
+        ranks = ranks or max(len(devices), 1)
         if len(devices) != ranks:
             raise ArgumentError(f"layer {number} has {len(devices)} devices, not {ranks}")
         held = [_list_under(device, "device_expert", MAX_SLOTS // ranks) for device in devices]

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import ArgumentError
-from .files import MAX_BINARY_BYTES, MAX_TEXT_BYTES, quote, require_size
+from .files import MAX_BINARY_BYTES, MAX_TEXT_BYTES, quote, require_in_proportion, require_size
 
 _TENSOR = "torch._utils _rebuild_tensor_v2"
 _ORDERED_DICT = "collections OrderedDict"
@@ -60,7 +60,7 @@ class _Name:
 def read_torch_file(path: Path) -> object:
     try:
         with zipfile.ZipFile(path) as archive:
-            return _Reader(archive).read()
+            return _Reader(archive, path.stat().st_size).read()
     except ArgumentError:
         raise
     except _DAMAGE as error:
@@ -68,7 +68,7 @@ def read_torch_file(path: Path) -> object:
 
 
 class _Reader:
-    def __init__(self, archive: zipfile.ZipFile) -> None:
+    def __init__(self, archive: zipfile.ZipFile, file_bytes: int) -> None:
         pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
         if not pickles:
             raise ArgumentError(
@@ -80,8 +80,10 @@ class _Reader:
                 raise ValueError("unknown compression")
         size = sum(entry.file_size for entry in archive.infolist())
         require_size(size, MAX_BINARY_BYTES, "an unpacked .pt file")
+        require_in_proportion(size, file_bytes, "its archive, which torch.save does not compress,")
         require_size(archive.getinfo(pickles[0]).file_size, MAX_TEXT_BYTES, "its pickle")
         self._archive = archive
+        self._file_bytes = file_bytes
         self._folder = pickles[0].removesuffix("data.pkl")
         has_order = f"{self._folder}byteorder" in archive.namelist()
         self._order = ">" if has_order and self._member("byteorder") == b"big" else "<"
@@ -169,6 +171,7 @@ class _Reader:
         # Views can repeat their storage without end, so they count as well.
         self._tensor_bytes += math.prod(shape) * storage.itemsize
         require_size(self._tensor_bytes, MAX_BINARY_BYTES, "a .pt file's tensors")
+        require_in_proportion(self._tensor_bytes, self._file_bytes, "a view of a small tensor")
         if 0 in shape:
             return np.empty(shape, storage.dtype)
         if offset + sum((n - 1) * s for n, s in zip(shape, strides, strict=True)) >= storage.size:
