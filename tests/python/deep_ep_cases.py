@@ -1,9 +1,16 @@
 """Seeded steps for the DeepEP interface. Every rank can make every rank's, and so the answers."""
 
+import os
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+
+
+def environment(**settings):
+    values = {f"EPFLOW_DEEP_EP_{name}": str(value) for name, value in settings.items()}
+    return mock.patch.dict(os.environ, values)
 
 
 class Batch(NamedTuple):

@@ -152,6 +152,31 @@ def low_latency_round_trip(buffer, step, max_tokens=MAX_TOKENS, **modes):
     return y
 
 
+def other_widths(peers, device):
+    step = Step(peers, device, hidden=136)
+    for modes in ({}, {"async_finish": True}, {"return_recv_hook": True}):
+        buffer = Buffer(peers)
+        # The first wider combine goes in parts, and moves later steps to a wider group.
+        for width, groups in ((40, 1), (680, 2), (680, 2)):
+            rows, _, handle, _, _ = buffer.low_latency_dispatch(
+                step.x, step.ids, MAX_TOKENS, step.experts, use_fp8=False
+            )
+            results = step.padded_experts(rows).repeat(1, 1, 5)[..., :width]
+            y, event, hook = buffer.low_latency_combine(
+                results, step.ids, step.weights, handle, **modes
+            )
+            with event:
+                hook and hook()
+            expected = step.answer().repeat(1, 5)[:, :width]
+            torch.testing.assert_close(y.float().cpu(), expected, rtol=0.02, atol=1e-3)
+            assert len(buffer.runtime.groups) == groups
+        assert handle.plan.group is buffer.runtime.groups[1]
+
+
+def test_low_latency_combine_takes_the_width_of_its_input(on_ranks, device):
+    on_ranks(2, other_widths, device)
+
+
 def growth(peers, device):
     buffer = Buffer(peers, 1 << 40, 1 << 40, explicitly_destroy=True)
     assert buffer.runtime.groups == []
@@ -194,6 +219,7 @@ def refusals(peers):
         refused(call, TypeError, "x is of type", good, x=None)
         rows, _, handle, _, _ = call(**good)
     refused(call, wrong, "18 tokens", good, topk_idx=step.ids.repeat(2, 1))
+    refused(call, errors.UnavailableError, "use_nvfp4", good, use_nvfp4=True, x_global_scale=step.x)
     refused(call, wrong, "round_scale", good, use_fp8=True, use_ue8m0=True)
     refused(call, wrong, "both set", good, async_finish=True, return_recv_hook=True)
     refused(call, TypeError, "dtype", good, topk_idx=step.ids.float())
@@ -202,6 +228,8 @@ def refusals(peers):
     good = {"x": step.padded_experts(rows), "topk_idx": step.ids, "topk_weights": step.weights}
     good["handle"] = handle
     refused(call, errors.UnavailableError, "use_logfmt", good, use_logfmt=True)
+    good.update(overlap=False, src_signals=None, comp_signal=None, block_m=64, num_sms=3)
+    refused(call, errors.UnavailableError, "single-batch overlap", good, overlap=True)
     refused(call, wrong, "get_next_low_latency_combine_buffer", good, zero_copy=True)
     refused(call, TypeError, "very object", good, handle=tuple(handle))
     refused(call, TypeError, "topk_weights", good, topk_weights=None)

@@ -22,8 +22,8 @@ from .config import NODE_RANKS, round_up
 
 Rows: TypeAlias = Tensor | tuple[Tensor, Tensor]
 
-_MAX_TOPK = 32
-_MAX_ALIGNMENT = 1 << 16
+MAX_TOPK = 32
+MAX_ALIGNMENT = 1 << 16
 
 
 class Handle(tuple[Tensor | None, ...]):
@@ -56,7 +56,7 @@ def layout(ids: Tensor, experts: int, ranks: int) -> tuple[Tensor, Tensor | None
 
 
 @functools.cache
-def _first_ids(experts: int, ranks: int, device: torch.device) -> Tensor:
+def first_ids(experts: int, ranks: int, device: torch.device) -> Tensor:
     if is_capturing():
         raise ArgumentError(
             "the first dispatch without topk_idx cannot be under graph capture; make the same "
@@ -78,15 +78,20 @@ def split_rows(x: Rows) -> tuple[Tensor, Tensor | None]:
     return data, require_dimensions("x[1]", x[1], 2, "[tokens, scales]")
 
 
+def parts(value: object) -> tuple[object, ...]:
+    """The tensors of rows or of a bias."""
+    return value if isinstance(value, tuple) else (value,)
+
+
 def _allocate_rows(x: Tensor, scales: Tensor | None, rows: int) -> tuple[Tensor, Tensor | None]:
     out_scales = None if scales is None else scales.new_empty(rows, scales.shape[1])
     return x.new_empty(rows, x.shape[1]), out_scales
 
 
-def _row_bytes(x: Tensor, scales: Tensor | None) -> int:
+def row_bytes(x: Tensor, scales: Tensor | None) -> int:
     """Room for whatever may follow this routing: fp32 rows, bf16 ones for FP4, or the weights."""
     scale_bytes = 0 if scales is None else 16 + 4 * scales.shape[1]
-    return max(4 * x.shape[1], x.shape[1] * x.itemsize + scale_bytes, 4 * _MAX_TOPK)
+    return max(4 * x.shape[1], x.shape[1] * x.itemsize + scale_bytes, 4 * MAX_TOPK)
 
 
 def _ids_of_ranks(in_rank: Any, experts: int, ranks: int, device: torch.device) -> Tensor:
@@ -98,8 +103,8 @@ def _ids_of_ranks(in_rank: Any, experts: int, ranks: int, device: torch.device) 
             f"is_token_in_rank is {in_rank.dtype} {list(in_rank.shape)}; it must be torch.bool "
             f"[tokens, {ranks}]"
         )
-    ids = torch.where(in_rank, _first_ids(experts, ranks, device), -1)
-    return ids if ranks <= _MAX_TOPK else ids.topk(_MAX_TOPK).values
+    ids = torch.where(in_rank, first_ids(experts, ranks, device), -1)
+    return ids if ranks <= MAX_TOPK else ids.topk(MAX_TOPK).values
 
 
 def route(
@@ -111,7 +116,7 @@ def route(
     try:
         x, scales = split_rows(rows)
         experts = require_dimensions("num_tokens_per_expert", per_expert, 1, "[experts]").shape[0]
-        if type(alignment) is not int or not 1 <= alignment <= _MAX_ALIGNMENT:
+        if type(alignment) is not int or not 1 <= alignment <= MAX_ALIGNMENT:
             alignment = require_size("expert_alignment", alignment, 1)
         if not exact:
             capacity = require_size("num_worst_tokens", capacity, 0)
@@ -129,8 +134,8 @@ def route(
 
     tokens, topk = ids.shape
     # Room for a column a rank lets dispatches with and without ids share a group.
-    most_topk = max(topk, min(ranks, _MAX_TOPK))
-    group = runtime.group_for(x.device, experts, most_topk, _row_bytes(x, scales), 0)
+    most_topk = max(topk, min(ranks, MAX_TOPK))
+    group = runtime.group_for(x.device, experts, most_topk, row_bytes(x, scales), 0)
     native = group._native
     counts = []
     if exact:

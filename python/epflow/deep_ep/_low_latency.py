@@ -16,14 +16,22 @@ from .._checks import require_dimensions, require_size
 from ..errors import ArgumentError, UnavailableError
 from ..group import Group
 from ..handle import LOW_LATENCY, PADDED, QUANTIZATIONS
-from ._runtime import Runtime
+from ._runtime import Runtime, is_capturing
 from ._streams import Streams
+from .config import round_up
 from .utils import EventOverlap
 
 Hook: TypeAlias = Callable[[], None]
 
 _FP8, _POW2, _UE8M0 = (QUANTIZATIONS[name] for name in ("fp8", "fp8_pow2", "fp8_ue8m0"))
 _BOTH_MODES = "async_finish and return_recv_hook are both set; a call takes one of them at most"
+_NO_NVFP4 = "use_nvfp4 is set, but epflow cannot quantise to NVFP4; dispatch in BF16 or FP8"
+_NO_OVERLAP = (
+    "overlap is set, but epflow's combine cannot start on the signals of a running matrix product; "
+    "turn single-batch overlap off"
+)
+# A group's rows are rounded up to this many bytes.
+_ROW_ALIGNMENT = 128
 
 
 class Plan(NamedTuple):
@@ -34,6 +42,7 @@ class Plan(NamedTuple):
     experts: int  # local ones
     capacity: int
     memory_bytes: int
+    row_bytes: int  # of the widest row that the group takes
 
 
 class Handle(tuple[Tensor, Tensor, int, int, int]):
@@ -81,21 +90,34 @@ def _hook(handle: Handle, is_combine: bool, *kept: object) -> Hook:
 class LowLatency:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._plans: dict[tuple[object, ...], Plan] = {}
+        self._plans: dict[tuple[torch.device, int, int, int, int], Plan] = {}
 
     def _plan(
         self, device: torch.device, experts: int, topk: int, row_bytes: int, max_tokens: int
     ) -> Plan:
         runtime = self._runtime
-        group = runtime.group_for(device, experts, topk, row_bytes, max_tokens)
+        group = runtime.group_for(device, experts, topk, row_bytes, max_tokens, invariant=True)
         capacity = runtime.ranks * max_tokens
         largest = (LOW_LATENCY, PADDED, max_tokens, topk, 1, capacity, 0, 0)
         memory_bytes = _native.handle_bytes(group._native, largest, None)
-        return Plan(group, runtime.streams(device), group.local_experts, capacity, memory_bytes)
+        room = round_up(group.hidden * group.dtype.itemsize, _ROW_ALIGNMENT)
+        streams = runtime.streams(device)
+        return Plan(group, streams, group.local_experts, capacity, memory_bytes, room)
+
+    def _widen(self, narrow: Group, row_bytes: int) -> None:
+        """Moves later dispatches to a group in which such a combine is one call. Collective."""
+        if is_capturing() or self._runtime.masked_ranks():
+            return
+        for key, plan in self._plans.items():
+            if plan.group is narrow:
+                device, experts, topk, own_bytes, max_tokens = key
+                widest = max(own_bytes, row_bytes)
+                self._plans[key] = self._plan(device, experts, topk, widest, max_tokens)
 
     def dispatch(
         self, x: Tensor, ids: Tensor, max_tokens: int, experts: int, totals: Tensor | None,
         use_fp8: bool, round_scale: bool, use_ue8m0: bool, asynchronous: bool, halved: bool,
+        use_nvfp4: bool,
     ) -> tuple[Any, Tensor, Handle, EventOverlap, Hook | None]:  # fmt: skip
         try:
             hidden = require_dimensions("x", x, 2, "[tokens, hidden]").shape[1]
@@ -112,8 +134,10 @@ class LowLatency:
         if plan is None:
             plan = self._plans[key] = self._plan(*key)
 
-        group, streams, local, capacity, memory_bytes = plan
+        group, streams, local, capacity, memory_bytes, _ = plan
         try:
+            if use_nvfp4:
+                raise UnavailableError(_NO_NVFP4)
             if tokens > max_tokens:
                 raise ArgumentError(
                     f"topk_idx has {tokens} tokens; num_max_dispatch_tokens_per_rank allows "
@@ -167,12 +191,14 @@ class LowLatency:
 
     def combine(
         self, x: Tensor, weights: Tensor, handle: Any, use_logfmt: bool, zero_copy: bool,
-        asynchronous: bool, halved: bool, out: Tensor | None,
+        asynchronous: bool, halved: bool, out: Tensor | None, overlap: bool,
     ) -> tuple[Tensor, EventOverlap, Hook | None]:  # fmt: skip
         try:
             plan = require_handle(handle).plan
             if use_logfmt:
                 raise UnavailableError("use_logfmt is set, but epflow has no LogFMT wire format")
+            if overlap:
+                raise UnavailableError(_NO_OVERLAP)
             if asynchronous and halved:
                 raise ArgumentError(_BOTH_MODES)
             if weights is None:
@@ -184,18 +210,34 @@ class LowLatency:
                         "zero_copy is set, but get_next_low_latency_combine_buffer has not been "
                         "called for this handle since its last such combine"
                     )
+            hidden = require_dimensions("x", x, 3, "[local experts, rows, hidden]").shape[2]
+            too_wide = hidden * x.itemsize > plan.row_bytes
             if out is None:
-                require_dimensions("x", x, 3, "[local experts, rows, hidden]")
-                out = x.new_empty(handle.shape[2], x.shape[2])
+                out = x.new_empty(handle.shape[2], hidden)
+            elif too_wide and require_dimensions("out", out, 2, "2-D").shape[1] != hidden:
+                raise ArgumentError(f"out has {out.shape[1]} columns; x has {hidden}")
         except Exception:
             self._refuse_combine(handle)
             raise
 
-        def send() -> object:
+        def send_columns(rows: Tensor, sums: Tensor, wait: bool) -> object:
             return _native.combine(
-                plan.group._native, handle.shape, handle.memory, rows=x, weights=weights,
-                weighted=True, invariant=True, out=out, wait=not halved,
+                plan.group._native, handle.shape, handle.memory, rows=rows, weights=weights,
+                weighted=True, invariant=True, out=sums, wait=wait,
             )  # fmt: skip
+
+        def send() -> object:
+            if not too_wide:
+                return send_columns(x, out, not halved)
+            # The routing is on dispatch's group, so the rows go in parts that fit that one.
+            columns = plan.row_bytes // x.itemsize
+            *first, last = zip(x.split(columns, 2), out.split(columns, 1), strict=True)
+            for part in first:
+                send_columns(*part, wait=True)
+            return send_columns(*last, wait=not halved)
+
+        if too_wide:
+            self._widen(plan.group, hidden * x.itemsize)
 
         if asynchronous:
             return out, _run_aside(plan.streams, send), None

@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from .._core import Call
 from ..bootstrap import Bootstrap, resolve_device, to_bootstrap
 from ..errors import ArgumentError, Error, UnavailableError
 from ..group import Group
 from ..handle import HIGH_THROUGHPUT, LOW_LATENCY
+from ._settings import read_settings
 from ._streams import CudaStreams, Streams
 
 _WINDOW_BYTES = {"cpu": 64 << 20, "cuda": 256 << 20}
@@ -44,15 +46,21 @@ def _drain(by_device: dict[torch.device, Streams]) -> None:
 
 
 class Runtime:
-    """`Buffer.runtime`.
+    """A buffer's `runtime`.
 
     Attributes:
         groups: The epflow groups made so far, oldest first.
     """
 
-    def __init__(self, group: dist.ProcessGroup | None, comm: Any) -> None:
+    def __init__(self, group: dist.ProcessGroup | None, comm: Any, timeout: float = 0) -> None:
+        self.settings = read_settings()
+        self._timeout = self.settings.timeout or timeout
         self.bootstrap = _bootstrap_from(group, comm)
         self.rank, self.ranks = self.bootstrap.rank, self.bootstrap.ranks
+        # Launchers fill nodes in the order of the whole job's ranks, whichever of them are here.
+        place = self.rank if group is None else dist.get_rank()
+        per_node = self.settings.ranks_per_node
+        self.node = 1 + place // per_node if per_node else 0
         self.groups: list[Group] = []
         self._found: dict[tuple[object, ...], Group] = {}
         self._latest: dict[int, Group] = {}
@@ -79,34 +87,50 @@ class Runtime:
             streams = self._streams[device] = CudaStreams(device) if on_cuda else Streams()
         return streams
 
+    def device(self) -> torch.device:
+        """For the calls that take no tensor."""
+        if self.groups:
+            return self.groups[-1].device
+        return resolve_device("cuda" if torch.cuda.is_available() else "cpu")
+
+    def streams_of(self, x: Any) -> Streams:
+        """An `x` that is no tensor is refused later, by the call, so that the peers fail too."""
+        data = x[0] if isinstance(x, tuple) and x else x
+        return self.streams(data.device if isinstance(data, Tensor) else self.device())
+
     def group_for(
-        self, device: torch.device, experts: int, topk: int, row_bytes: int, max_tokens: int
-    ) -> Group:
+        self, device: torch.device, experts: int, topk: int, row_bytes: int, max_tokens: int,
+        invariant: bool = False,
+    ) -> Group:  # fmt: skip
         """Collective if no group fits. `max_tokens` is 0 for high throughput."""
-        need = (device, experts, topk, row_bytes, max_tokens)
+        need = (device, experts, topk, row_bytes, max_tokens, invariant and max_tokens > 0)
         group = self._found.get(need)
         if group is None:
-            group = self._found[need] = self._find(*need) or self._create(*need)
+            group = self._found[need] = self._find(*need) or self.create(*need)
             self._latest[LOW_LATENCY if max_tokens else HIGH_THROUGHPUT] = group
         return group
 
     def _find(
-        self, device: torch.device, experts: int, topk: int, row_bytes: int, max_tokens: int
-    ) -> Group | None:
+        self, device: torch.device, experts: int, topk: int, row_bytes: int, max_tokens: int,
+        invariant: bool,
+    ) -> Group | None:  # fmt: skip
         for group in self.groups:
-            kind = (group.device, group.experts, group.max_tokens > 0)
+            kind = (group.device, group.experts, group.identity_experts, group.max_tokens > 0)
             room = group.topk >= topk and group.hidden * group.dtype.itemsize >= row_bytes
             if (
-                kind == (device, experts, max_tokens > 0)
+                kind == (device, experts, 0, max_tokens > 0)
                 and room
                 and group.max_tokens >= max_tokens
+                and group.invariant >= invariant
             ):
                 return group
         return None
 
-    def _create(
-        self, device: torch.device, experts: int, topk: int, row_bytes: int, max_tokens: int
-    ) -> Group:
+    def create(
+        self, device: torch.device, experts: int, topk: int, row_bytes: int, max_tokens: int,
+        invariant: bool = False, identity_experts: int = 0,
+    ) -> Group:  # fmt: skip
+        """Collective."""
         if is_capturing():
             raise ArgumentError(
                 "the buffer has not seen these shapes yet, and cannot allocate for them under "
@@ -117,15 +141,23 @@ class Runtime:
                 f"the buffer has not seen these shapes yet, and cannot allocate for them while "
                 f"ranks {masked} are masked"
             )
-        sizes: dict[str, Any] = {"max_tokens": max_tokens, "invariant": True, "window_bytes": 0}
+        transport = self.settings.transport
+        sizes: dict[str, Any] = {"max_tokens": max_tokens, "window_bytes": 0}
         if not max_tokens:
             least = _WINDOW_ROWS * max(self.ranks, topk) * row_bytes
             window = max(_WINDOW_BYTES[device.type], least)
             sizes = {"window_bytes": window, "max_statistics": experts}
+            if transport == "nvshmem":  # which carries only low-latency calls
+                transport = "nccl"
         group = Group(
             self.bootstrap, experts=experts, topk=topk, hidden=-(-row_bytes // 2),
-            dtype=torch.bfloat16, device=device, **sizes,
+            dtype=torch.bfloat16, device=device, invariant=invariant,
+            identity_experts=identity_experts, transport=transport, node=self.node,
+            sms=self.settings.sms, **sizes,
         )  # fmt: skip
+        # Only now, since a short deadline must not fail ranks that loaded a model minutes apart.
+        if self._timeout:
+            group.set_timeout(self._timeout)
         self.groups.append(group)
         return group
 

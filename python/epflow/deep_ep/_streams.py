@@ -5,7 +5,7 @@ calls of a group must run in order, so a call on another stream than the last wa
 """
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,11 +14,13 @@ from .._torch_private import current_stream_address
 from .utils import EventHandle, EventOverlap
 
 Result = TypeVar("Result")
+# V1 passes events in an EventOverlap, and V2 passes them bare.
+Previous: TypeAlias = EventOverlap | EventHandle | None
 
 
-def wait_for(previous: EventOverlap | None) -> bool:
+def wait_for(previous: Previous) -> bool:
     """Makes the current stream wait, and tells whether there was an event."""
-    event = getattr(previous, "event", None)
+    event = previous if isinstance(previous, EventHandle) else getattr(previous, "event", None)
     if event is not None:
         event.current_stream_wait()
     return event is not None
@@ -33,7 +35,7 @@ class Streams:
     def stay(self) -> None:
         """Begins a call on the current stream."""
 
-    def fork(self, previous: EventOverlap | None) -> None:
+    def fork(self, previous: Previous) -> None:
         """Makes the buffer's stream current, after `previous` or else the caller's stream."""
 
     def join(self) -> EventHandle:
@@ -42,7 +44,7 @@ class Streams:
 
     def run(
         self,
-        previous: EventOverlap | None,
+        previous: Previous,
         asynchronous: bool,
         call: Callable[..., Result],
         *arguments: object,
@@ -101,7 +103,7 @@ class CudaStreams(Streams):
         if stream is not self._last:
             self._follow(stream)
 
-    def fork(self, previous: EventOverlap | None) -> None:
+    def fork(self, previous: Previous) -> None:
         self._caller = self._current()
         torch.cuda.set_stream(self.own)
         try:

@@ -10,13 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._checks import require_dimensions, require_size
-from ..bootstrap import resolve_device
 from ..errors import ArgumentError
 from . import _high_throughput, _low_latency, _masks
-from ._high_throughput import Rows
+from ._high_throughput import Rows, parts
 from ._low_latency import Hook, LowLatency
 from ._runtime import Runtime
-from ._streams import Streams
 from .config import Config, low_latency_size_hint
 from .utils import EventHandle, EventOverlap
 
@@ -80,13 +78,6 @@ class Buffer:
             raise ArgumentError("the buffer has been destroyed")
         return self.runtime
 
-    def _device(self) -> torch.device:
-        """For the calls that take no tensor."""
-        groups = self._alive().groups
-        if groups:
-            return groups[-1].device
-        return resolve_device("cuda" if torch.cuda.is_available() else "cpu")
-
     @staticmethod
     def is_sm90_compiled() -> bool:
         """Callers ask this to learn whether FP8 works, which it does on every device."""
@@ -117,7 +108,7 @@ class Buffer:
 
     def get_comm_stream(self) -> torch.cuda.Stream | torch.cpu.Stream:
         """The stream of calls with `async_finish`."""
-        return self._alive().streams(self._device()).own
+        return self._alive().streams_of(None).own
 
     def get_local_buffer_tensor(
         self,
@@ -140,7 +131,7 @@ class Buffer:
             pieces = end // _SCRATCH_BYTES + 1
             with torch.inference_mode(False):
                 grown = torch.zeros(
-                    pieces * _SCRATCH_BYTES, dtype=torch.uint8, device=self._device()
+                    pieces * _SCRATCH_BYTES, dtype=torch.uint8, device=self._alive().device()
                 )
             if scratch is not None:
                 grown[: len(scratch)] = scratch
@@ -148,11 +139,6 @@ class Buffer:
         if size is None:
             return scratch[offset:].view(dtype)
         return scratch[offset:end].view(dtype).view(tuple(size))
-
-    def _streams_of(self, x: Any) -> Streams:
-        """An `x` that is no tensor is refused later, by the call, so that the peers fail too."""
-        data = x[0] if isinstance(x, tuple) and x else x
-        return self._alive().streams(data.device if isinstance(data, Tensor) else self._device())
 
     def get_dispatch_layout(
         self,
@@ -168,7 +154,7 @@ class Buffer:
         if topk_idx.dtype not in (torch.int64, torch.int32):
             raise TypeError(f"topk_idx has dtype {topk_idx.dtype}; it must be int32 or int64")
         experts = require_size("num_experts", num_experts, 1)
-        streams = self._streams_of(topk_idx)
+        streams = self._alive().streams_of(topk_idx)
         layout, event = streams.run(
             previous_event, async_finish, _high_throughput.layout,
             topk_idx, experts, self.group_size,
@@ -202,7 +188,7 @@ class Buffer:
         rows follow that routing, and only they and the event are given.
         """
         runtime = self._alive()
-        streams = self._streams_of(x)
+        streams = runtime.streams_of(x)
         ids = weights = counts = routed = None
         if handle is None:
             (rows, ids, weights, counts, routed), event = streams.run(
@@ -217,7 +203,7 @@ class Buffer:
                 runtime, x, handle, with_topk,
             )  # fmt: skip
         if async_finish:
-            streams.share(_parts(x), _parts(rows))
+            streams.share(parts(x), parts(rows))
             if routed is None:
                 streams.share((_high_throughput.require_handle(handle).memory,), ())
             elif topk_idx is None:
@@ -242,14 +228,14 @@ class Buffer:
 
         `topk_weights` [N, K] is summed the same way. Gives both sums and the event.
         """
-        streams = self._streams_of(x)
+        streams = self._alive().streams_of(x)
         sums, event = streams.run(
             previous_event, async_finish, _high_throughput.combine,
             self._alive(), x, handle, topk_weights, bias,
         )  # fmt: skip
         if async_finish:
             memory = _high_throughput.require_handle(handle).memory
-            streams.share((x, memory, topk_weights, *_parts(bias)), sums)
+            streams.share((x, memory, topk_weights, *parts(bias)), sums)
         return (*sums, EventOverlap(event))
 
     def clean_low_latency_buffer(
@@ -271,12 +257,18 @@ class Buffer:
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
+        *,
+        use_nvfp4: bool = False,
+        x_global_scale: Tensor | None = None,
+        use_ue8m0_for_sf: bool = False,
     ) -> tuple[Rows, Tensor, tuple[Any, ...], EventOverlap, Hook | None]:
         """Sends a row for each choice, with no wait on the host.
 
         Gives the rows [L, R * max tokens, hidden], or FP8 rows and their column-major scales; how
         many of each expert's are valid [L]; the handle; the event; and the hook. With
         `return_recv_hook` the outputs are valid only after the hook has been called.
+
+        `use_nvfp4` is refused, and the keywords after it serve only that.
         """
         self._alive()
         if dispatch_wait_recv_cost_stats is not None:
@@ -284,7 +276,7 @@ class Buffer:
         return self._low_latency.dispatch(
             x, topk_idx, num_max_dispatch_tokens_per_rank, num_experts,
             cumulative_local_expert_recv_stats, use_fp8, round_scale, use_ue8m0, async_finish,
-            return_recv_hook,
+            return_recv_hook, use_nvfp4,
         )  # fmt: skip
 
     def low_latency_combine(
@@ -299,17 +291,30 @@ class Buffer:
         return_recv_hook: bool = False,
         out: Tensor | None = None,
         combine_wait_recv_cost_stats: Tensor | None = None,
+        *,
+        overlap: bool = False,
+        src_signals: Tensor | None = None,
+        src_signal_expect_value: int = 0,
+        packed_recv_count: Tensor | None = None,
+        comp_signal: Tensor | None = None,
+        block_m: int = 64,
+        threshold: int = 0,
+        num_sms: int = 3,
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
         """Gives each token's weighted sum [T, hidden], the event and the hook.
 
-        The choices are those that the handle holds, so `topk_idx` is not read.
+        The choices are those that the handle holds, so `topk_idx` is not read. The hidden size is
+        that of `x`, which may differ from dispatch's.
+
+        `overlap` is refused, and the keywords after it serve only that.
         """
         self._alive()
         if combine_wait_recv_cost_stats is not None:
             _warn_unmeasured("combine_wait_recv_cost_stats")
         return self._low_latency.combine(
-            x, topk_weights, handle, use_logfmt, zero_copy, async_finish, return_recv_hook, out
-        )
+            x, topk_weights, handle, use_logfmt, zero_copy, async_finish, return_recv_hook, out,
+            overlap,
+        )  # fmt: skip
 
     def get_next_low_latency_combine_buffer(self, handle: tuple[Any, ...]) -> Tensor:
         """Gives the rows that this handle's next combine with `zero_copy` reads in place of `x`."""
@@ -335,7 +340,3 @@ class Buffer:
         if not self.enable_shrink:
             raise ArgumentError("masks need a buffer made with enable_shrink=True")
         return self._alive()
-
-
-def _parts(value: object) -> tuple[object, ...]:
-    return value if isinstance(value, tuple) else (value,)
