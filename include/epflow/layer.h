@@ -66,7 +66,8 @@ typedef struct epf_layer_args {
     int64_t capacity;
     /// The most SMs that the exchange and the experts hold, or on the CPU the most threads. The
     /// group's `sms`, if it has one, is the default and the limit. Otherwise 0 means all, except
-    /// that a high-throughput exchange between several ranks takes 16.
+    /// that a high-throughput exchange between several ranks leaves 16 free, and takes only 16 if
+    /// any two of them share a GPU.
     int64_t sms;
 
     /// Memory that the call may overwrite, aligned to 256 bytes, of at least the size that

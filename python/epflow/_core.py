@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from . import _native
+from . import _native, errors
 from ._allocator import allocator_for
 from ._arguments import (
     any_requires_grad,
@@ -49,8 +49,14 @@ RECEIPT_FIELDS = (
     *("token_ranks", "token_rows", "node_counts", "token_nodes", "lost_choices"),
 )
 
-# A cached dispatch follows a handle's routing.
-Call = Literal["measure", "prepare", "dispatch", "cached_dispatch", "combine"]
+# A cached dispatch follows a handle's routing, and a layer is a dispatch and a combine.
+Call = Literal["measure", "prepare", "dispatch", "cached_dispatch", "combine", "layer"]
+
+# The `sms` of a layer's dispatch, whose peers may be in epf_layer. It holds as many SMs as that
+# call does, and like it uses up the combine's step even if it fails.
+FOR_LAYER = -(1 << 40)
+# After these only a reset brings the ranks back in step.
+_STICKY = (errors.TimeoutError, errors.AbortedError, errors.MismatchError)
 
 # For each kind of call, a function of the extension that takes the same steps.
 _REFUSALS: dict[Call, Callable[..., object]] = {
@@ -60,6 +66,11 @@ _REFUSALS: dict[Call, Callable[..., object]] = {
     "cached_dispatch": _native.dispatch,
     "combine": _native.return_weights,
 }
+
+
+def dispatch_call(sms: object) -> Call:
+    """What to refuse in place of a dispatch that routes and has a capacity."""
+    return "layer" if type(sms) is int and sms == FOR_LAYER else "dispatch"
 
 
 class Server(Protocol):
@@ -93,7 +104,7 @@ class Core:
     def __init__(
         self, native: "_native.Group", device: torch.device, *, ranks: int, nodes: int,
         experts: int, identity_experts: int, local_experts: int, topk: int, max_tokens: int,
-        has_arena: bool,
+        has_arena: bool, sms: int = 0,
     ) -> None:  # fmt: skip
         self.native = native
         self.device = device
@@ -102,7 +113,10 @@ class Core:
         self.local_experts = local_experts
         self.topk, self.max_tokens = topk, max_tokens
         self._map_columns = experts + identity_experts
-        self._has_arena = has_arena
+        self.has_arena = has_arena
+        # epf_layer holds the experts to the group's `sms` too, which only ranks that share a GPU
+        # have reason to want.
+        self.limits_experts = sms > 0 and not _native.shares_gpu(native)
         self.server: Server | None = None
         self._memory_terms: dict[tuple[int, int, int], tuple[int, int, int]] = {}
         # Compiled graphs are cached on disk, so the key holds all that their shapes depend on.
@@ -166,12 +180,14 @@ class Core:
             return handle._shape.regime
         return LOW_LATENCY if self.max_tokens else HIGH_THROUGHPUT
 
-    def refuse_dispatch(self, handle: object, *, low_latency: bool, sized: bool) -> None:
+    def refuse_dispatch(
+        self, handle: object, *, low_latency: bool, sized: bool, sms: int = 0
+    ) -> None:
         """Refuses the first step of a `Group.dispatch`, which is `sized` if it has a capacity."""
         if handle is not None:
             self.refuse("cached_dispatch", self.regime_of(handle))
         elif low_latency or sized:
-            self.refuse("dispatch", LOW_LATENCY if low_latency else HIGH_THROUGHPUT)
+            self.refuse(dispatch_call(sms), LOW_LATENCY if low_latency else HIGH_THROUGHPUT)
         else:
             self.refuse("measure", HIGH_THROUGHPUT)
 
@@ -185,8 +201,10 @@ class Core:
             self.refuse_now(call, regime)
 
     def refuse_now(self, call: Call, regime: int) -> None:
-        with contextlib.suppress(Error, TypeError):
-            _REFUSALS[call](self.native, Shape(regime, PADDED, 0, 0, 0, 0, 0), None)
+        steps: tuple[Call, ...] = ("dispatch", "combine") if call == "layer" else (call,)
+        for step in steps:
+            with contextlib.suppress(Error, TypeError):
+                _REFUSALS[step](self.native, Shape(regime, PADDED, 0, 0, 0, 0, 0), None)
 
     def _end_overflowed_step(self, next_call: Call, regime: int) -> None:
         """In low latency only the rank that lacks room fails, and its peers go on to `next_call`.
@@ -224,13 +242,13 @@ class Core:
         if shape.layout != PADDED:
             sizes, strides = sizes[1:], strides[1:]
         array = None
-        if self._has_arena and storage.arena and shape.regime == HIGH_THROUGHPUT:
-            array = self._try_arena(sizes, dtype, strides)
+        if self.has_arena and storage.arena and shape.regime == HIGH_THROUGHPUT:
+            array = self.try_arena(sizes, dtype, strides)
         if array is None:
             array = allocator_for(like)(sizes, strides, dtype)
         return array.zero_() if storage.zeroed else array
 
-    def _try_arena(
+    def try_arena(
         self, sizes: Sequence[int], dtype: torch.dtype, strides: Sequence[int]
     ) -> Tensor | None:
         # A graph would go on writing to the memory after the tensor had given it back.
@@ -383,7 +401,9 @@ class Core:
                 out = self.allocate_rows(x, shape, quantization, storage)
             out_scales = self.allocate_scales(x, scales, shape, quantization, storage)
         except Exception:
-            self.refuse("cached_dispatch" if ids is None else "dispatch", shape.regime)
+            self.refuse(
+                "cached_dispatch" if ids is None else dispatch_call(shape.sms), shape.regime
+            )
             raise
         assert memory is not None
         try:
@@ -393,8 +413,11 @@ class Core:
                 receipt=receipt, totals=totals, x=x, scales=scales, out=out, out_scales=out_scales,
                 quantization=quantization, wait=wait,
             )  # fmt: skip
-        except CapacityError:
-            self._end_overflowed_step("combine", shape.regime)
+        except Exception as error:
+            if shape.sms == FOR_LAYER and not isinstance(error, _STICKY):
+                self.refuse_now("combine", shape.regime)
+            elif isinstance(error, CapacityError):
+                self._end_overflowed_step("combine", shape.regime)
             raise
         if not wait:
             arrays = (x, scales, ids, weights, statistics, totals, out, out_scales, memory, receipt)

@@ -60,6 +60,10 @@ def feed_forward(
     byte_dtype: object,
     /,
 ) -> None: ...
+def layer(group: Group, x: _Array, out: _Array, /, *arguments: object) -> None:
+    """The other arguments are the fields of `layer_objects`, in python/native/layer.c."""
+
+def shares_gpu(group: Group, /) -> bool: ...
 def count_destinations(
     ids: _Array,
     expert_counts: _Array,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import _native, _torch_private
 from ._allocator import allocator_for
-from ._core import Call, Core, Storage
+from ._core import Call, Core, Storage, dispatch_call
 from .errors import UnavailableError
 from .handle import BY_TOKEN, EXACT, Shape
 
@@ -129,8 +129,8 @@ def _dispatch_shapes(*arguments: Any) -> list[Tensor]:
     inputs = DispatchInputs._make(arguments)
     core, shape, storage = Core.by_key[inputs.key], Shape(*inputs.shape), Storage(*inputs.storage)
     measures = isinstance(shape.capacity, int) and shape.capacity == EXACT
-    call: Call = "measure" if measures else "cached_dispatch" if inputs.ids is None else "dispatch"
-    _refuse_if_trace_fails(inputs.key, call, shape.regime)
+    call: Call = "cached_dispatch" if inputs.ids is None else dispatch_call(shape.sms)
+    _refuse_if_trace_fails(inputs.key, "measure" if measures else call, shape.regime)
     if measures:
         shape = shape.with_capacity(torch.library.get_ctx().new_dynamic_size())  # type: ignore[arg-type]
     memory = receipt = None

@@ -13,13 +13,13 @@ from .activations import Activation, activate
 from .errors import UnavailableError
 from .grouped import grouped_linear
 
-_FORMATS = {torch.float8_e4m3fn: "fp8", torch.uint8: "mxfp4"}
+FORMATS = {torch.float8_e4m3fn: "fp8", torch.uint8: "mxfp4"}
 _GPU_DTYPES = (torch.bfloat16, torch.float16)
 _CPU_DTYPES = (*_GPU_DTYPES, torch.float32)
 _ORDINARY = (Tensor, torch.nn.Parameter)
-_GPU_ALIGNMENT = 16
+GPU_ALIGNMENT = 16
 # On the CPU, torch's products are the faster ones above this many rows for each expert in use.
-_MOST_CPU_ROWS = 8
+MOST_CPU_ROWS = 8
 
 
 class Weights(NamedTuple):
@@ -78,14 +78,23 @@ def feed_forward(
     return _run(rows, offsets, *weights, *activation, invariant)
 
 
+def is_aligned(weights: Weights) -> bool:
+    """Whether the GPU's kernels can read them."""
+    addresses = 0
+    for each in weights:
+        if each is not None:
+            addresses |= each.data_ptr()
+    return addresses % GPU_ALIGNMENT == 0
+
+
 def _is_for_torch(rows: Tensor, offsets: Tensor, weights: Weights, invariant: bool) -> bool:
     """It reads addresses and offsets, which a compiler does not know while it traces."""
     if rows.is_cuda:
-        return any(each is not None and each.data_ptr() % _GPU_ALIGNMENT for each in weights)
-    if invariant or len(rows) <= _MOST_CPU_ROWS:
+        return not is_aligned(weights)
+    if invariant or len(rows) <= MOST_CPU_ROWS:
         return False
     starts = offsets.tolist()
-    return bool(starts[-1] - starts[0] > _MOST_CPU_ROWS * (len(set(starts)) - 1))
+    return bool(starts[-1] - starts[0] > MOST_CPU_ROWS * (len(set(starts)) - 1))
 
 
 def _run(
@@ -93,7 +102,7 @@ def _run(
     down_scales: Tensor | None, gate_up_bias: Tensor | None, down_bias: Tensor | None, kind: str,
     alpha: float, limit: float, up_offset: float, interleaved: bool, invariant: bool,
 ) -> Tensor:  # fmt: skip
-    form = _FORMATS.get(down.dtype, "plain")
+    form = FORMATS.get(down.dtype, "plain")
     if form == "plain" and _is_for_torch(
         rows, offsets, Weights(gate_up, down, None, None, gate_up_bias, down_bias), invariant
     ):

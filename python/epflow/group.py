@@ -82,7 +82,8 @@ class Group:
                 copy. Eager dispatch takes its outputs from it while they fit; see also `empty`.
             identity_experts: How many ids from E on stand for the token's own row.
             invariant: Combine's bits do not depend on rank count, placement, batch or device.
-            sms: The most SMs that a call holds. 0: all in low latency, and 16 in high throughput.
+            sms: The most SMs that a call holds. 0: all in low latency, and 16 in high throughput,
+                where `MoE` and models take nearly all unless ranks share a GPU.
             max_statistics: The longest `statistics` that a routing carries.
             node: Ranks with the same non-zero value form a node. 0: the ranks of a host do.
             timeout: The deadline of each wait, in seconds. Unless it is below the default, ranks
@@ -122,7 +123,7 @@ class Group:
         self._core = Core(
             self._native, self.device, ranks=self.ranks, nodes=self.nodes, experts=experts,
             identity_experts=identity_experts, local_experts=local, topk=topk,
-            max_tokens=max_tokens, has_arena=arena_bytes > 0,
+            max_tokens=max_tokens, has_arena=arena_bytes > 0, sms=sms,
         )  # fmt: skip
 
     def __repr__(self) -> str:
@@ -280,7 +281,7 @@ class Group:
                 )
         except Exception:
             # The peers are in this step already, and must fail too.
-            core.refuse_dispatch(handle, low_latency=low_latency, sized=not measures)
+            core.refuse_dispatch(handle, low_latency=low_latency, sized=not measures, sms=sms)
             raise
 
         if as_operator:  # which autograd and torch.compile see, and which calls core.dispatch

@@ -6,17 +6,25 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 
+from ._arguments import any_requires_grad
 from ._checks import require_device, require_tensors
+from ._core import FOR_LAYER
 from ._tags import LayerTag
+from ._torch_private import has_forward_hooks, has_global_forward_hooks
+from ._whole_layer import Choices, can_be_sized, gated, run_layer, takes_plain
+from .activations import Activation, gated_activation
 from .balance.layers import LiveLayers, Rebalance, is_wanted
 from .bias import BiasedLayer, check_update_rate
 from .errors import ArgumentError
 from .experts import Experts, adopt_experts, run_sharded
+from .feed_forward import Weights
 from .gating import gate
 from .group import Group
 from .mesh.experts import ShardedExperts
 from .overwrites import watch_overwrites
 from .routing import DropPolicy, Routing, check_dropping, count_choices, drop_choices
+
+_EXPERTS_FORWARD = Experts.forward
 
 
 class MoE(BiasedLayer):
@@ -151,23 +159,97 @@ class MoE(BiasedLayer):
         """
         group, live, sharded, tag = self.group, self._live, self._sharded, self._tag.for_call()
         tag = tag if sharded is None else sharded.begin_layer(0, tag)
+        choices, routing = None, None
+        carried: dict[str, Any] = {}
         try:
             tokens, real, ids = _flatten_inputs(group, x, mask, ids)
             logits = self.router(tokens)
-            weights, ids, routing = self._gate(logits, real, ids, x.shape[:-1], return_routing)
-            ids, carried = (ids, {}) if live is None else live.route(ids, 0, counted=real)
-            ids = ids if sharded is None else sharded.route(ids, 0, real)
-            compares = self._overwrites is not None and self._overwrites.publish()
             # Under autocast the logits have its dtype, and the rows travel in it too.
-            tokens = tokens.to(logits.dtype)
-            addends = [] if self.shared is None else [self.shared(tokens).to(tokens.dtype)]
+            if tokens.dtype != logits.dtype:
+                tokens = tokens.to(logits.dtype)
+            addend = None if self.shared is None else self.shared(tokens).to(tokens.dtype)
+            whole = self._whole_layer_experts(tokens, logits, addend)
+            if whole is not None and ids is None and live is None and not return_routing:
+                choices = self._choices_by_logits(logits)
+            if choices is None:
+                weights, ids, routing = self._gate(logits, real, ids, x.shape[:-1], return_routing)
+                ids, carried = (ids, {}) if live is None else live.route(ids, 0, counted=real)
+                ids = ids if sharded is None else sharded.route(ids, 0, real)
+                choices = Choices(None, ids, weights)
+            compares = self._overwrites is not None and self._overwrites.publish()
         except Exception:
-            sized = self.capacity is not None
-            group._core.refuse_dispatch(None, low_latency=self.low_latency, sized=sized)
+            group._core.refuse_dispatch(
+                None, low_latency=self.low_latency, sized=self.capacity is not None, sms=FOR_LAYER
+            )
             raise
+        if whole is None:
+            output, reports, results = self._run_steps(tokens, choices, addend, tag, carried)
+        else:
+            output, reports = run_layer(
+                group, tokens, choices, *whole, addend, carried.get("statistics"),
+                self.low_latency, self.capacity, tag,
+            )  # fmt: skip
+            results = output
+        if x.ndim != 2:
+            output = output.view(x.shape)
+        if live is not None:
+            live.end_layer(0, reports, results)
+        if sharded is not None:
+            output = sharded.end_layer(output)
+        if compares and self._overwrites is not None:
+            self._overwrites.compare()
+        return output if routing is None else (output, routing)
+
+    def _whole_layer_experts(
+        self, tokens: Tensor, logits: Tensor, addend: Tensor | None
+    ) -> tuple[Weights, Activation] | None:
+        """The experts as `run_layer` takes them, if nothing is lost by not calling their module."""
+        group, experts, sharded, capacity = self.group, self.experts, self._sharded, self.capacity
+        # In training, a pass without gradients keeps the bits of one with them.
+        if self.training or type(experts) is not Experts or experts.training:
+            return None
+        if "forward" in experts.__dict__ or Experts.forward is not _EXPERTS_FORWARD:
+            return None
+        if has_forward_hooks(experts) or has_global_forward_hooks():
+            return None
+        if torch.is_grad_enabled() and (
+            sharded is not None
+            or any_requires_grad(logits, addend, self.gating.get("expert_scale"))
+        ):
+            return None
+        if capacity is not None and not (isinstance(capacity, int) and capacity > 0):
+            return None
+        count, activation = tokens.shape[0], gated_activation(experts.activation)
+        if activation is None or not can_be_sized(group, count, self.low_latency, capacity):
+            return None
+        if sharded is None:
+            weights = Weights(experts.gate_up_proj, experts.down_proj)
+        elif sharded.fills_slots:
+            weights = Weights(*sharded.own_tensors(experts, ("gate_up_proj", "down_proj")).values())
+        else:
+            return None
+        takes = takes_plain(group, tokens, weights, count * group.ranks)
+        return (weights, activation) if takes else None
+
+    def _choices_by_logits(self, logits: Tensor) -> Choices | None:
+        """None unless `run_layer` can do the gating too."""
+        group = self.group
+        if self.capacity_factor is not None or logits.ndim != 2:
+            return None
+        if logits.shape[1] != group.experts + group.identity_experts:
+            return None
+        return gated(logits, self._float32_bias(), self.gating)
+
+    def _run_steps(
+        self, tokens: Tensor, choices: Choices, addend: Tensor | None, tag: int,
+        carried: dict[str, Any],
+    ) -> tuple[Tensor, Tensor | None, Tensor]:  # fmt: skip
+        """Gives the output, any gathered statistics, and the experts' results."""
+        group, sharded = self.group, self._sharded
         rows, handle = group.dispatch(
-            tokens, ids, weights, low_latency=self.low_latency, capacity=self.capacity,
-            record=self.training or sharded is not None, tag=tag, **carried,
+            tokens, choices.ids, choices.weights, low_latency=self.low_latency,
+            capacity=self.capacity, sms=FOR_LAYER, record=self.training or sharded is not None,
+            tag=tag, **carried,
         )  # fmt: skip
         try:
             if sharded is None or self._has_own_experts:
@@ -179,14 +261,9 @@ class MoE(BiasedLayer):
             group._core.refuse_combine(handle)
             raise
         identity = tokens if group.identity_experts else None
-        output = group.combine(results, handle, identity=identity, addends=addends).view(x.shape)
-        if live is not None:
-            live.end_layer(0, handle, results)
-        if sharded is not None:
-            output = sharded.end_layer(output)
-        if compares and self._overwrites is not None:
-            self._overwrites.compare()
-        return output if routing is None else (output, routing)
+        addends = [] if addend is None else [addend]
+        output = group.combine(results, handle, identity=identity, addends=addends)
+        return output, handle.receipt.get("statistics"), results
 
     def _gate(
         self, logits: Tensor, real: Tensor | None, given: Tensor | None, leading: torch.Size,
@@ -239,8 +316,9 @@ def _flatten_inputs(
     group: Group, x: Tensor, mask: Tensor | None, ids: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Gives the tokens [T, H], which of them are real [T], and the ids [T, K]."""
-    require_tensors(x=x)
-    if x.shape[-1:] != (group.hidden,):
+    if not isinstance(x, Tensor):
+        require_tensors(x=x)
+    if x.ndim == 0 or x.shape[-1] != group.hidden:
         raise ArgumentError(f"x has shape {list(x.shape)}; it must be [..., {group.hidden}]")
     if mask is not None:
         require_device(group.device, mask=mask)
@@ -263,7 +341,7 @@ def _flatten_inputs(
                 f"{group.topk} choices for each token of x"
             )
         ids = ids.reshape(-1, group.topk)
-    return x.reshape(-1, group.hidden), mask, ids
+    return x if x.ndim == 2 else x.reshape(-1, group.hidden), mask, ids
 
 
 def _check_results(results: object, rows: Tensor) -> None:

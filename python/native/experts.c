@@ -8,9 +8,9 @@
 #define MXFP4_BLOCK 32
 
 typedef struct feed_forward_objects {
-    PyObject *rows, *offsets, *out, *gate_up, *down, *gate_up_scales, *down_scales, *gate_up_bias,
-        *down_bias, *format, *activation, *alpha, *limit, *up_offset, *interleaved, *sms, *allocate,
-        *byte_dtype;
+    PyObject *rows, *offsets, *out;
+    epy_experts_objects experts;
+    PyObject *sms, *allocate, *byte_dtype;
 } feed_forward_objects;
 
 // A stack of matrices [outputs, inputs] must have scales of the shape that its format gives.
@@ -30,8 +30,7 @@ static const void *read_scales(epy_call *call, PyObject *object, const char *nam
     return NULL;
 }
 
-static epf_experts read_experts(epy_call *call, const feed_forward_objects *in,
-                                const epy_array *rows) {
+epf_experts epy_read_experts(epy_call *call, const epy_experts_objects *in, const epy_array *rows) {
     static const char *const formats[] = {"plain", "fp8", "mxfp4", NULL};
     static const char *const activations[] = {"swiglu", "geglu", "relu2", NULL};
     epf_experts experts = {
@@ -74,12 +73,11 @@ static epf_experts read_experts(epy_call *call, const feed_forward_objects *in,
     return experts;
 }
 
-// It comes from `allocate(sizes, strides, byte_dtype)`, and is given back when the call ends: the
-// framework's allocator keeps it for the work that is on the current stream by then.
-static void *allocate_workspace(epy_call *call, const feed_forward_objects *in, size_t bytes) {
+void *epy_allocate_workspace(epy_call *call, PyObject *allocate, PyObject *byte_dtype,
+                             size_t bytes) {
     long long padded = (long long)bytes + WORKSPACE_ALIGNMENT;
     PyObject *object =
-        epy_keep(call, PyObject_CallFunction(in->allocate, "(L)(i)O", padded, 1, in->byte_dtype));
+        epy_keep(call, PyObject_CallFunction(allocate, "(L)(i)O", padded, 1, byte_dtype));
     call->failed = object == NULL;
     char *start = EPY_ARRAY(call, object, "workspace", EPY_BYTE | EPY_WRITTEN, padded).data;
     return start ? start + -(uintptr_t)start % WORKSPACE_ALIGNMENT : NULL;
@@ -94,7 +92,7 @@ static PyObject *feed_forward(PyObject *module, PyObject *const *objects, Py_ssi
     epy_array rows = EPY_ARRAY(&call, in.rows, "rows", EPY_FLOATS, EPY_ANY, EPY_ANY);
     epy_array out = EPY_ARRAY(&call, in.out, "out", 1U << rows.dtype | EPY_WRITTEN, rows.shape[0],
                               rows.shape[1]);
-    epf_experts experts = read_experts(&call, &in, &rows);
+    epf_experts experts = epy_read_experts(&call, &in.experts, &rows);
     epy_array offsets =
         EPY_ARRAY(&call, in.offsets, "offsets", EPY_INT32 | EPY_DENSE, (int64_t)experts.count + 1);
     epf_feed_forward_args args = {
@@ -114,7 +112,8 @@ static PyObject *feed_forward(PyObject *module, PyObject *const *objects, Py_ssi
 
     epf_status status = epf_feed_forward_bytes(&experts, args.rows, &args.workspace_bytes);
     if (status == EPF_OK)
-        args.workspace = allocate_workspace(&call, &in, args.workspace_bytes);
+        args.workspace =
+            epy_allocate_workspace(&call, in.allocate, in.byte_dtype, args.workspace_bytes);
     if (args.workspace) {
         PyThreadState *thread = experts.backend == EPF_BACKEND_CPU ? PyEval_SaveThread() : NULL;
         status = epf_feed_forward(&experts, &args, stream);

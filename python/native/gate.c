@@ -16,10 +16,12 @@ epf_gate_args epy_read_gate(epy_call *call, const epy_gate_objects *in) {
     int64_t topk =
         epy_integer(call, in->k, "k", 1, experts < EPF_MAX_TOPK ? experts : EPF_MAX_TOPK);
     bool ids_given = epy_flag(call, in->ids_given);
-    epy_array ids =
-        EPY_ARRAY(call, in->ids, "ids", EPY_IDS | (ids_given ? 0 : EPY_WRITTEN), tokens, topk);
-    epy_array weights =
-        EPY_ARRAY(call, in->weights, "weights", EPY_FLOAT32 | EPY_WRITTEN, tokens, topk);
+    epy_array ids = {0}, weights = {0};
+    if (in->ids)
+        ids =
+            EPY_ARRAY(call, in->ids, "ids", EPY_IDS | (ids_given ? 0 : EPY_WRITTEN), tokens, topk);
+    if (in->weights)
+        weights = EPY_ARRAY(call, in->weights, "weights", EPY_FLOAT32 | EPY_WRITTEN, tokens, topk);
     epy_array bias = EPY_ARRAY(call, in->bias, "bias", EPY_FLOATS | EPY_OPTIONAL, experts);
     epy_array expert_scale =
         EPY_ARRAY(call, in->expert_scale, "expert_scale", EPY_FLOATS | EPY_OPTIONAL, experts);

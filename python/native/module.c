@@ -2,8 +2,9 @@
 #include "native.h"
 
 static PyMethodDef *const function_lists[] = {
-    epy_activation_functions, epy_balancer_functions,   epy_count_functions, epy_exchange_functions,
-    epy_experts_functions,    epy_gate_functions,       epy_group_functions, epy_info_functions,
+    epy_activation_functions, epy_balancer_functions,   epy_count_functions,
+    epy_exchange_functions,   epy_experts_functions,    epy_gate_functions,
+    epy_group_functions,      epy_info_functions,       epy_layer_functions,
     epy_planner_functions,    epy_rebalancer_functions,
 };
 

@@ -26,6 +26,7 @@ extern PyMethodDef epy_experts_functions[];
 extern PyMethodDef epy_gate_functions[];
 extern PyMethodDef epy_group_functions[];
 extern PyMethodDef epy_info_functions[];
+extern PyMethodDef epy_layer_functions[];
 extern PyMethodDef epy_planner_functions[];
 extern PyMethodDef epy_rebalancer_functions[];
 
@@ -141,6 +142,20 @@ typedef struct epy_gate_objects {
         *keep_groups, *group_score, *renormalize, *epsilon, *min_sum, *scale;
 } epy_gate_objects;
 
+// `weights` and `ids` may be NULL, for a caller that has no use for them.
 epf_gate_args epy_read_gate(epy_call *call, const epy_gate_objects *in);
+
+// The arguments that describe a stack of experts, which a layer takes too.
+typedef struct epy_experts_objects {
+    PyObject *gate_up, *down, *gate_up_scales, *down_scales, *gate_up_bias, *down_bias, *format,
+        *activation, *alpha, *limit, *up_offset, *interleaved;
+} epy_experts_objects;
+
+epf_experts epy_read_experts(epy_call *call, const epy_experts_objects *in, const epy_array *rows);
+
+// It comes from `allocate(sizes, strides, byte_dtype)`, and is given back when the call ends: the
+// framework's allocator keeps it for the work that is on the current stream by then.
+void *epy_allocate_workspace(epy_call *call, PyObject *allocate, PyObject *byte_dtype,
+                             size_t bytes);
 
 #endif

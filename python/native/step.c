@@ -1,10 +1,21 @@
 #include "step.h"
 
+#include "group/group.h"
+
+// epflow._core.FOR_LAYER.
+#define FOR_LAYER (-(INT64_C(1) << 40))
+
+static bool is_for_layer(PyObject *sms) {
+    int overflow = 0;
+    return sms && PyLong_Check(sms) && PyLong_AsLongLongAndOverflow(sms, &overflow) == FOR_LAYER;
+}
+
 // `shape` is an epflow.handle.Shape, or a list like it.
-static void read_shape(epy_call *call, PyObject *shape, epf_handle *handle) {
+static void read_shape(epy_call *call, const epf_group *group, PyObject *shape,
+                       epf_handle *handle) {
     static const char *const names[] = {"regime",    "layout",   "tokens", "topk",
                                         "alignment", "capacity", "sms",    "tag"};
-    const size_t tag_at = 7;
+    const size_t sms_at = 6, tag_at = 7;
     int64_t values[sizeof names / sizeof *names] = {0};
     // Indexing a named tuple as a sequence would call its __getitem__, which is slow.
     bool is_tuple = PyTuple_Check(shape);
@@ -12,7 +23,10 @@ static void read_shape(epy_call *call, PyObject *shape, epf_handle *handle) {
         PyObject *item = is_tuple ? Py_XNewRef(PyTuple_GetItem(shape, (Py_ssize_t)at))
                                   : PySequence_GetItem(shape, (Py_ssize_t)at);
         call->failed = !item;
-        values[at] = epy_integer(call, item, names[at], 0, at == tag_at ? INT64_MAX : INT32_MAX);
+        int64_t most = at == tag_at ? INT64_MAX : INT32_MAX;
+        values[at] = at == sms_at && is_for_layer(item)
+                         ? epf_layer_exchange_sms(group, (epf_regime)values[0])
+                         : epy_integer(call, item, names[at], 0, most);
         Py_XDECREF(item);
     }
     *handle = (epf_handle){
@@ -23,7 +37,7 @@ static void read_shape(epy_call *call, PyObject *shape, epf_handle *handle) {
         .topk = (int32_t)values[3],
         .alignment = (int32_t)values[4],
         .capacity = values[5],
-        .sms = (int32_t)values[6],
+        .sms = (int32_t)values[sms_at],
         .tag = (uint64_t)values[tag_at],
     };
 }
@@ -40,7 +54,7 @@ bool epy_step_begin(epy_step *step, void *objects, size_t bytes, epy_keywords *k
         return false;
     call->device = step->group->device;
     call->device_owner = "the group";
-    read_shape(call, in->shape, &step->handle);
+    read_shape(call, step->group->group, in->shape, &step->handle);
     epy_array memory = EPY_ARRAY(call, in->memory, "handle",
                                  EPY_BYTE | EPY_WRITTEN | EPY_DENSE | EPY_OPTIONAL, EPY_ANY);
     step->handle.memory = memory.data;

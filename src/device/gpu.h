@@ -19,10 +19,13 @@ typedef enum epf_gpu_attribute {
     EPF_GPU_SHARED_BYTES // the most that a block can opt in to
 } epf_gpu_attribute;
 
+#define EPF_GPU_UUID_BYTES 16
+
 typedef struct epf_gpu_info {
     char name[256];
     int capability, sms; // 90 stands for compute capability 9.0
     size_t memory_bytes;
+    char uuid[EPF_GPU_UUID_BYTES];
 } epf_gpu_info;
 
 epf_status epf_gpu_count(int *count); // fails if there is none

@@ -17,6 +17,7 @@ typedef struct peer_info {
     uint64_t first_step;
     int32_t device_sms;
     epf_host host;
+    char gpu_uuid[EPF_GPU_UUID_BYTES];
 } peer_info;
 
 static epf_status open_device(epf_group *group) {
@@ -87,6 +88,24 @@ static epf_transport choose_transport(const peer_info *infos, int ranks) {
     return EPF_TRANSPORT_PEER_MEMORY;
 }
 
+static epf_status identify_place(const epf_group *group, peer_info *mine) {
+    if (EPF_IS_GPU(group->device.backend)) {
+        epf_gpu_info gpu;
+        EPF_TRY(epf_gpu_describe(group->device.index, &gpu));
+        memcpy(mine->gpu_uuid, gpu.uuid, sizeof gpu.uuid);
+    }
+    return epf_identify_host(&mine->host);
+}
+
+// Hosts are not compared, since containers that share a GPU look like different ones.
+static bool any_share_a_gpu(const peer_info *infos, int ranks) {
+    for (int rank = 1; rank < ranks && infos[0].config.backend != EPF_BACKEND_CPU; rank++)
+        for (int other = 0; other < rank; other++)
+            if (memcmp(infos[rank].gpu_uuid, infos[other].gpu_uuid, EPF_GPU_UUID_BYTES) == 0)
+                return true;
+    return false;
+}
+
 static epf_status compare_peer_infos(epf_bootstrap_session *session, epf_group *group,
                                      epf_topology *topology) {
     peer_info mine;
@@ -95,7 +114,7 @@ static epf_status compare_peer_infos(epf_bootstrap_session *session, epf_group *
     mine.id = group->id;
     mine.first_step = topology->first_step;
     mine.device_sms = group->device_sms;
-    EPF_TRY(epf_gather(session, epf_identify_host(&mine.host), &mine, sizeof mine));
+    EPF_TRY(epf_gather(session, identify_place(group, &mine), &mine, sizeof mine));
 
     // Ranks that rejoin have taken steps, and a replacement takes its id and step from them.
     const peer_info *infos = session->gathered, *latest = infos;
@@ -105,6 +124,7 @@ static epf_status compare_peer_infos(epf_bootstrap_session *session, epf_group *
         latest = infos[rank].first_step > latest->first_step ? &infos[rank] : latest;
     }
     group->id = latest->id;
+    group->shares_gpu = any_share_a_gpu(infos, group->comm.ranks);
     topology->first_step = latest->first_step;
     group->comm.nodes = number_nodes(infos, group->comm.ranks, topology->nodes);
     topology->transport = choose_transport(infos, group->comm.ranks);

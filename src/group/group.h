@@ -6,6 +6,7 @@
 #include "group/comm.h"
 
 #include <epflow/group.h>
+#include <epflow/handle.h>
 
 EPF_BEGIN_C
 
@@ -30,6 +31,7 @@ struct epf_group {
     int32_t process; // that made it
     int32_t node;
     int32_t device_sms; // the fewest SMs of any rank's GPU; 1 on the CPU
+    bool shares_gpu;    // some two ranks are on one GPU; the same on every rank
     epf_peer_memory *memory;
     epf_network *network; // NULL if all ranks share memory
     epf_transport network_transport;
@@ -44,6 +46,16 @@ struct epf_group {
     bool plain_copies;
     bool pads_messages; // as under graph capture
 };
+
+// The handle's `sms` for a layer's exchange, beside which the layer itself runs nothing. A block
+// waits for the same block of its peers, so two groups' exchanges on two streams would deadlock if
+// each could fill the GPU of another rank. The SMs that are left over also serve NCCL's kernels.
+static inline int32_t epf_layer_exchange_sms(const epf_group *group, epf_regime regime) {
+    if (regime == EPF_LOW_LATENCY || group->config.sms || group->shares_gpu)
+        return 0;
+    int32_t spare = group->comm.ranks > 1 ? EPF_DEFAULT_HT_SMS : 0;
+    return (int32_t)epf_max(group->device_sms - spare, EPF_DEFAULT_HT_SMS);
+}
 
 epf_status epf_read_hidden(int64_t hidden, epf_dtype dtype);
 

@@ -218,6 +218,7 @@ static epf_status adopt(epf_group *group, epf_group *successor, const epf_topolo
         return EPF_FAIL(EPF_ERROR_MISMATCH, "a replacement's config.node changes the nodes");
     EPF_TRY(switch_memory(group, &successor->memory, topology->first_step));
     group->device_sms = successor->device_sms;
+    group->shares_gpu = successor->shares_gpu;
     epf_segment_release(group->recovery->dummy_buffer);
     group->recovery->dummy_buffer = NULL;
     return EPF_OK;

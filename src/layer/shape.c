@@ -69,9 +69,8 @@ static int64_t capacity_of(const epf_comm *comm, const epf_layer_args *args) {
 
 static epf_status shape_handle(const epf_group *group, epf_layer_shape *shape) {
     const epf_layer_args *args = &shape->args;
-    // The exchange's default of few SMs is for overlap with other work, and lets ranks that wait
-    // for each other share a GPU. A single rank's layer has use for neither.
-    bool takes_all = args->sms == 0 && group->comm.ranks == 1;
+    // Layer 0 keeps the tag as it is, so that a peer may make the call's steps one by one.
+    uint64_t tag = args->tag ^ epf_hash(0, (uint64_t)args->layer) ^ epf_hash(0, 0);
     shape->handle = (epf_handle){
         .size = sizeof shape->handle,
         .regime = args->regime,
@@ -79,8 +78,8 @@ static epf_status shape_handle(const epf_group *group, epf_layer_shape *shape) {
         .tokens = args->tokens,
         .topk = args->topk,
         .capacity = capacity_of(&group->comm, args),
-        .sms = takes_all ? INT32_MAX : (int32_t)args->sms,
-        .tag = epf_hash(epf_hash(0, args->tag), (uint64_t)args->layer),
+        .sms = args->sms ? (int32_t)args->sms : epf_layer_exchange_sms(group, args->regime),
+        .tag = tag,
     };
     return epf_handle_bytes(group, &shape->handle, &shape->handle.memory_bytes);
 }

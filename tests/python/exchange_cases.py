@@ -1,6 +1,7 @@
 """Random routings, and plain torch code that says what the exchange must give."""
 
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
@@ -25,6 +26,11 @@ def batch_of(rank, device, dtype=torch.float32, seed=0, choices=EXPERTS):
     ids[torch.rand(ids.shape, generator=generator) < 0.15] = -1
     weights = torch.rand(tokens, TOPK, generator=generator)
     return Batch(x.to(device, dtype), ids.to(device), weights.to(device))
+
+
+def whole_calls():
+    """A context that counts the calls of `epf_layer`."""
+    return mock.patch.object(epflow._native, "layer", wraps=epflow._native.layer)
 
 
 def make_group(peers, device, **changes):

@@ -49,7 +49,12 @@ def rows_of(device, dtype=torch.bfloat16):
 
 @contextlib.contextmanager
 def native_calls():
-    with mock.patch.object(_native, "feed_forward", wraps=_native.feed_forward) as spy:
+    """Counts the calls that reach the library's experts, alone or in a whole layer."""
+    spy = mock.Mock(side_effect=lambda function, *arguments: function(*arguments))
+    names = ("feed_forward", "layer")
+    with mock.patch.multiple(
+        _native, **{name: functools.partial(spy, getattr(_native, name)) for name in names}
+    ):
         yield spy
 
 

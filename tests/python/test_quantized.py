@@ -15,6 +15,7 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 import epflow
 from epflow.errors import ArgumentError, UnavailableError
 from epflow.mesh.experts import sharded_experts
+from exchange_cases import whole_calls
 from mesh_cases import EAGER_REBALANCE, mesh_of
 from quantized_models import FAMILIES, write_checkpoints
 from test_loading import edit_config, edit_tensors, tokens_of
@@ -112,6 +113,13 @@ def _matches(peers, folder, device, dtype):
         assert ".experts." in name or torch.equal(tensor.cpu(), plain[name]), name
     prompt = tokens_of(peers.rank()).to(device)
     assert model.generate(prompt, max_new_tokens=2 + peers.rank()).shape == (2, 9 + peers.rank())
+    model.to(torch.bfloat16)
+    with epflow.uneven_ranks(model), whole_calls() as calls:
+        assert_matches_plain(model, folder, was_cast=True)
+    # Qwen's 5 experts leave a slot of 2 ranks unused. A call without tokens only serves a peer.
+    passes = 0 if (model.config.model_type, peers.size()) == ("qwen3_moe", 2) else 2
+    own = [call for call in calls.call_args_list if len(call.args[1])]
+    assert len(own) == passes * len(experts_of(model))
 
 
 @pytest.mark.parametrize(("ranks", "dtype"), [(1, torch.float32), (2, torch.bfloat16)], ids=str)

@@ -167,12 +167,11 @@ static void allocate_experts_alone(const layer_model *model, int r) {
     epf_backend backend = options->backend;
     int64_t rows = capacity_of(model, r), column = epf_round_up(rows, SCALE_COLUMN_ALIGNMENT);
     size_t bytes = rows * options->hidden * sizeof(uint16_t);
-    // With the tag that epf_layer makes of a zero `tag` and `layer`, it pairs with that call.
+    // It pairs with epf_layer, which in layer 0 uses its `tag` as it is.
     rank->handle = (epf_handle){.size = sizeof rank->handle,
                                 .layout = EPF_LAYOUT_PACKED,
                                 .tokens = model->tokens,
-                                .capacity = rows,
-                                .tag = epf_hash(epf_hash(0, 0), 0)};
+                                .capacity = rows};
     bench_require(epf_handle_init(rank->group, &rank->handle));
     rank->handle.memory = device_alloc(backend, rank->handle.memory_bytes);
     epf_feed_forward_args *args = &rank->alone;

@@ -26,7 +26,6 @@ from .._torch_private import is_in_backward
 from ..bootstrap import Peers
 from ..errors import MESH_ADVICE, ArgumentError, Error, MismatchError
 from ..group import Group
-from ..handle import Handle
 from ..marks import group_of_experts
 from .rebalancer import ByLayer, Rebalancer
 
@@ -251,11 +250,10 @@ class LiveLayers:
         # Only counted tokens advance the cursors, so that replicas share the real load evenly.
         return slots.where(counted[:, None], rebalancer.route(ids, layer, repeat=True))
 
-    def end_layer(self, layer: int, handle: Handle, results: Tensor) -> None:
-        """Follows the layer's combine of `results`."""
+    def end_layer(self, layer: int, reports: Tensor | None, results: Tensor) -> None:
+        """Follows the layer's combine. `reports` are the statistics that its dispatch gathered."""
         if layer < len(self.modules) - 1:
             return
-        reports = handle.receipt.get("statistics")
         if is_compiling():
             torch.ops.epflow.end_step(results.detach(), reports, self._key)
         else:

@@ -5,16 +5,23 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.utils.parametrize import is_parametrized
 
+from .._arguments import any_requires_grad, widen_weights
+from .._core import FOR_LAYER
 from .._tags import LayerTag
+from .._whole_layer import Choices, can_be_sized, run_layer, takes_plain
+from ..activations import Activation
 from ..balance.layers import LiveLayers, own_part, plan_of
 from ..errors import ArgumentError
+from ..feed_forward import Weights
 from ..group import Group
 from ..marks import split_parameters
 from ..mesh.experts import ShardedExperts
 from ..overwrites import watch_overwrites
 from .layers import Layer
+from .quantized import FP8
 
 # Added to a layer's tag while an adapter is active on its experts. Another rank's tokens pass
 # through this rank's adapter, so the ranks must agree on that.
@@ -39,6 +46,7 @@ class Exchange:
 
     Attributes:
         recorders: Each is called with a layer's index, its ids, and which tokens are real.
+        is_serving_alone: The only rank is in `uneven_ranks`, and needs no `schedule`.
     """
 
     def __init__(
@@ -47,17 +55,18 @@ class Exchange:
     ) -> None:  # fmt: skip
         self.group, self.layers, self.live, self.sharded = group, layers, live, sharded
         self.schedule: Schedule | None = None
+        self.is_serving_alone = False
         self.recorders: list[Callable[[int, Tensor, Tensor | None], None]] = []
         self._tags = [LayerTag(group, None) for _ in layers]
         self._overwrites = [
             watch_overwrites(layer.experts, group) if sharded is None else None for layer in layers
         ]
-        self._balances = live is not None or (sharded is not None and sharded.replicas is not None)
+        self.balances = live is not None or (sharded is not None and sharded.replicas is not None)
         # The attention mask of the pass under way, [batch, positions so far], if load is counted.
         self._mask: Tensor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "schedule": None, "recorders": [], "_mask": None}
+        return dict(vars(self), schedule=None, is_serving_alone=False, recorders=[], _mask=None)
 
     def watch(self, model: nn.Module) -> None:
         """`model` is one through which a pass may enter."""
@@ -65,7 +74,7 @@ class Exchange:
         model.register_forward_hook(self._leave_model, always_call=True)
 
     def _enter_model(self, model: nn.Module, arguments: object, named: Mapping[str, Any]) -> None:
-        if self._balances or self.recorders:
+        if self.balances or self.recorders:
             mask = named.get("attention_mask")
             if isinstance(mask, Tensor) and mask.ndim == 2:
                 self._mask = mask
@@ -92,7 +101,17 @@ class Exchange:
                 ids = nn.functional.pad(ids, (0, spare), value=-1)
                 weights = nn.functional.pad(weights, (0, spare))
             return self.schedule.forward(index, x, ids, weights)
-        return self.run(index, x, ids, weights, autocast_dtype(self.group.device))
+        group, capacity = self.group, None
+        # A single rank knows all tokens. In training, all passes take the same steps.
+        infers = not self.layers[index].experts.training or self.is_serving_alone
+        if group.ranks == 1 and infers and not torch.is_grad_enabled():
+            fits = x.shape[0] <= group.max_tokens
+            # Only in serving is low latency worth a guard on a compiled graph's tokens.
+            if group.max_tokens and (
+                fits if self.is_serving_alone else statically_known_true(fits)
+            ):
+                capacity = x.shape[0] * group.topk
+        return self.run(index, x, ids, weights, autocast_dtype(group.device), capacity)
 
     def run(
         self, index: int, x: Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype | None,
@@ -101,7 +120,7 @@ class Exchange:
         """Rows travel in `dtype`, or else in the weights'. A `capacity` means low latency."""
         group, live, sharded = self.group, self.live, self.sharded
         layer, overwrites = self.layers[index], self._overwrites[index]
-        tag = self._tags[index].for_call()
+        tag, low_latency = self._tags[index].for_call(), capacity is not None
         if sharded is not None:
             tag = sharded.begin_layer(index, tag + _ADAPTER_TAG * is_parametrized(layer.experts))
         try:
@@ -110,16 +129,80 @@ class Exchange:
                 record(index, ids, real)
             ids, options = (ids, {}) if live is None else live.route(ids, index, real)
             ids = ids if sharded is None else sharded.route(ids, index, real)
-            if layer.is_llama4:
-                options["receipt"] = [*options.get("receipt", ()), "row_weights"]
             compares = overwrites is not None and overwrites.publish()
             sent = x.to(dtype or layer.dtype)
+            whole = self._whole_layer_experts(layer, sent, ids, weights, capacity)
+            choices = Choices(None, ids, widen_weights(weights))
         except Exception:
-            group._core.refuse_dispatch(None, low_latency=capacity is not None, sized=False)
+            group._core.refuse_dispatch(None, low_latency=low_latency, sized=False, sms=FOR_LAYER)
             raise
+        if whole is None:
+            output, reports, results = self._run_steps(index, sent, choices, capacity, tag, options)
+        else:
+            statistics = options.get("statistics")
+            output, reports = run_layer(
+                group, sent, choices, *whole, None, statistics, low_latency, capacity, tag
+            )
+            results = output
+        if live is not None:
+            live.end_layer(index, reports, results)
+        if sharded is not None:
+            output = sharded.end_layer(output)
+        if compares and overwrites is not None:
+            overwrites.compare()
+        return output.to(x.dtype)
+
+    def _whole_layer_experts(
+        self, layer: Layer, x: Tensor, ids: Tensor, weights: Tensor, capacity: int | None
+    ) -> tuple[Weights, Activation] | None:
+        """The experts as `run_layer` takes them, if it can run this step.
+
+        Rows travel to FP8 experts in another form there, so all ranks must then decide alike.
+        """
+        group, sharded, experts = self.group, self.sharded, layer.experts
+        if layer.gate is None or layer.needs_ids or not (sharded is None or sharded.fills_slots):
+            return None
+        if x.ndim != 2 or ids.ndim != 2 or ids.dtype == torch.bool:
+            return None
+        if not can_be_sized(group, x.shape[0], capacity is not None, capacity):
+            return None
+        if layer.form is not None and x.is_cuda and x.dtype == torch.float32:
+            return None
+        if torch.is_grad_enabled() and (
+            experts.training
+            or sharded is not None
+            or any_requires_grad(x, weights, *experts.parameters())
+        ):
+            if layer.form == FP8 and group.ranks > 1:
+                raise ArgumentError(
+                    "gradients are enabled inside generate or uneven_ranks; FP8 experts give none"
+                )
+            return None
+        if layer.form is None and (not layer.may_fuse_plain() or is_parametrized(experts)):
+            return None
+        if sharded is None:
+            own = {name: getattr(experts, name) for name in layer.names}
+        else:
+            own = sharded.own_tensors(experts, layer.names)
+        if layer.form is not None:
+            return layer.quantized_weights(layer.form, own, x.dtype), layer.gate.activation
+        plain, tokens = layer.plain_weights(own), x.shape[0]
+        if capacity is not None and group.ranks > 1:
+            tokens = capacity // group.topk
+        return (plain, layer.gate.activation) if takes_plain(group, x, plain, tokens) else None
+
+    def _run_steps(
+        self, index: int, x: Tensor, choices: Choices, capacity: int | None, tag: int,
+        options: dict[str, Any],
+    ) -> tuple[Tensor, Tensor | None, Tensor]:  # fmt: skip
+        """Gives the output, any gathered statistics, and the experts' results."""
+        group, layer = self.group, self.layers[index]
+        if layer.is_llama4:
+            options["receipt"] = [*options.get("receipt", ()), "row_weights"]
         rows, handle = group.dispatch(
-            sent, ids, weights, low_latency=capacity is not None, capacity=capacity,
-            record=layer.experts.training or sharded is not None, tag=tag, **options,
+            x, choices.ids, choices.weights, low_latency=capacity is not None, capacity=capacity,
+            sms=FOR_LAYER, record=layer.experts.training or self.sharded is not None, tag=tag,
+            **options,
         )  # fmt: skip
         try:
             if layer.is_llama4:
@@ -129,13 +212,7 @@ class Exchange:
             group._core.refuse_combine(handle)
             raise
         output = group.combine(results, handle, weighted=not layer.is_llama4)
-        if live is not None:
-            live.end_layer(index, handle, results)
-        if sharded is not None:
-            output = sharded.end_layer(output)
-        if compares and overwrites is not None:
-            overwrites.compare()
-        return output.to(x.dtype)
+        return output, handle.receipt.get("statistics"), results
 
     def _run_experts(self, index: int, rows: Tensor, offsets: Tensor) -> Tensor:
         layer, group = self.layers[index], self.group

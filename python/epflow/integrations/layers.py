@@ -110,15 +110,34 @@ class Layer:
             "pass topk"
         )
 
+    def quantized_weights(
+        self, form: quantized.Format, own: Mapping[str, Tensor], dtype: torch.dtype
+    ) -> Weights:
+        """Raises if the module has been changed in a way that the library cannot follow."""
+        require_known_gate(self)
+        if is_parametrized(self.experts):
+            quantized.refuse_adapters()
+        return quantized.weights_of(form, own, quantized.matrices_of(self.experts), dtype)
+
+    def plain_weights(self, own: Mapping[str, Tensor]) -> Weights:
+        first, second = quantized.matrices_of(self.experts)
+        biases = own.get(f"{first}_bias"), own.get(f"{second}_bias")
+        return Weights(own[first], own[second], None, None, *biases)
+
+    def may_fuse_plain(self) -> bool:
+        """Whether the library may compute the module now, if its weights suit."""
+        # In training, a pass without gradients keeps the bits of one with them.
+        if self.is_llama4 or self.experts.training or self.experts.is_transposed:
+            return False
+        return self._known_activation() is not None
+
     def _run_quantized(
         self, form: quantized.Format, own: Mapping[str, Tensor], rows: Tensor, offsets: Tensor
     ) -> Tensor:
-        gate = require_known_gate(self)
-        if is_parametrized(self.experts):
-            quantized.refuse_adapters()
         # The GPU's kernels take no rows of float32.
         given = rows.bfloat16() if rows.is_cuda and rows.dtype == torch.float32 else rows
-        weights = quantized.weights_of(form, own, quantized.matrices_of(self.experts), given.dtype)
+        weights, gate = self.quantized_weights(form, own, given.dtype), self.gate
+        assert gate is not None
         return feed_forward(given, offsets, weights, gate.activation, self.invariant).to(rows.dtype)
 
     def _known_activation(self) -> Activation | None:
@@ -134,11 +153,8 @@ class Layer:
     def _run_plain(self, own: Mapping[str, Tensor], rows: Tensor, offsets: Tensor) -> Tensor:
         experts, known = self.experts, self._known_activation()
         is_transposed = self.is_llama4 or experts.is_transposed
-        # In training, a pass without gradients keeps the bits of one with them.
-        if known is not None and not experts.training and not is_transposed:
-            first, second = quantized.matrices_of(experts)
-            biases = own.get(f"{first}_bias"), own.get(f"{second}_bias")
-            weights = Weights(own[first], own[second], None, None, *biases)
+        if known is not None and self.may_fuse_plain():
+            weights = self.plain_weights(own)
             if suits_plain(rows, weights):
                 return feed_forward(rows, offsets, weights, known, self.invariant)
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from .._torch_private import allow_mixed_tensors, is_fsdp_managed
 from ..errors import Error
 from .exchange import Exchange, autocast_dtype, exchange_of
+from .patching import replaced
 
 # What a rank tells. A masked rank's statistics read as 0, so it counts as finished.
 _FINISHED, _PAUSING, _WAITING, _BUSY = 0, 1, 2, 3  # the last plus its tokens
@@ -270,8 +271,14 @@ def uneven_ranks(model: nn.Module) -> Iterator[None]:
     On leaving, it serves them until all ranks have left. `generate` enters this by itself.
     """
     exchange = exchange_of(model)
-    if exchange.schedule is not None:
+    if exchange.schedule is not None or exchange.is_serving_alone:
         yield
+        return
+    # A single rank has no peer to tell its tokens. But a balancer's step needs every layer to run.
+    if exchange.group.ranks == 1 and not exchange.balances:
+        with replaced(exchange, "is_serving_alone", True), torch.no_grad():
+            yield
+        exchange.group.synchronize()
         return
     passes = exchange.schedule = UnevenPasses(exchange)
     try:
@@ -296,7 +303,8 @@ def generate(model: Any, *arguments: Any, **named: Any) -> Any:
     """Stands in for a model's `generate`."""
     with uneven_ranks(model):
         schedule = exchange_of(model).schedule
-        assert schedule is not None
+        if schedule is None:
+            return type(model).generate(model, *arguments, **named)
         schedule.enter_model()
         try:
             return type(model).generate(model, *arguments, **named)

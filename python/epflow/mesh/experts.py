@@ -71,15 +71,25 @@ class ShardedExperts:
         unused = self.slots - self.experts
         return ids.where(ids < self.experts, ids + unused) if unused else ids
 
+    @property
+    def fills_slots(self) -> bool:
+        """Whether each rank's slots are exactly its own experts."""
+        return self.replicas is None and self.slots == self.experts
+
+    def own_tensors(self, module: nn.Module, names: Iterable[str]) -> dict[str, Tensor]:
+        """This rank's parts of the module's parameters of these names."""
+        own = {}
+        for name in names:
+            path, _, last = name.rpartition(".")
+            own[name] = own_experts(module.get_submodule(path), last, self.experts, self.ep)
+        return own
+
     def run(
         self, run: RunExperts, module: nn.Module, names: Iterable[str], layer: int, rows: Tensor,
         offsets: Tensor,
     ) -> Tensor:  # fmt: skip
         """Calls `run` with plain tensors in place of the module's parameters of these names."""
-        own = {}
-        for name in names:
-            path, _, last = name.rpartition(".")
-            own[name] = own_experts(module.get_submodule(path), last, self.experts, self.ep)
+        own = self.own_tensors(module, names)
         if self.replicas is None:
             return run(own, rows, offsets[: len(self.own) + 1], self._own_ids)
         results: Tensor = self.replicas.run(run, own, self._own_ids, layer, rows, offsets)
