@@ -1,1 +1,1 @@
-"""What joins epflow to transformers, accelerate and PEFT. Importing it imports none of them."""
+"""What joins epflow to transformers, accelerate, PEFT and engines. Importing it imports none."""
