@@ -9,16 +9,19 @@ allocations and the library's count.
 """
 
 import argparse
+import functools
+import itertools
 import statistics
 import time
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from speed import EXPERTS, TOPK, Call, lap
 
 import epflow
-from epflow.deep_ep import Buffer
+from epflow.deep_ep import Buffer, ElasticBuffer
 from epflow.deep_ep._high_throughput import layout
 
 HIDDEN = 128
@@ -122,6 +125,51 @@ def contenders(device: torch.device) -> dict[str, dict[str, Call]]:
     return races
 
 
+def v2_contenders(device: torch.device) -> dict[str, dict[str, Call]]:
+    x = torch.randn(1, HIDDEN).to(device, torch.bfloat16)
+    weights, ids = epflow.gate(torch.randn(1, EXPERTS).to(device), TOPK, renormalize=True)
+    assert dist.group.WORLD is not None
+    buffer = ElasticBuffer(dist.group.WORLD, num_max_tokens_per_rank=1, hidden=HIDDEN)
+    group = epflow.Group(
+        experts=EXPERTS, topk=TOPK, hidden=HIDDEN, dtype=x.dtype, device=device, max_tokens=1
+    )
+    pairs: dict[str, tuple[Any, Call]] = {}
+    for expanded, synced in itertools.product((False, True), (True, False)):
+        ours = functools.partial(
+            buffer.dispatch, x, ids, weights, num_experts=EXPERTS, do_cpu_sync=synced,
+            do_expand=expanded, expert_alignment=2,
+        )  # fmt: skip
+        plain = functools.partial(
+            group.dispatch, x, ids, weights, low_latency=not synced, alignment=2,
+            layout="packed" if expanded else "by_token",
+            receipt=["source_offsets", "row_weights", *([] if expanded else ["row_ids"])],
+        )  # fmt: skip
+        (rows, _, row_weights, handle, _), (their_rows, theirs) = ours(), plain()
+        kind = f"{'expanded' if expanded else 'by token'}{'' if synced else ', no sync'}"
+        pairs[f"V2 dispatch, {kind}"] = ours, plain
+        pairs[f"V2 cached, {kind}"] = (
+            functools.partial(buffer.dispatch, x, handle=handle, do_expand=expanded),
+            functools.partial(group.dispatch, x, handle=theirs),
+        )
+        total = functools.partial(group.combine, their_rows, theirs, weighted=False)
+        torch.testing.assert_close(buffer.combine(rows, handle)[0], total())
+        pairs[f"V2 combine, {kind}"] = functools.partial(buffer.combine, rows, handle), total
+        if synced and not expanded:
+            back = functools.partial(group.return_weights, theirs.row_weights, theirs)
+            pairs["V2 combine, with weights"] = (
+                functools.partial(buffer.combine, rows, handle, row_weights),
+                lambda total=total, back=back: (total(), back()),  # type: ignore[misc]
+            )
+    races: dict[str, dict[str, Call]] = {}
+    for name, (ours, plain) in pairs.items():
+        races[name] = {"deep_ep": ours, "plain": plain}
+        races[f"{name}, async"] = {
+            "deep_ep": functools.partial(ours, async_with_compute_stream=True),
+            "plain": on_own_stream(plain, device),
+        }
+    return races
+
+
 def race(calls: dict[str, Call], device: torch.device, seconds: float) -> dict[str, float]:
     def one_round(repeats: int) -> dict[str, float]:
         return {name: lap(call, repeats, device, host_only=True) for name, call in calls.items()}
@@ -143,12 +191,16 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    print(f"{'microseconds a call':<36}{'deep_ep':>10}{'plain':>10}{'added':>10}")
-    races = contenders(options.device)
+    print(f"{'microseconds a call':<40}{'deep_ep':>10}{'plain':>10}{'added':>10}")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        races = contenders(options.device) | v2_contenders(options.device)
+    finally:
+        dist.destroy_process_group()
     for name, calls in races.items():
         times = race(calls, options.device, options.seconds / len(races))
         ours, plain = times["deep_ep"], times["plain"]
-        print(f"{name:<36}{ours:10.1f}{plain:10.1f}{ours - plain:10.1f}", flush=True)
+        print(f"{name:<40}{ours:10.1f}{plain:10.1f}{ours - plain:10.1f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@
 extern PyMethodDef epy_activation_functions[];
 extern PyMethodDef epy_balancer_functions[];
 extern PyMethodDef epy_count_functions[];
+extern PyMethodDef epy_deep_ep_functions[];
 extern PyMethodDef epy_exchange_functions[];
 extern PyMethodDef epy_experts_functions[];
 extern PyMethodDef epy_gate_functions[];

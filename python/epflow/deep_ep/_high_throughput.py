@@ -23,7 +23,7 @@ from .config import NODE_RANKS, round_up
 Rows: TypeAlias = Tensor | tuple[Tensor, Tensor]
 
 MAX_TOPK = 32
-MAX_ALIGNMENT = 1 << 16
+_MAX_ALIGNMENT = 1 << 16
 
 
 class Handle(tuple[Tensor | None, ...]):
@@ -83,15 +83,22 @@ def parts(value: object) -> tuple[object, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _allocate_rows(x: Tensor, scales: Tensor | None, rows: int) -> tuple[Tensor, Tensor | None]:
-    out_scales = None if scales is None else scales.new_empty(rows, scales.shape[1])
-    return x.new_empty(rows, x.shape[1]), out_scales
+def allocate_rows(
+    x: Tensor, scales: Tensor | None, rows: int, column_major: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    allocate, hidden = allocator_for(x), x.shape[1]
+    out = allocate((rows, hidden), (hidden, 1), x.dtype)
+    if scales is None:
+        return out, None
+    count = scales.shape[1]
+    strides = (1, round_up(rows, 16 // scales.itemsize)) if column_major else (count, 1)
+    return out, allocate((rows, count), strides, scales.dtype)
 
 
-def row_bytes(x: Tensor, scales: Tensor | None) -> int:
+def row_bytes(x: Tensor, scales: Tensor | None, result_bytes: int = 4) -> int:
     """Room for whatever may follow this routing: fp32 rows, bf16 ones for FP4, or the weights."""
     scale_bytes = 0 if scales is None else 16 + 4 * scales.shape[1]
-    return max(4 * x.shape[1], x.shape[1] * x.itemsize + scale_bytes, 4 * MAX_TOPK)
+    return max(result_bytes * x.shape[1], x.shape[1] * x.itemsize + scale_bytes, 4 * MAX_TOPK)
 
 
 def _ids_of_ranks(in_rank: Any, experts: int, ranks: int, device: torch.device) -> Tensor:
@@ -116,7 +123,7 @@ def route(
     try:
         x, scales = split_rows(rows)
         experts = require_dimensions("num_tokens_per_expert", per_expert, 1, "[experts]").shape[0]
-        if type(alignment) is not int or not 1 <= alignment <= MAX_ALIGNMENT:
+        if type(alignment) is not int or not 1 <= alignment <= _MAX_ALIGNMENT:
             alignment = require_size("expert_alignment", alignment, 1)
         if not exact:
             capacity = require_size("num_worst_tokens", capacity, 0)
@@ -146,7 +153,7 @@ def route(
     shape = Shape(HIGH_THROUGHPUT, BY_TOKEN, tokens, topk, 1, capacity, 0)
     try:
         memory = x.new_empty(_native.handle_bytes(native, shape, None), dtype=torch.uint8)
-        out, out_scales = _allocate_rows(x, scales, capacity)
+        out, out_scales = allocate_rows(x, scales, capacity)
         offsets = x.new_empty(ranks + 1, dtype=torch.int32)
         sources = offsets.new_empty(capacity)
         receipt = {"source_offsets": offsets, "row_tokens": sources}
@@ -184,7 +191,7 @@ def repeat(runtime: Runtime, rows: Rows, handle: Any, with_topk: bool) -> Rows:
         if with_topk:
             raise ArgumentError("topk_idx or topk_weights is set; with a handle both must be None")
         x, scales = split_rows(rows)
-        out, out_scales = _allocate_rows(x, scales, shape.capacity)
+        out, out_scales = allocate_rows(x, scales, shape.capacity)
     except Exception:
         _refuse(runtime, handle, "cached_dispatch")
         raise

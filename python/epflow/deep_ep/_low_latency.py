@@ -16,6 +16,7 @@ from .._checks import require_dimensions, require_size
 from ..errors import ArgumentError, UnavailableError
 from ..group import Group
 from ..handle import LOW_LATENCY, PADDED, QUANTIZATIONS
+from ._masks import Masks
 from ._runtime import Runtime, is_capturing
 from ._streams import Streams
 from .config import round_up
@@ -88,8 +89,8 @@ def _hook(handle: Handle, is_combine: bool, *kept: object) -> Hook:
 
 
 class LowLatency:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, runtime: Runtime, masks: Masks | None) -> None:
+        self._runtime, self._masks = runtime, masks
         self._plans: dict[tuple[torch.device, int, int, int, int], Plan] = {}
 
     def _plan(
@@ -97,6 +98,8 @@ class LowLatency:
     ) -> Plan:
         runtime = self._runtime
         group = runtime.group_for(device, experts, topk, row_bytes, max_tokens, invariant=True)
+        if self._masks is not None:
+            self._masks.learn_processes()
         capacity = runtime.ranks * max_tokens
         largest = (LOW_LATENCY, PADDED, max_tokens, topk, 1, capacity, 0, 0)
         memory_bytes = _native.handle_bytes(group._native, largest, None)
@@ -119,6 +122,8 @@ class LowLatency:
         use_fp8: bool, round_scale: bool, use_ue8m0: bool, asynchronous: bool, halved: bool,
         use_nvfp4: bool,
     ) -> tuple[Any, Tensor, Handle, EventOverlap, Hook | None]:  # fmt: skip
+        if self._masks is not None:
+            self._masks.before_dispatch()
         try:
             hidden = require_dimensions("x", x, 2, "[tokens, hidden]").shape[1]
             tokens, topk = require_dimensions("topk_idx", ids, 2, "[tokens, k]").shape

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from .._checks import require_dimensions, require_size
 from ..errors import ArgumentError
-from . import _high_throughput, _low_latency, _masks
+from . import _high_throughput, _low_latency
 from ._high_throughput import Rows, parts
 from ._low_latency import Hook, LowLatency
+from ._masks import Masks
 from ._runtime import Runtime
 from .config import Config, low_latency_size_hint
 from .utils import EventHandle, EventOverlap
@@ -62,7 +63,8 @@ class Buffer:
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy = explicitly_destroy
         self.enable_shrink = enable_shrink
-        self._low_latency = LowLatency(runtime)
+        self._masks = Masks(runtime) if enable_shrink else None
+        self._low_latency = LowLatency(runtime, self._masks)
         self._scratch: dict[bool, Tensor] = {}
 
     def destroy(self) -> None:
@@ -323,20 +325,25 @@ class Buffer:
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
         """Goes on without a rank. Collective among the survivors; earlier handles go stale."""
-        _masks.update(self._shrinkable(), rank_to_mask, bool(mask))
+        self._shrinkable().update(rank_to_mask, bool(mask))
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
-        """Waits for earlier calls, and writes 1 for each masked rank into int32 [R].
+        """Writes 1 for each masked rank into int32 [R], in the order of the current stream.
 
-        After a time-out it first masks the silent ranks, and is collective among the survivors.
+        Once the host has seen a time-out, it first masks the silent ranks, and is collective among
+        the survivors. Until then it writes 2 for each rank that a kernel has given up on.
         """
-        _masks.query(self._shrinkable(), mask_status)
+        self._shrinkable().query(mask_status)
 
     def low_latency_clean_mask_buffer(self) -> None:
-        """Clears masks and errors. Collective among all ranks, the masked ones included."""
-        _masks.clean(self._shrinkable())
+        """Clears errors, and the mask if all ranks make this call. Collective.
 
-    def _shrinkable(self) -> Runtime:
-        if not self.enable_shrink:
+        Otherwise the survivors go on without the ranks that have died or do not come.
+        """
+        self._shrinkable().clean()
+
+    def _shrinkable(self) -> Masks:
+        if self._masks is None:
             raise ArgumentError("masks need a buffer made with enable_shrink=True")
-        return self._alive()
+        self._alive()
+        return self._masks

@@ -50,3 +50,15 @@ def low_latency_size_hint(max_tokens: int, hidden: int, experts: int) -> int:
     receiving = experts * max_tokens * max(dispatched, combined)
     total = 2 * (sending + receiving + round_up(4 * experts, _ALIGNMENT))
     return round_up(total + 1, _ALIGNMENT)
+
+
+def elastic_size_hint(
+    ranks: int, max_tokens: int, hidden: int, topk: int, fp8: bool, partial_sums: bool
+) -> int:
+    """V2's, for ranks of one NVLink domain."""
+    topk = topk or 32
+    data, scales = (hidden, round_up(hidden, 32) // 8) if fp8 else (2 * hidden, 0)
+    dispatched = round_up(data, 32) + round_up(scales, 32) + round_up(12 * topk + 4, 32)
+    combined = round_up(2 * hidden, 32) + round_up(8 * topk, 32)
+    copies = min(ranks, topk) if partial_sums else topk
+    return round_up(max_tokens * max(ranks * dispatched, copies * combined), 2 << 20)
