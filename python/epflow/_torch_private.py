@@ -73,10 +73,8 @@ def is_in_autograd_function() -> bool:
 
 def has_forward_hooks(module: nn.Module) -> bool:
     """True if torch cannot tell."""
-    before, after = (
-        getattr(module, name, True) for name in ("_forward_pre_hooks", "_forward_hooks")
-    )
-    return bool(before or after)
+    before = getattr(module, "_forward_pre_hooks", True)
+    return bool(before or getattr(module, "_forward_hooks", True))
 
 
 _modules: Any = _find("torch.nn.modules.module")

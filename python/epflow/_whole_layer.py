@@ -26,15 +26,14 @@ from .gating import gate
 from .group import Group
 from .handle import HIGH_THROUGHPUT, LOW_LATENCY
 
-_DEFAULTS: dict[str, Any] = gate.__kwdefaults__ or {}
 # In the order in which the extension reads them after `k`.
 _RULE = (
     *("score", "groups", "keep_groups", "group_score"),
     *("renormalize", "epsilon", "min_sum", "scale"),
 )
+_DEFAULTS = {name: (gate.__kwdefaults__ or {})[name] for name in (*_RULE, "expert_scale")}
 _read_rule = operator.itemgetter(*_RULE)
 _DEFAULT_RULE = _read_rule(_DEFAULTS)
-_KEYWORDS = frozenset((*_RULE, "expert_scale"))
 
 
 class Choices(NamedTuple):
@@ -52,10 +51,9 @@ def gated(logits: Tensor, bias: Tensor | None, gating: Mapping[str, Any]) -> Cho
     """None if `gating` has a keyword of `epflow.gate` that the call lacks."""
     if not gating:
         return Choices(logits, None, None, bias)
-    for name in gating:
-        if name not in _KEYWORDS:
-            return None
     given = {**_DEFAULTS, **gating}
+    if len(given) > len(_DEFAULTS):
+        return None
     rule = tuple(given[name] for name in _RULE) if is_compiling() else _read_rule(given)
     return Choices(logits, None, None, bias, given["expert_scale"], rule)
 

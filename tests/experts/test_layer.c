@@ -320,6 +320,22 @@ static void a_workspace_serves_smaller_batches(void) {
     run_in_both_regimes(full_model, (scenario){.ranks = 2, .tokens = {1, 1}}, size_every_batch);
 }
 
+// Ranks with GPUs of their own need a machine with several, so the rule is checked alone.
+static void the_exchange_leaves_sms_to_others(void) {
+    epf_group group = {.comm.ranks = 1, .device_sms = 132};
+    CHECK(epf_layer_exchange_sms(&group, HT) == 132);
+    group.comm.ranks = 8;
+    CHECK(epf_layer_exchange_sms(&group, HT) == 116);
+    CHECK(epf_layer_exchange_sms(&group, LL) == 0);
+    group.device_sms = 14;
+    CHECK(epf_layer_exchange_sms(&group, HT) == EPF_DEFAULT_HT_SMS);
+    group.config.sms = 132;
+    CHECK(epf_layer_exchange_sms(&group, HT) == 0);
+    group.config.sms = 0;
+    group.shares_gpu = true;
+    CHECK(epf_layer_exchange_sms(&group, HT) == 0);
+}
+
 int main(int argc, char **argv) {
     static const test_case cases[] = {CASE(it_matches_the_dense_layer),
                                       CASE(invariant_mode_gives_the_same_bits),
@@ -330,6 +346,7 @@ int main(int argc, char **argv) {
                                       CASE(ranks_must_agree_on_the_layer),
                                       CASE(a_silent_rank_times_out_and_is_masked),
                                       CASE(bad_arguments_are_refused),
+                                      CASE(the_exchange_leaves_sms_to_others),
                                       CASE(a_workspace_serves_smaller_batches)};
     // Ranks that wait for each other each need a hardware queue.
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
