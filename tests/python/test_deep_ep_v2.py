@@ -178,6 +178,20 @@ def test_small_batches_share_one_low_latency_group(on_ranks, device):
     on_ranks(2, changing_sizes, device)
 
 
+def default_regimes(peers, device):
+    buffer = ElasticBuffer(peers, num_max_tokens_per_rank=1024, hidden=64)
+    for max_tokens, expanded, room in ((512, False, 512), (1024, False, 0), (1024, True, 1024)):
+        step = Step(peers, device, tokens=max_tokens, hidden=64)
+        options = {"num_max_tokens_per_rank": max_tokens, "do_expand": expanded}
+        received = dispatch(buffer, step, do_cpu_sync=False, **options)
+        assert received[3]._plan.group.max_tokens == room
+        step.check(buffer.combine(experts(step, *received), received[3])[0])
+
+
+def test_decoding_takes_low_latency_by_default(on_ranks, device):
+    on_ranks(2, default_regimes, device)
+
+
 def added(terms):
     total = torch.zeros(terms[0].shape)
     for term in terms:

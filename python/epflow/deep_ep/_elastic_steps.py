@@ -85,7 +85,8 @@ class Steps:
             assert fixed_tokens is not None
             room = max(row_bytes(x, scales, result_bytes=2), 2 * self._hidden)
             # One group serves every M that this buffer's calls are expected to pass.
-            most_tokens = min(max(self._max_tokens, fixed_tokens, 1), self._low_latency_tokens)
+            limit = self._low_latency_tokens[expanded]
+            most_tokens = min(max(self._max_tokens, fixed_tokens, 1), limit)
         group = runtime.group_for(device, experts, topk, room, most_tokens, invariant)
         layout = PACKED if expanded else BY_TOKEN
         sms = 0 if regime == LOW_LATENCY else sms or self._sms
@@ -130,7 +131,7 @@ class Steps:
                 given = self._max_tokens if max_tokens is None else max_tokens
                 max_tokens = require_size("num_max_tokens_per_rank", given, 0)
             # All ranks must choose alike, so neither their own T nor a capture has a say.
-            if not exact and 0 < max_tokens <= self._low_latency_tokens:
+            if not exact and 0 < max_tokens <= self._low_latency_tokens[expanded]:
                 regime = LOW_LATENCY
             x, scales = split_rows(rows)
             tokens, topk = require_dimensions("topk_idx", ids, 2, "[tokens, k]").shape

@@ -8,6 +8,11 @@ from ..errors import ArgumentError
 
 PREFIX = "EPFLOW_DEEP_EP_"
 _TRANSPORTS = ("auto", "peer_memory", "mpi", "nccl", "nvshmem")
+# vLLM never waits on the host, and captures graphs of up to so many tokens.
+_UNEXPANDED_TOKENS = 512
+# SGLang decodes with its prefill's M. Expanded rows for that many tokens take about as much memory
+# as the low-latency windows do, so there is no reason for a limit.
+_EXPANDED_TOKENS = 1 << 20
 
 
 class Settings(NamedTuple):
@@ -17,7 +22,7 @@ class Settings(NamedTuple):
     ranks_per_node: int  # 0: the ranks of a host form a node
     timeout: float  # 0: the buffer's own
     sms: int  # 0: each call's own
-    low_latency_tokens: int
+    low_latency_tokens: tuple[int, int]  # unexpanded, and expanded
     exact_order: bool
 
 
@@ -60,7 +65,9 @@ def read_settings() -> Settings:
         ranks_per_node=_integer("RANKS_PER_NODE", 0, 1),
         timeout=_seconds("TIMEOUT"),
         sms=_integer("SMS", 0, 1),
-        # vLLM captures graphs of up to 512 tokens.
-        low_latency_tokens=_integer("LOW_LATENCY_TOKENS", 512, 0),
+        low_latency_tokens=(
+            _integer("LOW_LATENCY_TOKENS", _UNEXPANDED_TOKENS, 0),
+            _integer("LOW_LATENCY_TOKENS", _EXPANDED_TOKENS, 0),
+        ),
         exact_order=bool(_integer("EXACT_ORDER", 0, 0, 1)),
     )
