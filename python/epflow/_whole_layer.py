@@ -84,7 +84,7 @@ def takes_plain(group: Group, x: Tensor, weights: Weights, tokens: int) -> bool:
 def run_layer(
     group: Group, x: Tensor, choices: Choices, experts: Weights, activation: Activation,
     addend: Tensor | None, statistics: Tensor | None, low_latency: bool, capacity: int | None,
-    tag: int,
+    tag: int, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """Gives the output, and all ranks' `statistics`. A `capacity` of 0 counts as None."""
     core, low_latency = group._core, bool(low_latency)
@@ -102,13 +102,13 @@ def run_layer(
     if not as_operator:
         return _run(
             core, x, logits, ids, weights, addend, statistics, (bias, expert_scale, topk, *rule),
-            experts, activation, low_latency, group.invariant, capacity or 0, tag, True,
+            experts, activation, low_latency, group.invariant, capacity or 0, tag, True, out,
         )  # fmt: skip
-    out, gathered = torch.ops.epflow.layer.default(
+    made, gathered = torch.ops.epflow.layer.default(
         core.key, x, logits, ids, weights, addend, statistics, low_latency, group.invariant,
         capacity or 0, tag, *experts, *activation, bias, expert_scale, topk, *rule,
     )  # fmt: skip
-    return out, None if statistics is None else gathered
+    return made if out is None else out.copy_(made), None if statistics is None else gathered
 
 
 def _default_capacity(core: Core, tokens: int, topk: int, low_latency: bool) -> int:
@@ -128,12 +128,13 @@ def _run(
     core: Core, x: Tensor, logits: Tensor | None, ids: Tensor | None, weights: Tensor | None,
     addend: Tensor | None, statistics: Tensor | None, gating: tuple[Any, ...], experts: Weights,
     activation: tuple[Any, ...], low_latency: bool, invariant: bool, capacity: int, tag: int,
-    may_use_arena: bool,
+    may_use_arena: bool, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """The workspace is allocated for each call, so graphs and streams need no care."""
     try:
         allocate, (tokens, hidden), gathered = allocator_for(x), x.shape, None
-        out = allocate((tokens, hidden), (hidden, 1), x.dtype)
+        if out is None:
+            out = allocate((tokens, hidden), (hidden, 1), x.dtype)
         if statistics is not None:
             gathered = statistics.new_empty(core.ranks, statistics.numel())
         if ids is not None and not capacity:

@@ -135,11 +135,20 @@ def test_another_vllm_is_left_alone(vllm, module, caplog, name, members, words):
     assert not vllm_changes(vllm)
 
 
-def test_a_later_vllm_with_the_same_hooks_gets_a_warning(vllm, module, caplog):
+def test_the_layer_has_hooks_of_its_own(vllm, monkeypatch, caplog):
+    monkeypatch.setenv("EPFLOW_VLLM", "1")
+    engines.load_into_vllm()
+    assert "_get_quant_method is not there" in caplog.text and not vllm_changes(vllm)
+    assert "EPFLOW_VLLM=planner,hidden_sizes goes without layer" in caplog.text
+
+
+def test_a_later_vllm_gets_all_but_the_layer(vllm, module, monkeypatch, caplog):
+    monkeypatch.setenv("EPFLOW_VLLM", "1")
     module("vllm", __version__="0.100.0rc1")
     engines.load_into_vllm()
     assert "tried with vllm 0.35, and this is 0.100.0rc1" in caplog.text
-    assert "planner" in vllm_changes(vllm)
+    assert "MoE layers only in vllm 0.35" in caplog.text
+    assert vllm_changes(vllm) == {"planner", "hidden_sizes", "setting"}
 
 
 @pytest.fixture

@@ -93,7 +93,8 @@ class Plugin:
             message = "epflow's plug-in was tried with %s %s, and this is %s; its hooks are there"
             self.log.warning(message, self.engine, self.tried, version)
         active = ", ".join(name for name, change in changes.items() if change)
-        self.log.info("epflow's plug-in is on, with %s", active or "nothing to change")
+        # The engines may load plug-ins before they set up logging, when only warnings show.
+        self.log.warning("epflow's plug-in is on, with %s", active or "nothing to change")
 
     def _prepare(self, name: str, chosen: list[str]) -> Change | None:
         try:

@@ -3,7 +3,7 @@
 import os
 from importlib import import_module
 
-from .plugin import Change, Plugin, find, find_call
+from .plugin import Change, Plugin, find, find_call, release_of
 
 _POLICY = "vllm.distributed.eplb.policy"
 _MOE = "vllm.model_executor.layers.fused_moe"
@@ -46,6 +46,28 @@ def _is_deep_ep_ours() -> bool:
     return bool(import_module("deep_ep").Buffer.__module__.startswith("epflow."))
 
 
+def _layer() -> Change | None:
+    """It relies on much that no signature shows, so it takes only the release that was tried."""
+    if release_of(PLUGIN.version) != release_of(PLUGIN.tried):
+        PLUGIN.log.warning("epflow runs MoE layers only in vllm %s, and leaves them", PLUGIN.tried)
+        return None
+    find_call(
+        f"{_MOE}.routed_experts:RoutedExperts._get_quant_method",
+        "self prefix quant_config moe_config",
+    )
+    find_call(
+        f"{_MOE}.modular_kernel:FusedMoEExpertsModular.apply",
+        "self output hidden_states w1 w2 topk_weights topk_ids activation global_num_experts "
+        "expert_map a1q_scale a2_scale workspace13 workspace2 expert_tokens_meta "
+        "apply_router_weight_on_input",
+    )
+    find(f"{_MOE}.config:FusedMoEConfig.use_passthrough_all2all")
+    for output in ("AsyncOutput", "AsyncPoolingOutput"):
+        find_call(f"vllm.v1.worker.gpu.async_utils:{output}.get_output", "self")
+    install = find(f"{__package__}.vllm_layers:install")  # which imports the rest
+    return lambda: install(PLUGIN.log)
+
+
 def _declare_setting() -> Change:
     """vLLM sends its own variables to Ray's workers, and keys compiled graphs on them.
 
@@ -56,6 +78,5 @@ def _declare_setting() -> Change:
     return lambda: variables.update({PLUGIN.setting: lambda: os.environ.get(PLUGIN.setting)})
 
 
-PLUGIN = Plugin(
-    "vllm", "0.35", {"planner": _planner, "hidden_sizes": _hidden_sizes}, _declare_setting
-)
+_PARTS = {"planner": _planner, "hidden_sizes": _hidden_sizes, "layer": _layer}
+PLUGIN = Plugin("vllm", "0.35", _PARTS, _declare_setting)
