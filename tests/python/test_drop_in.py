@@ -6,7 +6,7 @@ import subprocess
 import sys
 import venv
 import zipfile
-from importlib.util import find_spec
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -41,7 +41,8 @@ def contents(folder):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    if not (find_spec("pip") and find_spec("setuptools")):
+    # Looking pip's module up would break any later import of setuptools in this process.
+    if not all(any(distributions(name=name)) for name in ("pip", "setuptools")):
         pytest.skip("needs pip and setuptools")
     folder = shutil.copytree(SOURCE, tmp_path_factory.mktemp("drop_in") / "source")
     write(folder, {"build/lib/deep_ep/__init__.py": "# left by an install of release 0.1.0"})
