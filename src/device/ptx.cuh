@@ -174,6 +174,14 @@ EPF_DEVICE void *pin_shared(void *pointer) {
     return __cvta_shared_to_generic(warp_shuffle(shared_address(pointer) + lane_id(), 0));
 }
 
+// For the second-level cache. What is `read_once` is the first to leave it.
+EPF_DEVICE uint64_t cache_policy(bool read_once) {
+    uint64_t first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    return read_once ? first : normal;
+}
+
 // For global memory that is read once, and would only push tables out of the first-level cache.
 EPF_DEVICE uint4 load_once(const void *address) {
     uint4 value;
@@ -187,8 +195,7 @@ EPF_DEVICE uint4 load_once(const void *address) {
 // cache.
 EPF_DEVICE uint4 load_last(const void *address) {
     uint4 value;
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    uint64_t policy = cache_policy(true);
     asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                  : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
                  : "l"(address), "l"(policy));
@@ -266,6 +273,11 @@ EPF_DEVICE void tma_store_wait() {
 // A hint, which holds up the calling warp for a moment with each lane that gives it.
 EPF_DEVICE void prefetch_to_l2(const void *address, int bytes) {
     EPF_HOPPER_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
+EPF_DEVICE void prefetch_to_l2(const void *address, int bytes, uint64_t policy) {
+    EPF_HOPPER_ASM("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(address),
+                   "r"(bytes), "l"(policy));
 }
 
 // ---- Dependent launch, from Hopper on ----

@@ -53,11 +53,6 @@ EPF_DEVICE void mbarrier_wait(uint64_t *mbarrier, int parity) {
     }
 }
 
-// Lets wgmma and TMA see the thread's stores to shared memory.
-EPF_DEVICE void shared_proxy_fence() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
 // ---- Copies to shared memory ----
 
 EPF_DEVICE void copy_word_async(void *shared, const void *global) {
@@ -75,14 +70,6 @@ EPF_DEVICE void mbarrier_arrive_after_copies(uint64_t *mbarrier) {
 
 EPF_DEVICE void prefetch_tensor_map(const epf_tensor_map *map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(map));
-}
-
-// For the second-level cache. What is `read_once` is the first to leave it.
-EPF_DEVICE uint64_t cache_policy(bool read_once) {
-    uint64_t first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-    return read_once ? first : normal;
 }
 
 // These load the box that begins at the given coordinates, innermost first.
@@ -135,18 +122,9 @@ EPF_DEVICE void wgmma_begin() {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-EPF_DEVICE void wgmma_commit() {
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-// Waits for all of the warpgroup's committed products.
-EPF_DEVICE void wgmma_wait() {
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-}
-
+// Waits for all of the warpgroup's products.
 EPF_DEVICE void wgmma_end() {
-    wgmma_commit();
-    wgmma_wait();
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
 }
 
 // Keeps the compiler from moving a use of the sums across wgmma_begin or wgmma_end.
@@ -155,10 +133,6 @@ EPF_DEVICE void pin_sums(float (&sums)[COUNT]) {
 #pragma unroll
     for (int at = 0; at < COUNT; at++)
         asm volatile("" : "+f"(sums[at])::"memory");
-}
-
-EPF_DEVICE void pin_operand(uint32_t (&a)[4]) {
-    asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])::"memory");
 }
 
 // An instruction's text needs each of its registers by number.
@@ -203,17 +177,5 @@ EPF_DEFINE_WGMMA(32, 16, 16, 17, 18)
 EPF_DEFINE_WGMMA(64, 32, 32, 33, 34)
 EPF_DEFINE_WGMMA(96, 48, 48, 49, 50)
 EPF_DEFINE_WGMMA(128, 64, 64, 65, 66)
-
-#define EPF_DEFINE_WGMMA_FROM_REGISTERS(n, sums, operands)                                         \
-    EPF_DEVICE void wgmma_bf16(float(&d)[sums], const uint32_t(&a)[4], uint64_t b) {               \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" EPF_TEXT_##sums  \
-                     "}, " operands ", 1, 1, 1, 0;"                                                \
-                     : EPF_SUMS_##sums                                                             \
-                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                        \
-    }
-
-// d += a x b in bf16, where each warp holds its 16 rows of `a` as for mma_16x8x16.
-EPF_DEFINE_WGMMA_FROM_REGISTERS(16, 8, "{%8, %9, %10, %11}, %12")
-EPF_DEFINE_WGMMA_FROM_REGISTERS(32, 16, "{%16, %17, %18, %19}, %20")
 
 #endif

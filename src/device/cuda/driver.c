@@ -54,7 +54,7 @@ epf_status epf_gpu_map_tensor(const void *data, const epf_tensor_shape *shape,
         steps[dim] = 1;
     }
     EPF_TRY(epf_load_driver());
-    // Fetching more than a box's 128 bytes of a row slows a stream of weights by 3%.
+    // Fetching more than a box's 128 bytes of a row slows a stream of weights by 3% on an H200.
     return epf_driver_status(epf_driver.cuTensorMapEncodeTiled(
                                  (CUtensorMap *)map, CU_TENSOR_MAP_DATA_TYPE_UINT8,
                                  (cuuint32_t)shape->dims, (void *)data, sizes, strides + 1, box,

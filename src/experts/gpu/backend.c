@@ -84,7 +84,7 @@ epf_status epf_ffn_make_plan(epf_ffn *ffn, epf_ffn_plan *plan) {
     EPF_TRY(open_device(false, &device));
     ffn->sms = ffn->sms && ffn->sms < device.sms ? ffn->sms : device.sms;
     bool mxfp4 = ffn->format == EPF_WEIGHTS_MXFP4;
-    // fp16 does not have the range for scaled MXFP4 weights, and wgmma's operands have one type.
+    // fp16 does not have the range for scaled MXFP4 weights, and mma's operands have one type.
     bool uses_wgmma = device.hopper && (!mxfp4 || ffn->dtype == EPF_BFLOAT16) &&
                       !__atomic_load_n(&forces_mma, __ATOMIC_RELAXED);
     layout at = lay_out(ffn);

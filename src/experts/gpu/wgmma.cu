@@ -23,7 +23,6 @@ static __global__ __launch_bounds__(BLOCK_THREADS,
         // warp.
         mbarrier_init(&shared->full[threadIdx.x], 2 + (FP8 ? WARP : MXFP4));
         mbarrier_init(&shared->empty[threadIdx.x], MATH_WARPS);
-        mbarrier_init(&shared->landed[threadIdx.x]);
     }
     if (threadIdx.x < TILE_SLOTS)
         mbarrier_init(&shared->announced[threadIdx.x]);
@@ -48,8 +47,6 @@ static __global__ __launch_bounds__(BLOCK_THREADS,
         else if (warp == MATH_WARPS + 1)
             load_rows<FORMAT>(&args);
         else if (MXFP4 && warp == MATH_WARPS + 2)
-            permute_rows();
-        else if (MXFP4)
             load_factors(&args);
     }
 }

@@ -51,11 +51,19 @@ EPF_DEVICE void load_weights(const wgmma_args *args) {
         if (work.product < 0)
             return;
         const product *of = &args->products[work.product];
-        uint64_t policy =
-            cache_policy(work.chunk.nth == 0 && work.chunk.rows < args->plan.chunk_rows);
+        bool read_once = work.chunk.nth == 0 && work.chunk.rows < args->plan.chunk_rows;
+        uint64_t policy = cache_policy(read_once);
+        // Memory serves a row's neighbouring bytes faster if they are asked for together. That
+        // delays every other stage, which only tiles with little to multiply can afford.
+        bool in_pairs = read_once && work.chunk.rows <= EPF_CHUNK_ROWS / 2 &&
+                        args->ffn.format != EPF_WEIGHTS_MXFP4;
         int4 box = {0, first_column(of, work, 0), 0, work.chunk.expert};
         for (int k = 0; k < of->stages; k++, box.x += STAGE_BYTES, stage.advance()) {
+            ring_cursor<STAGES> last = stage;
+            if (in_pairs && k % 2 == 0 && k + 1 < of->stages)
+                last.advance();
             mbarrier_wait(&shared->empty[stage.slot], stage.parity);
+            mbarrier_wait(&shared->empty[last.slot], last.parity);
             if (lane_id() == 0) {
                 mbarrier_expect(&shared->full[stage.slot], sizeof shared->weights[0]);
                 load_box(shared->weights[stage.slot], &of->weights, &shared->full[stage.slot], box,
@@ -105,8 +113,7 @@ EPF_DEVICE void load_rows(const wgmma_args *args) {
             tma_fence();
         }
         for (int k = 0; k < of->stages; k++, stage.advance()) {
-            uint64_t *full =
-                (FORMAT == EPF_WEIGHTS_MXFP4 ? shared->landed : shared->full) + stage.slot;
+            uint64_t *full = &shared->full[stage.slot];
             mbarrier_wait(&shared->empty[stage.slot], stage.parity);
             if (FP8) {
                 for (int row = lane_id(); row < work.chunk.rows; row += WARP)

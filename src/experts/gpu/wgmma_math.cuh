@@ -128,10 +128,13 @@ EPF_DEVICE void compute_tile(const wgmma_args *args, const tile &work, ring_curs
                              tile_results *results) {
     const product *of = &args->products[work.product];
     float sums[2][N / 2] = {};
-    if constexpr (FORMAT == EPF_WEIGHTS_MXFP4)
-        multiply_mxfp4_tile(sums, of->stages, of->gated && args->ffn.interleaved, stage);
-    else
+    bool alternate = of->gated && args->ffn.interleaved;
+    if constexpr (FORMAT != EPF_WEIGHTS_MXFP4)
         multiply_tile<DTYPE, FORMAT == EPF_WEIGHTS_FP8_BLOCK>(sums, of->stages, stage);
+    else if (N == 16 && warp_shuffle(work.chunk.rows, 0) <= 8)
+        multiply_mxfp4_tile<1>(sums, of->stages, alternate, stage);
+    else
+        multiply_mxfp4_tile<N / 8>(sums, of->stages, alternate, stage);
     if (of->matrices.bias) {
         add_bias<DTYPE>(sums[0], args, work, 0);
         add_bias<DTYPE>(sums[1], args, work, 1);
@@ -158,6 +161,7 @@ EPF_DEVICE uint4 *result_vector(int row, int vector) {
     return &shared_pipeline()->results[row][vector ^ row % 8];
 }
 
+template <bool MXFP4>
 EPF_DEVICE void stage_results(const uint4 *fragments, int rows, bool full) {
     int eight = lane_id() / 8 % 2, sixteen = lane_id() / 16;
     partial_barrier<MATH_THREADS>(); // The earlier results have been read.
@@ -168,7 +172,8 @@ EPF_DEVICE void stage_results(const uint4 *fragments, int rows, bool full) {
                 result_vector(warp_id() * 16 + eight * 8 + lane_id() % 8, 2 * at + sixteen),
                 fragments[at]);
     } else {
-        uint4 *place = result_vector(sixteen * 8 + lane_id() % 8, 2 * warp_id() + eight);
+        int own = MXFP4 ? row_of_mxfp4_column(lane_id() % 8) : lane_id() % 8;
+        uint4 *place = result_vector(sixteen * 8 + own, 2 * warp_id() + eight);
 #pragma unroll
         for (int row = 0; row < FULL - 32; row += 16)
             if (row < rows)
@@ -230,10 +235,10 @@ EPF_DEVICE void run_tiles(const wgmma_args *args) {
             compute_tile<DTYPE, FORMAT, 96>(args, work, &stage, &results);
         else
             compute_tile<DTYPE, FORMAT, FULL>(args, work, &stage, &results);
-        stage_results(results.fragments[0], rows, full);
+        stage_results<MXFP4>(results.fragments[0], rows, full);
         store_results<DTYPE, FP8>(args, work, 0);
         if (!args->products[work.product].gated) {
-            stage_results(results.fragments[1], rows, full);
+            stage_results<MXFP4>(results.fragments[1], rows, full);
             store_results<DTYPE, FP8>(args, work, 1);
         }
         if (work.product == 1 && !args->plan.reports_results)

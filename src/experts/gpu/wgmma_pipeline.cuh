@@ -59,6 +59,7 @@ struct pipeline {
             // A stage's scales, as widen_scales gives them, in the order of the matrix's rows.
             uint4 factors[STAGES][TILE_OUTPUTS];
             int small[STAGES];
+            uint4 scales[STAGES][TILE_OUTPUTS * MXFP4_STAGE_BLOCKS / 16]; // of scale_reader
         } mxfp4;
     };
     float row_scales[STAGES][EPF_CHUNK_ROWS]; // these two are FP8's
@@ -67,7 +68,6 @@ struct pipeline {
     // A stage is `full` once all loading warps' copies have landed, and `empty` once all math
     // warps have read it. The weights' warp arrives at `announced` after writing a tile's slot.
     uint64_t full[STAGES], empty[STAGES], announced[TILE_SLOTS];
-    uint64_t landed[STAGES]; // MXFP4: the rows are there, and have yet to be permuted
 };
 
 EPF_DEVICE pipeline *shared_pipeline() {

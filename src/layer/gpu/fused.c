@@ -4,7 +4,7 @@
 #include "layer/plan.h"
 
 // Reading the weights at full speed takes about two thirds of the SMs.
-#define SMS_PER_EARLY_BLOCK 16
+#define SMS_PER_EARLY_BLOCK 11
 // Sending early costs a few microseconds, in which NVLink carries this much.
 #define LEAST_EARLY_BYTES (2 << 20)
 
@@ -25,9 +25,10 @@ static epf_early_sends plan_early_sends(const epf_call *call, const epf_layer_pl
     bool forced = __atomic_load_n(&forces_early_sends, __ATOMIC_RELAXED);
     int32_t blocks = ffn->sms / (forced ? 4 : SMS_PER_EARLY_BLOCK);
     blocks = (int32_t)epf_min(blocks, epf_min(call->step.blocks, EPF_MOST_EARLY_BLOCKS));
-    // By the time a chunk's second product is taken, its first has had a tile's time to end.
+    // A chunk's second product is taken a little before its first has ended. The SMs that then wait
+    // can be spared, and fewer results are left to send at the end.
     int32_t first_tiles = epf_count_tiles(&ffn->gate_up);
-    int32_t lead = forced ? 1 : (int32_t)epf_div_up(ffn->sms - blocks, first_tiles) + 1;
+    int32_t lead = forced ? 1 : (int32_t)epf_div_up(3 * (ffn->sms - blocks) / 4, first_tiles);
     bool pays = link_bytes >= LEAST_EARLY_BYTES &&
                 2 * epf_min(ffn->experts, tokens * topk) >= 3 * (int64_t)lead;
     bool possible =
@@ -41,15 +42,27 @@ static epf_early_sends plan_early_sends(const epf_call *call, const epf_layer_pl
                              epf_layer_part_of(&layer->shape, EPF_LAYER_SENT_ROWS), forced};
 }
 
+// MXFP4's kernel is not bound by memory, so it gains nothing.
+static epf_weight_prefetch plan_prefetch(const epf_ffn *ffn, const epf_ffn_plan *experts) {
+    if (!experts->uses_wgmma || ffn->format == EPF_WEIGHTS_MXFP4)
+        return (epf_weight_prefetch){0};
+    int64_t element = ffn->format == EPF_WEIGHTS_FP8_BLOCK ? 1 : 2;
+    int32_t tiles = epf_count_tiles(&ffn->gate_up);
+    return (epf_weight_prefetch){ffn->gate_up.weights, element * ffn->gate_up.outputs * ffn->hidden,
+                                 (int32_t)epf_div_up(3 * ffn->sms, 4 * tiles),
+                                 (int32_t)epf_div_up(ffn->sms, tiles)};
+}
+
 // The shared expert runs while the rows travel.
-static epf_status dispatch(epf_call *call, const epf_layer_plan *layer,
+static epf_status dispatch(epf_call *call, const epf_layer_plan *layer, const epf_ffn *ffn,
                            const epf_ffn_plan *experts) {
     epf_open_call *open = NULL;
     EPF_TRY(epf_run_dispatch_send(call, &layer->dispatch, &open));
     epf_status status = epf_ffn_run(&layer->shared, EPF_BACKEND_CUDA, call->stream);
     epf_call_close(call, open);
+    epf_weight_prefetch prefetch = plan_prefetch(ffn, experts);
     EPF_TRY(epf_layer_dispatch_receive(&open->step, &open->receipt, open->statistics_count,
-                                       &open->payload, experts, call->stream));
+                                       &open->payload, experts, &prefetch, call->stream));
     EPF_TRY(epf_describe_sends(call, &open->receipt));
     return status;
 }
@@ -72,7 +85,7 @@ epf_status epf_run_fused_layer(epf_call *call, const epf_layer_plan *layer) {
     epf_status status = epf_ffn_make_plan(&ffn, &experts);
     if (status == EPF_OK) {
         early = plan_early_sends(call, layer, &ffn, &experts);
-        status = dispatch(call, layer, &experts);
+        status = dispatch(call, layer, &ffn, &experts);
     } else {
         epf_refuse_dispatch(call, &layer->dispatch);
     }

@@ -15,12 +15,21 @@ typedef struct epf_early_sends {
     bool forced; // a chunk at a time, and all but the last, even once the experts have ended
 } epf_early_sends;
 
+// Dispatch asks the cache for the start of the first product's weights, of the first experts that
+// have rows. With fewer than would occupy most SMs, that only slows the launch of their kernel.
+typedef struct epf_weight_prefetch {
+    const char *weights; // NULL: none
+    int64_t expert_bytes;
+    int32_t least_experts, most_experts;
+} epf_weight_prefetch;
+
 EPF_BEGIN_C
 
 // Dispatch's receive half, which also lists the experts' chunks.
 epf_status epf_layer_dispatch_receive(const epf_step *step, const epf_receipt *receipt,
                                       int32_t statistics_count, const epf_payload *payload,
-                                      const epf_ffn_plan *experts, epf_stream stream);
+                                      const epf_ffn_plan *experts,
+                                      const epf_weight_prefetch *prefetch, epf_stream stream);
 
 // Combine's send half, directly after the experts' kernel, whose plan `reports_results`.
 epf_status epf_layer_combine_send(const epf_step *step, const epf_sum *sum,
