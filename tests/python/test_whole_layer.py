@@ -168,6 +168,9 @@ def mixed_ranks(peers, device, regime):
             with pytest.raises(errors.PeerError if group.rank else errors.ArgumentError):
                 forward(x if group.rank else x[:, 1:])
                 group.synchronize()
+            # On CUDA combine may raise dispatch's error before its own kernel has met the refusal.
+            with contextlib.suppress(*[errors.PeerError] * (device != "cpu")):
+                group.synchronize()
             assert_close(forward(x), wanted)
             group.synchronize()
 

@@ -35,9 +35,15 @@ def patch_class(owner: type, name: str, function: Callable[..., Any]) -> None:
 
 def override(instance: object, name: str, function: Callable[..., Any]) -> None:
     """Gives one object `function` as its method, which a deep copy binds anew."""
-    if hasattr(type(instance), name):
-        method = functools.wraps(getattr(type(instance), name))(functools.partial(function))
-        setattr(instance, name, MethodType(method, instance))
+    if not hasattr(type(instance), name):
+        return
+
+    # torch 2.11 cannot compile a method whose function is a functools.partial.
+    @functools.wraps(getattr(type(instance), name))
+    def method(*arguments: Any, **named: Any) -> Any:
+        return function(*arguments, **named)
+
+    setattr(instance, name, MethodType(method, instance))
 
 
 @contextlib.contextmanager
