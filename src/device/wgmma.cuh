@@ -32,13 +32,6 @@ EPF_DEVICE void mbarrier_arrive(uint64_t *mbarrier) {
                  : "memory");
 }
 
-// The same for all of a warp's accesses, as one arrival.
-EPF_DEVICE void mbarrier_arrive_as_warp(uint64_t *mbarrier) {
-    warp_sync();
-    if (lane_id() == 0)
-        mbarrier_arrive(mbarrier);
-}
-
 // Arrives, and holds the phase open until tensor loads have brought `bytes`.
 EPF_DEVICE void mbarrier_expect(uint64_t *mbarrier, int bytes) {
     asm volatile(

@@ -62,8 +62,7 @@ static int64_t take(layout *at, int64_t bytes) {
 static layout lay_out(const epf_ffn *ffn) {
     int64_t fp8_rows = ffn->format == EPF_WEIGHTS_FP8_BLOCK ? ffn->rows : 0;
     int64_t scale_bytes = fp8_rows * (int64_t)sizeof(float);
-    int chunk_rows = ffn->format == EPF_WEIGHTS_MXFP4 ? EPF_MXFP4_CHUNK_ROWS : EPF_CHUNK_ROWS;
-    layout at = {.most_chunks = ffn->rows / chunk_rows + ffn->experts};
+    layout at = {.most_chunks = ffn->rows / EPF_CHUNK_ROWS + ffn->experts};
     at.counters = take(&at, 2 * sizeof(int32_t));
     at.chunks = take(&at, at.most_chunks * (int64_t)sizeof(epf_chunk));
     at.tiles_done = take(&at, at.most_chunks * (int64_t)sizeof(int32_t));
@@ -83,25 +82,22 @@ epf_status epf_ffn_make_plan(epf_ffn *ffn, epf_ffn_plan *plan) {
     device_facts device;
     EPF_TRY(open_device(false, &device));
     ffn->sms = ffn->sms && ffn->sms < device.sms ? ffn->sms : device.sms;
-    bool mxfp4 = ffn->format == EPF_WEIGHTS_MXFP4;
-    // fp16 does not have the range for scaled MXFP4 weights, and mma's operands have one type.
-    bool uses_wgmma = device.hopper && (!mxfp4 || ffn->dtype == EPF_BFLOAT16) &&
+    // Widening MXFP4 takes most of an SM's instructions, so TMA and wgmma measure no faster.
+    bool uses_wgmma = device.hopper && ffn->format != EPF_WEIGHTS_MXFP4 &&
                       !__atomic_load_n(&forces_mma, __ATOMIC_RELAXED);
     layout at = lay_out(ffn);
     char *base = ffn->workspace;
-    *plan =
-        (epf_ffn_plan){.chunk_count = (int32_t *)(base + at.counters),
-                       .chunks = (epf_chunk *)(base + at.chunks),
-                       .most_chunks = at.most_chunks,
-                       .chunk_rows = uses_wgmma && mxfp4 ? EPF_MXFP4_CHUNK_ROWS : EPF_CHUNK_ROWS,
-                       .uses_wgmma = uses_wgmma,
-                       .pdl = device.pdl,
-                       .lead = at.most_chunks,
-                       .next_tile = (int32_t *)(base + at.counters) + 1,
-                       .tiles_done = (int32_t *)(base + at.tiles_done),
-                       .hidden = base + at.hidden,
-                       .wide_hidden = base + at.wide_hidden,
-                       .hidden_scales = (float *)(base + at.hidden_scales)};
+    *plan = (epf_ffn_plan){.chunk_count = (int32_t *)(base + at.counters),
+                           .chunks = (epf_chunk *)(base + at.chunks),
+                           .most_chunks = at.most_chunks,
+                           .uses_wgmma = uses_wgmma,
+                           .pdl = device.pdl,
+                           .lead = at.most_chunks,
+                           .next_tile = (int32_t *)(base + at.counters) + 1,
+                           .tiles_done = (int32_t *)(base + at.tiles_done),
+                           .hidden = base + at.hidden,
+                           .wide_hidden = base + at.wide_hidden,
+                           .hidden_scales = (float *)(base + at.hidden_scales)};
     return EPF_OK;
 }
 

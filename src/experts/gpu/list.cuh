@@ -9,20 +9,19 @@
 template <typename ROWS_OF>
 EPF_DEVICE void list_chunks(const epf_ffn_plan &plan, int experts, ROWS_OF rows_of) {
     int64_t listed = 0;
-    int shift = __ffs(plan.chunk_rows) - 1;
 #pragma unroll 1
     for (int first = 0; first < experts; first += WARP) {
         int expert = first + lane_id();
         epf_row_range range = expert < experts ? rows_of(expert) : epf_row_range{};
-        int own = (int)((range.count + (plan.chunk_rows - 1u)) >> shift);
+        int own = (int)((range.count + (EPF_CHUNK_ROWS - 1u)) / EPF_CHUNK_ROWS);
         unsigned end = warp_inclusive_sum((unsigned)own);
         int64_t at = listed + end - own;
         // Only offsets that do not ascend can make more chunks than there is room for.
 #pragma unroll 1
         for (int chunk = 0; chunk < own && at + chunk < plan.most_chunks; chunk++) {
-            int nth = chunk << shift;
+            int nth = chunk * EPF_CHUNK_ROWS;
             plan.chunks[at + chunk] = {expert, range.first + nth,
-                                       min(range.count - nth, plan.chunk_rows), nth};
+                                       min(range.count - nth, EPF_CHUNK_ROWS), nth};
             plan.tiles_done[at + chunk] = 0;
         }
         listed += warp_shuffle(end, WARP - 1);

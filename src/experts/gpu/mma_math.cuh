@@ -7,7 +7,6 @@
 #define EPF_EXPERTS_GPU_MMA_MATH_CUH
 
 #include "experts/gpu/mma_stage.cuh"
-#include "experts/gpu/mxfp4.cuh"
 
 template <typename Shape>
 using tile_sums = float[Shape::M_TILES][Shape::N_TILES][4];
@@ -123,6 +122,25 @@ EPF_DEVICE void multiply_fp8(tile_sums<Shape> &sums, uint32_t stage, const lane_
     }
 }
 
+// The two E2M1 codes of one byte, with their exponents in the lowest bits of the wider exponent.
+// That gives their values, 0.5 included, times 2^-126 in bf16 and 2^-14 in fp16.
+template <bool BF16>
+EPF_DEVICE uint32_t widen_fp4(uint32_t codes, int byte) {
+    // Each half gets its code in bits 4 to 7, and copies of the sign above them.
+    uint32_t pair = permute_bytes(codes << 4, codes, 0xc480 + 0x1111 * byte);
+    return BF16 ? pair << 2 & 0x81c081c0 : pair << 5 & 0x8e008e00;
+}
+
+// Two of a word's E8M0 scales as bf16. With SMALL they are below 128, and come out times 2^126.
+template <bool SMALL>
+EPF_DEVICE uint32_t widen_scales(uint32_t scales, int pair) {
+    uint32_t factors = permute_bytes(scales, 0, 0x4140 + 0x202 * pair) << 7;
+    if (SMALL)
+        return factors + (126 << 7) * 0x10001;
+    factors = max_bf16(factors, 0x00400040); // 0 stands for 2^-127
+    return fma_bf16(factors, 0, factors);    // 255 stands for NaN, not infinity
+}
+
 // A vector is a block, and a lane takes 8 consecutive inputs of it. bf16 holds a scaled weight
 // exactly, so SMALL, which saves a multiplication, changes no result. fp16 does not have the range,
 // so there each block's sum is scaled in fp32.
@@ -131,6 +149,7 @@ EPF_DEVICE void multiply_fp4(tile_sums<Shape> &sums, uint32_t stage, const lane_
                              int rows, int slice, int vectors_left,
                              const uint32_t (&scales)[PANELS][2]) {
     constexpr bool BF16 = Shape::BF16;
+    constexpr uint32_t TO_VALUE = BF16 ? 0x7e80 : 0x7400; // 2^126 and 2^14
     uint32_t codes[Shape::M_TILES][4], factors[Shape::M_TILES][2], a[Shape::M_TILES][2][4], b[4];
 #pragma unroll
     for (int block = 0; block < 4; block++) {
@@ -149,7 +168,7 @@ EPF_DEVICE void multiply_fp4(tile_sums<Shape> &sums, uint32_t stage, const lane_
             for (int i = 0; i < 8; i++) {
                 uint32_t pair = widen_fp4<BF16>(codes[m][block % 2 * 2 + i % 2], i / 2);
                 if (!SMALL)
-                    pair = scale_pair<BF16>(pair, FP4_TO_VALUE<BF16>);
+                    pair = scale_pair<BF16>(pair, TO_VALUE);
                 if (BF16)
                     pair = scale_pair<true>(pair, factors[m][i % 2], block % 2);
                 a[m][i / 4][i % 4] = pair;
@@ -191,7 +210,7 @@ EPF_DEVICE void multiply_stage(tile_sums<Shape> &sums, uint32_t stage, const lan
             load_shared(words, stage + places.scales + i * 8 * sizeof words);
             any |= scales[i / 2][i % 2] = permute_bytes(words[0], words[1], places.scale_bytes);
         }
-        if (Shape::BF16 && warp_all((any & LARGE_SCALE_BITS) == 0)) {
+        if (Shape::BF16 && warp_all((any & 0x80808080) == 0)) {
             for_slices([&](int at) {
                 multiply_fp4<Shape, true>(sums, stage, places, rows, at, vectors_left, scales);
             });

@@ -6,11 +6,9 @@
 #include "experts/problem.h"
 
 #define EPF_CHUNK_ROWS 128
-// These two are the Hopper kernel's.
-#define EPF_MXFP4_CHUNK_ROWS 32
-#define EPF_TILE_OUTPUTS 256
+#define EPF_TILE_OUTPUTS 256 // in the Hopper kernel
 
-// Up to the plan's `chunk_rows` consecutive rows of one expert.
+// Up to EPF_CHUNK_ROWS consecutive rows of one expert.
 typedef struct __attribute__((aligned(16))) epf_chunk {
     int32_t expert;
     int32_t first, rows; // `rows` is at least 1
@@ -21,7 +19,7 @@ typedef struct __attribute__((aligned(16))) epf_chunk {
 typedef struct epf_ffn_plan {
     int32_t *chunk_count;
     epf_chunk *chunks;
-    int32_t most_chunks, chunk_rows;
+    int32_t most_chunks;
     bool uses_wgmma;
     bool pdl; // whether launches may be programmatic dependent ones
 
@@ -59,7 +57,7 @@ epf_status epf_ffn_multiply(const epf_ffn *ffn, const epf_ffn_plan *plan, epf_st
 epf_status epf_ffn_mma(const epf_ffn *ffn, const epf_ffn_plan *plan, epf_stream stream);
 extern const epf_kernel_list epf_ffn_mma_kernels;
 
-// Hopper only, and for MXFP4 only in bf16.
+// Hopper only, and not for MXFP4.
 epf_status epf_ffn_wgmma(const epf_ffn *ffn, const epf_ffn_plan *plan, epf_stream stream);
 extern const epf_kernel_list epf_ffn_wgmma_kernels;
 

@@ -13,15 +13,13 @@ EPF_DEVICE void await_rows(const epf_ffn_plan *plan) {
         launch_dependents();
 }
 
-template <epf_dtype DTYPE, epf_weight_format FORMAT>
+template <epf_dtype DTYPE, bool FP8>
 static __global__ __launch_bounds__(BLOCK_THREADS,
                                     1) void feed_forward(const __grid_constant__ wgmma_args args) {
-    constexpr bool FP8 = FORMAT == EPF_WEIGHTS_FP8_BLOCK, MXFP4 = FORMAT == EPF_WEIGHTS_MXFP4;
     pipeline *shared = shared_pipeline();
     if (threadIdx.x < STAGES) {
-        // An arrival for the weights, one for the rows, and for the scales one of each lane or
-        // warp.
-        mbarrier_init(&shared->full[threadIdx.x], 2 + (FP8 ? WARP : MXFP4));
+        // An arrival for each loading warp's boxes, and one for each lane's scales.
+        mbarrier_init(&shared->full[threadIdx.x], FP8 ? 2 + WARP : 2);
         mbarrier_init(&shared->empty[threadIdx.x], MATH_WARPS);
     }
     if (threadIdx.x < TILE_SLOTS)
@@ -34,39 +32,30 @@ static __global__ __launch_bounds__(BLOCK_THREADS,
 
     int warp = uniform_warp_id();
     if (warp < MATH_WARPS) {
-        if (!MXFP4)
-            take_registers<MATH_REGISTERS>();
+        take_registers<MATH_REGISTERS>();
         await_rows(&args.plan);
-        run_tiles<DTYPE, FORMAT>(&args);
+        run_tiles<DTYPE, FP8>(&args);
     } else {
-        if (!MXFP4)
-            give_up_registers<LOAD_REGISTERS>();
+        give_up_registers<LOAD_REGISTERS>();
         await_rows(&args.plan);
         if (warp == MATH_WARPS)
             load_weights(&args);
         else if (warp == MATH_WARPS + 1)
-            load_rows<FORMAT>(&args);
-        else if (MXFP4 && warp == MATH_WARPS + 2)
-            load_factors(&args);
+            load_rows<FP8>(&args);
     }
 }
 
-#define BOTH_DTYPES(format)                                                                        \
-    (const void *)feed_forward<EPF_BFLOAT16, format>,                                              \
-        (const void *)feed_forward<EPF_FLOAT16, format>
-
-// By format, then bf16 and fp16.
-static const void *const kernels[] = {BOTH_DTYPES(EPF_WEIGHTS_PLAIN),
-                                      BOTH_DTYPES(EPF_WEIGHTS_FP8_BLOCK),
-                                      (const void *)feed_forward<EPF_BFLOAT16, EPF_WEIGHTS_MXFP4>};
+static const void *const kernels[2][2] = {
+    {(const void *)feed_forward<EPF_FLOAT16, false>, (const void *)feed_forward<EPF_FLOAT16, true>},
+    {(const void *)feed_forward<EPF_BFLOAT16, false>,
+     (const void *)feed_forward<EPF_BFLOAT16, true>}};
 const epf_kernel_list epf_ffn_wgmma_kernels = EPF_KERNEL_LIST(kernels);
 
 // Fills in all of `of` but its results.
 static epf_status describe_product(const epf_ffn *ffn, const epf_matrices *matrices, bool gated,
                                    const char *rows, int64_t stride, product *of) {
     int halves = gated ? 2 : 1, box_outputs = TILE_OUTPUTS / halves;
-    int64_t row_bytes = (ffn->format == EPF_WEIGHTS_FP8_BLOCK ? 1 : 2) * (int64_t)matrices->inputs;
-    int64_t bytes = row_bytes / (ffn->format == EPF_WEIGHTS_MXFP4 ? MXFP4_SLICES : 1);
+    int64_t bytes = (ffn->format == EPF_WEIGHTS_FP8_BLOCK ? 1 : 2) * (int64_t)matrices->inputs;
     of->matrices = *matrices;
     of->gated = gated;
     of->width = matrices->outputs / halves;
@@ -78,7 +67,7 @@ static epf_status describe_product(const epf_ffn *ffn, const epf_matrices *matri
                                  alternate ? bytes : of->width * bytes, matrices->outputs * bytes},
                                 {STAGE_BYTES, box_outputs, halves, 1},
                                 4};
-    epf_tensor_shape chunks = {{row_bytes, ffn->rows}, {1, stride}, {STAGE_BYTES, BOX_ROWS}, 2};
+    epf_tensor_shape chunks = {{bytes, ffn->rows}, {1, stride}, {STAGE_BYTES, BOX_ROWS}, 2};
     EPF_TRY(epf_gpu_map_tensor(matrices->weights, &weights, &of->weights));
     return epf_gpu_map_tensor(rows, &chunks, &of->rows);
 }
@@ -95,7 +84,6 @@ epf_status epf_ffn_wgmma(const epf_ffn *ffn, const epf_ffn_plan *plan, epf_strea
     epf_launch_config config = {ffn->sms, BLOCK_THREADS, sizeof(pipeline)};
     config.pdl = plan->pdl;
     const void *arguments[] = {&args};
-    return epf_gpu_launch("the experts' products",
-                          kernels[2 * ffn->format + (ffn->dtype == EPF_FLOAT16)], config, arguments,
-                          stream);
+    return epf_gpu_launch("the experts' products", kernels[ffn->dtype == EPF_BFLOAT16][fp8], config,
+                          arguments, stream);
 }

@@ -30,8 +30,7 @@ EPF_DEVICE tile take_tile(const wgmma_args *args, int chunks, epf_chunk own_chun
                   warp_shuffle(own_chunk.rows, chunk), warp_shuffle(own_chunk.nth, chunk)},
                  chunk,
                  chunk < chunks ? product : -1,
-                 taken,
-                 args->products[product].stages};
+                 taken};
     if (chunk >= WARP && chunk < chunks)
         work.chunk = args->plan.chunks[chunk];
     return work;
@@ -51,12 +50,11 @@ EPF_DEVICE void load_weights(const wgmma_args *args) {
         if (work.product < 0)
             return;
         const product *of = &args->products[work.product];
-        bool read_once = work.chunk.nth == 0 && work.chunk.rows < args->plan.chunk_rows;
+        bool read_once = work.chunk.nth == 0 && work.chunk.rows < EPF_CHUNK_ROWS;
         uint64_t policy = cache_policy(read_once);
         // Memory serves a row's neighbouring bytes faster if they are asked for together. That
         // delays every other stage, which only tiles with little to multiply can afford.
-        bool in_pairs = read_once && work.chunk.rows <= EPF_CHUNK_ROWS / 2 &&
-                        args->ffn.format != EPF_WEIGHTS_MXFP4;
+        bool in_pairs = read_once && work.chunk.rows <= EPF_CHUNK_ROWS / 2;
         int4 box = {0, first_column(of, work, 0), 0, work.chunk.expert};
         for (int k = 0; k < of->stages; k++, box.x += STAGE_BYTES, stage.advance()) {
             ring_cursor<STAGES> last = stage;
@@ -95,9 +93,8 @@ EPF_DEVICE tile_scales find_scales(const wgmma_args *args, const tile &work) {
 }
 
 // A box may bring rows past the chunk's end. They only reach sums that are never stored.
-template <epf_weight_format FORMAT>
+template <bool FP8>
 EPF_DEVICE void load_rows(const wgmma_args *args) {
-    constexpr bool FP8 = FORMAT == EPF_WEIGHTS_FP8_BLOCK;
     pipeline *shared = shared_pipeline();
     ring_cursor<STAGES> stage = {0, 1};
     ring_cursor<TILE_SLOTS> next = {};
@@ -126,14 +123,10 @@ EPF_DEVICE void load_rows(const wgmma_args *args) {
                 scales.rows += scales.stage_stride;
             }
             if (lane_id() == 0) {
-                mbarrier_expect(full, SLICES<FORMAT> * boxes * BOX_ROWS * STAGE_BYTES);
+                mbarrier_expect(full, boxes * BOX_ROWS * STAGE_BYTES);
                 for (int row = 0; row < work.chunk.rows; row += BOX_ROWS)
-#pragma unroll
-                    for (int slice = 0; slice < SLICES<FORMAT>; slice++)
-                        load_box(shared->rows[stage.slot] +
-                                     (slice * EPF_MXFP4_CHUNK_ROWS + row) * STAGE_BYTES,
-                                 &of->rows, full, (k * SLICES<FORMAT> + slice) * STAGE_BYTES,
-                                 work.chunk.first + row);
+                    load_box(shared->rows[stage.slot] + row * STAGE_BYTES, &of->rows, full,
+                             k * STAGE_BYTES, work.chunk.first + row);
             }
             warp_sync();
         }

@@ -9,7 +9,7 @@
 
 #include "experts/gpu/activation.cuh"
 #include "experts/gpu/quantize.cuh"
-#include "experts/gpu/wgmma_mxfp4.cuh"
+#include "experts/gpu/wgmma_pipeline.cuh"
 
 constexpr int FULL = EPF_CHUNK_ROWS;
 
@@ -44,6 +44,12 @@ EPF_DEVICE void add_scaled(float (&sums)[SUMS], float (&block)[SUMS], int slot, 
     pin_sums(sums);
 }
 
+EPF_DEVICE void release_stage(int slot) {
+    warp_sync();
+    if (lane_id() == 0)
+        mbarrier_arrive(&shared_pipeline()->empty[slot]);
+}
+
 // While one warpgroup waits or scales, the other keeps the tensor cores busy.
 template <epf_dtype DTYPE, bool FP8, int SUMS>
 EPF_DEVICE void multiply_tile(float (&sums)[2][SUMS], int stages, ring_cursor<STAGES> *stage) {
@@ -52,6 +58,9 @@ EPF_DEVICE void multiply_tile(float (&sums)[2][SUMS], int stages, ring_cursor<ST
     pipeline *shared = shared_pipeline();
     int own = uniform_warp_id() / 4 * WGMMA_ROWS * STAGE_BYTES / 16;
     float blocks[AT_ONCE][SUMS];
+#pragma unroll
+    for (int at = 0; at < SUMS; at++)
+        sums[0][at] = sums[1][at] = 0.0f;
 #pragma unroll 1
     for (int k = 0; k < stages; k++, stage->advance()) {
         mbarrier_wait(&shared->full[stage->slot], stage->parity);
@@ -123,18 +132,12 @@ EPF_DEVICE void round_results(uint4 *fragments, VALUE value) {
     }
 }
 
-template <epf_dtype DTYPE, epf_weight_format FORMAT, int N>
+template <epf_dtype DTYPE, bool FP8, int N>
 EPF_DEVICE void compute_tile(const wgmma_args *args, const tile &work, ring_cursor<STAGES> *stage,
                              tile_results *results) {
     const product *of = &args->products[work.product];
-    float sums[2][N / 2] = {};
-    bool alternate = of->gated && args->ffn.interleaved;
-    if constexpr (FORMAT != EPF_WEIGHTS_MXFP4)
-        multiply_tile<DTYPE, FORMAT == EPF_WEIGHTS_FP8_BLOCK>(sums, of->stages, stage);
-    else if (N == 16 && warp_shuffle(work.chunk.rows, 0) <= 8)
-        multiply_mxfp4_tile<1>(sums, of->stages, alternate, stage);
-    else
-        multiply_mxfp4_tile<N / 8>(sums, of->stages, alternate, stage);
+    float sums[2][N / 2];
+    multiply_tile<DTYPE, FP8>(sums, of->stages, stage);
     if (of->matrices.bias) {
         add_bias<DTYPE>(sums[0], args, work, 0);
         add_bias<DTYPE>(sums[1], args, work, 1);
@@ -161,7 +164,6 @@ EPF_DEVICE uint4 *result_vector(int row, int vector) {
     return &shared_pipeline()->results[row][vector ^ row % 8];
 }
 
-template <bool MXFP4>
 EPF_DEVICE void stage_results(const uint4 *fragments, int rows, bool full) {
     int eight = lane_id() / 8 % 2, sixteen = lane_id() / 16;
     partial_barrier<MATH_THREADS>(); // The earlier results have been read.
@@ -172,8 +174,7 @@ EPF_DEVICE void stage_results(const uint4 *fragments, int rows, bool full) {
                 result_vector(warp_id() * 16 + eight * 8 + lane_id() % 8, 2 * at + sixteen),
                 fragments[at]);
     } else {
-        int own = MXFP4 ? row_of_mxfp4_column(lane_id() % 8) : lane_id() % 8;
-        uint4 *place = result_vector(sixteen * 8 + own, 2 * warp_id() + eight);
+        uint4 *place = result_vector(sixteen * 8 + lane_id() % 8, 2 * warp_id() + eight);
 #pragma unroll
         for (int row = 0; row < FULL - 32; row += 16)
             if (row < rows)
@@ -211,39 +212,34 @@ EPF_DEVICE void store_results(const wgmma_args *args, const tile &work, int half
         *(uint4 *)(to + 2 * column) = *result_vector(row, vector);
 }
 
-template <epf_dtype DTYPE, epf_weight_format FORMAT>
+template <epf_dtype DTYPE, bool FP8>
 EPF_DEVICE void run_tiles(const wgmma_args *args) {
-    constexpr bool FP8 = FORMAT == EPF_WEIGHTS_FP8_BLOCK, MXFP4 = FORMAT == EPF_WEIGHTS_MXFP4;
     ring_cursor<STAGES> stage = {};
     ring_cursor<TILE_SLOTS> next = {};
     for (tile work = await_tile(&next); work.product >= 0; work = await_tile(&next)) {
         int rows = warp_shuffle(work.chunk.rows, 0);
-        if (MXFP4)
-            __builtin_assume(rows <= EPF_MXFP4_CHUNK_ROWS);
         // Reading the FP8 scales of 96 columns takes longer than multiplying a full chunk.
         bool full = rows > (FP8 ? 64 : 96);
         tile_results results;
         if (rows <= 16)
-            compute_tile<DTYPE, FORMAT, 16>(args, work, &stage, &results);
+            compute_tile<DTYPE, FP8, 16>(args, work, &stage, &results);
         else if (rows <= 32)
-            compute_tile<DTYPE, FORMAT, 32>(args, work, &stage, &results);
-        else if constexpr (MXFP4)
-            __builtin_unreachable();
+            compute_tile<DTYPE, FP8, 32>(args, work, &stage, &results);
         else if (rows <= 64)
-            compute_tile<DTYPE, FORMAT, 64>(args, work, &stage, &results);
+            compute_tile<DTYPE, FP8, 64>(args, work, &stage, &results);
         else if (!full)
-            compute_tile<DTYPE, FORMAT, 96>(args, work, &stage, &results);
+            compute_tile<DTYPE, FP8, 96>(args, work, &stage, &results);
         else
-            compute_tile<DTYPE, FORMAT, FULL>(args, work, &stage, &results);
-        stage_results<MXFP4>(results.fragments[0], rows, full);
+            compute_tile<DTYPE, FP8, FULL>(args, work, &stage, &results);
+        stage_results(results.fragments[0], rows, full);
         store_results<DTYPE, FP8>(args, work, 0);
         if (!args->products[work.product].gated) {
-            stage_results<MXFP4>(results.fragments[1], rows, full);
+            stage_results(results.fragments[1], rows, full);
             store_results<DTYPE, FP8>(args, work, 1);
         }
         if (work.product == 1 && !args->plan.reports_results)
             continue;
-        partial_barrier<MATH_THREADS>(); // The tile is stored, so their count may follow.
+        partial_barrier<MATH_THREADS>(); // The tile is stored, so its count may follow.
         if (threadIdx.x == 0)
             add_release(&args->plan.tiles_done[work.chunk_index], 1);
     }

@@ -16,13 +16,6 @@ constexpr int MATH_THREADS = 2 * WARPGROUP, BLOCK_THREADS = MATH_THREADS + WARPG
 // More than the tiles that can have a stage loaded, since nothing tells when a slot has been read.
 constexpr int TILE_SLOTS = 2 * STAGES;
 
-// A stage of MXFP4 weights is four times as many inputs as a box of rows, so their chunks have a
-// quarter of the rows, and the stage's rows are four slices of 128 bytes.
-constexpr int MXFP4_SLICES = EPF_CHUNK_ROWS / EPF_MXFP4_CHUNK_ROWS;
-constexpr int MXFP4_STAGE_BLOCKS = 2 * STAGE_BYTES / EPF_MXFP4_BLOCK;
-template <epf_weight_format FORMAT>
-constexpr int SLICES = FORMAT == EPF_WEIGHTS_MXFP4 ? MXFP4_SLICES : 1;
-
 struct product {
     epf_tensor_map weights; // [experts][halves][outputs][inputs]
     epf_tensor_map rows;
@@ -46,26 +39,16 @@ struct tile {
     int32_t chunk_index;
     int32_t product; // -1: no tile is left
     int32_t index;   // among the chunk's tiles of that product
-    int32_t stages;
 };
 
 struct pipeline {
     char weights[STAGES][TILE_OUTPUTS * STAGE_BYTES];
     char rows[STAGES][EPF_CHUNK_ROWS * STAGE_BYTES];
-    union {
-        uint4 results[EPF_CHUNK_ROWS][HALF_OUTPUTS / 8];
-        struct {
-            uint4 results[EPF_MXFP4_CHUNK_ROWS][HALF_OUTPUTS / 8];
-            // A stage's scales, as widen_scales gives them, in the order of the matrix's rows.
-            uint4 factors[STAGES][TILE_OUTPUTS];
-            int small[STAGES];
-            uint4 scales[STAGES][TILE_OUTPUTS * MXFP4_STAGE_BLOCKS / 16]; // of scale_reader
-        } mxfp4;
-    };
-    float row_scales[STAGES][EPF_CHUNK_ROWS]; // these two are FP8's
+    uint4 results[EPF_CHUNK_ROWS][HALF_OUTPUTS / 8];
+    float row_scales[STAGES][EPF_CHUNK_ROWS];
     float weight_scales[STAGES][2];
     tile tiles[TILE_SLOTS];
-    // A stage is `full` once all loading warps' copies have landed, and `empty` once all math
+    // A stage is `full` once both loading warps' copies have landed, and `empty` once all math
     // warps have read it. The weights' warp arrives at `announced` after writing a tile's slot.
     uint64_t full[STAGES], empty[STAGES], announced[TILE_SLOTS];
 };
@@ -92,10 +75,6 @@ EPF_DEVICE tile await_tile(ring_cursor<TILE_SLOTS> *next) {
     tile work = shared->tiles[next->slot];
     next->advance();
     return work;
-}
-
-EPF_DEVICE void release_stage(int slot) {
-    mbarrier_arrive_as_warp(&shared_pipeline()->empty[slot]);
 }
 
 // The first column of the results that one half of a tile's weights goes into.

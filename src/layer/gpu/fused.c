@@ -42,9 +42,8 @@ static epf_early_sends plan_early_sends(const epf_call *call, const epf_layer_pl
                              epf_layer_part_of(&layer->shape, EPF_LAYER_SENT_ROWS), forced};
 }
 
-// MXFP4's kernel is not bound by memory, so it gains nothing.
 static epf_weight_prefetch plan_prefetch(const epf_ffn *ffn, const epf_ffn_plan *experts) {
-    if (!experts->uses_wgmma || ffn->format == EPF_WEIGHTS_MXFP4)
+    if (!experts->uses_wgmma)
         return (epf_weight_prefetch){0};
     int64_t element = ffn->format == EPF_WEIGHTS_FP8_BLOCK ? 1 : 2;
     int32_t tiles = epf_count_tiles(&ffn->gate_up);
