@@ -5,8 +5,8 @@
 
 // Reading the weights at full speed takes about two thirds of the SMs.
 #define SMS_PER_EARLY_BLOCK 11
-// Sending early costs a few microseconds, in which NVLink carries this much.
-#define LEAST_EARLY_BYTES (2 << 20)
+// Sending early costs about 20 microseconds, in which NVLink carries this much.
+#define LEAST_EARLY_BYTES 10000000
 
 // Any thread writes and reads it, relaxed: it guards no other memory.
 static bool forces_early_sends;
