@@ -75,7 +75,8 @@ typedef struct epf_feed_forward_args {
     size_t size;
     int64_t rows; ///< Of `input` and `output`; in the padded layout, L * `capacity`.
     /// [L + 1], ascending: each expert's first row, then the end, as in epf_receipt. They are read
-    /// when the work runs. Rows past `rows` are left out.
+    /// when the work runs. Rows past `rows` are left out. The CPU refuses rows that are out of
+    /// order; on a GPU their results are undefined.
     const int32_t *expert_offsets;
     /// [L]: how many rows each expert has. NULL: all up to the next offset.
     const int32_t *expert_counts;

@@ -88,7 +88,7 @@ int64_t epf_ffn_gpu_bytes(const epf_ffn *ffn);
 
 // There is at least one row and one expert.
 epf_status epf_ffn_cpu(const epf_ffn *ffn);
-epf_status epf_ffn_gpu(const epf_ffn *ffn, epf_stream stream);
+epf_status epf_ffn_gpu(const epf_ffn *given, epf_stream stream);
 
 // Loads the kernels on the current device, as epf_gpu_preload explains.
 epf_status epf_ffn_gpu_preload(void);

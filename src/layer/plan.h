@@ -61,7 +61,7 @@ epf_status epf_read_layer_shape(const epf_group *group, const epf_layer_args *ar
 epf_status epf_read_layer(epf_call *call, const epf_layer_args *args, epf_layer_plan *plan);
 
 // Dispatch, the experts and combine, in gpu/fused.c. This rank has experts, and room for rows.
-epf_status epf_run_fused_layer(epf_call *call, const epf_layer_plan *plan);
+epf_status epf_run_fused_layer(epf_call *call, const epf_layer_plan *layer);
 
 // For tests: all threads' calls send results early wherever they can, whether or not it pays.
 void epf_layer_force_early_sends(bool forced);

@@ -255,6 +255,11 @@ static void refusals(void) {
     if (on_gpu()) {
         CHECK_REFUSED(experts.dtype = EPF_FLOAT32, "experts.dtype is float32");
         CHECK_REFUSED(args.input_stride = 132, "multiples of 16");
+    } else {
+        trial three = trial_create(shape_of(FP8, 3, 128, 128), false, 8);
+        memcpy(memory, (int32_t[]){0, 3, 1, 4}, 4 * sizeof(int32_t));
+        CHECK_REFUSED(experts = three.device, "expert_offsets[2] is 1");
+        trial_destroy(&three);
     }
     device_free(test_backend, memory);
     trial_destroy(&t);

@@ -451,7 +451,8 @@ void trial_call(trial *t, call_shape shape) {
         epf_status status = launch(&c);
         device_sync(test_backend, t->stream);
         alarm(0);
-        if (status != EPF_OK)
+        bool may_refuse = shape.wild_ranges && test_backend == EPF_BACKEND_CPU;
+        if (status != EPF_OK && !(may_refuse && strstr(epf_last_error(), "must ascend")))
             note(&found, true, "  %s: %s\n", epf_status_name(status), epf_last_error());
         else if (!shape.wild_ranges)
             check_rows(&c, path, &found);

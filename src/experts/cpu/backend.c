@@ -220,7 +220,23 @@ static void run_batch(batch *self) {
     self->rows = self->group_count = 0;
 }
 
+// Two threads would otherwise write the same row.
+static epf_status require_ascending(const epf_ffn *ffn) {
+    for (int32_t expert = 0, end = 0; expert < ffn->experts; expert++) {
+        epf_row_range range = epf_expert_rows(ffn, expert);
+        if (range.count == 0)
+            continue;
+        EPF_REQUIRE(range.first >= end,
+                    "expert_offsets[%d] is %d, but an earlier expert's rows end at %d; they must "
+                    "ascend",
+                    expert, ffn->offsets[expert], end);
+        end = range.first + range.count;
+    }
+    return EPF_OK;
+}
+
 epf_status epf_ffn_cpu(const epf_ffn *ffn) {
+    EPF_TRY(require_ascending(ffn));
     batch self = {.ffn = ffn, .kernels = epf_cpu_ffn_kernels(), .hidden = ffn->workspace};
     if (is_fp8(ffn)) {
         self.fp8_input = place_fp8_rows(ffn, 0, ffn->hidden);

@@ -49,7 +49,7 @@ EPF_BEGIN_C
 // epf_ffn_gpu in parts, for a caller that lists the chunks itself. The first launches nothing, and
 // sets `ffn->sms`.
 epf_status epf_ffn_make_plan(epf_ffn *ffn, epf_ffn_plan *plan);
-epf_status epf_ffn_multiply(const epf_ffn *ffn, const epf_ffn_plan *plan, epf_stream stream);
+epf_status epf_ffn_multiply(const epf_ffn *given, const epf_ffn_plan *plan, epf_stream stream);
 
 // ---- mma.cu and wgmma.cu ----
 

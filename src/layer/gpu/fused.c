@@ -48,7 +48,7 @@ static epf_weight_prefetch plan_prefetch(const epf_ffn *ffn, const epf_ffn_plan 
     int64_t element = ffn->format == EPF_WEIGHTS_FP8_BLOCK ? 1 : 2;
     int32_t tiles = epf_count_tiles(&ffn->gate_up);
     return (epf_weight_prefetch){ffn->gate_up.weights, element * ffn->gate_up.outputs * ffn->hidden,
-                                 (int32_t)epf_div_up(3 * ffn->sms, 4 * tiles),
+                                 (int32_t)epf_div_up(3 * ffn->sms / 4, tiles),
                                  (int32_t)epf_div_up(ffn->sms, tiles)};
 }
 
