@@ -134,7 +134,7 @@ def test_refusals(read, text, words):
 
 
 @pytest.mark.parametrize(
-    "error", ["#DIV/0!", "#N/A", "#NAME?", "#WERT!", "#ДЕЛ/0!", "####", "Err:502"]
+    "error", ["#DIV/0!", "#N/A", "#NAME?", "#WERT!", "#NV", "#ДЕЛ/0!", "####", "Err:502"]
 )
 @pytest.mark.parametrize("header", ["", "e0,e1,e2,e3\n", "layer,e0,e1,e2\n"])
 @pytest.mark.parametrize("width", [1, 4])
@@ -147,6 +147,18 @@ def test_a_failed_formula_is_not_a_comment(read, error, header, width, row):
     assert f"line {row + 1 + bool(header)}, column 1: {error!r}" in str(caught.value)
 
 
-def test_a_row_that_is_commented_out_is_noted(tmp_path):
-    (tmp_path / "a.csv").write_text("5,6\n#7,8\n4,3")
+@pytest.mark.parametrize(
+    "comment", ["#STEP 100", "#EP 8 16", "### 2024", "### ### ###", "#N/A means idle"]
+)
+@pytest.mark.parametrize("delimiter", ", ")
+def test_comments_that_resemble_a_failed_formula(read, comment, delimiter):
+    header, first, second = "e0 e1 e2 e3", "60 70 80 90", "30 20 10 40"
+    for lines in ([comment, header, first, second], [header, first, comment, second]):
+        table = read("\n".join(lines).replace(" ", delimiter))
+        np.testing.assert_array_equal(table, [[60, 70, 80, 90], [30, 20, 10, 40]])
+
+
+@pytest.mark.parametrize("row", ["#7,8", "#OLD,8"])
+def test_a_row_that_is_commented_out_is_noted(tmp_path, row):
+    (tmp_path / "a.csv").write_text(f"5,6\n{row}\n4,3")
     assert "line 2 starts with #" in read_loads([tmp_path / "a.csv"]).notes[0]

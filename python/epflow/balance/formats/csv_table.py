@@ -25,9 +25,11 @@ _DIGITS = re.compile("[0-9]+")
 _TOTAL = re.compile(r"(grand )?(totals?|sum)", re.IGNORECASE)
 _EXPERT_COLUMN = re.compile("experts?([ _]?(id|idx|index))?")
 # What a spreadsheet saves for a formula that failed. Other languages have their own words, in
-# capitals, and a column that is too narrow gives a run of #.
+# capitals and nearly always with a mark, and a column that is too narrow gives a run of #.
 _KNOWN_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!)|Err:[0-9]{3}")
-_LIKE_AN_ERROR = re.compile(r"#{3,}|#[¡¿]?[^\W\d]([^\W\d]|[./]|/0)*[!?]?")
+_LIKE_AN_ERROR = re.compile(
+    r"#{3,}|#(NV|YOK|HIÁNYZIK)|#(?=.*[/!?_])[¡¿]?[^\W\d]([^\W\d]|[./]|/0)*[!?]?"
+)
 _LAYER_LABEL = re.compile(r"[^\W\d][^0-9]*([0-9]+)[^0-9]*")
 
 
@@ -84,12 +86,15 @@ def _is_value(cell: str) -> bool:
     return _is_number(cell) or _is_error(cell)
 
 
-def _is_comment(cells: list[str]) -> bool:
+def _is_comment(cells: list[str], width: int | None) -> bool:
+    """`width` is that of the table's rows, if any of them shows it."""
     first, rest = cells[0], cells[1:]
-    if _KNOWN_ERROR.fullmatch(first):
+    if not first.startswith("#"):
         return False
-    among_values = 2 * sum(map(_is_value, rest)) > len(rest)
-    return first.startswith("#") and not (_is_error(first) and among_values)
+    values, fits = sum(map(_is_value, rest)), width in (None, len(cells))
+    if _KNOWN_ERROR.fullmatch(first):
+        return bool(rest) and not values and not fits
+    return not (_is_error(first) and fits and 2 * values > len(rest))
 
 
 def _pattern(cell: str) -> str:
@@ -154,8 +159,9 @@ def _counts_experts(cells: list[str]) -> bool:
 
 def _holds_loads(cells: list[str], width: int) -> bool:
     """Errs towards yes, so that a damaged first row is refused and not skipped as a title."""
-    numbers = sum(map(_is_value, cells))
-    if _KNOWN_ERROR.fullmatch(cells[0]):
+    is_comment = _is_comment(cells, width)
+    numbers = sum(map(_is_number if is_comment else _is_value, cells))
+    if _KNOWN_ERROR.fullmatch(cells[0]) and not is_comment:
         return True
     if _is_number(cells[0]):
         return len(cells) == width or 2 * numbers > len(cells)
@@ -164,8 +170,10 @@ def _holds_loads(cells: list[str], width: int) -> bool:
 
 def _find_table(rows: list[_Row], notes: list[str]) -> tuple[list[str] | None, list[_Row]]:
     """Gives the header, if there is one, and the rows of loads."""
-    comments = [row for row in rows[1:] if _is_comment(row.cells)]
-    rows = [row for row in rows if not _is_comment(row.cells) or row is rows[0]]
+    widths = Counter(len(row.cells) for row in reversed(rows) if not row.cells[0].startswith("#"))
+    usual = max(widths, key=widths.__getitem__, default=None)
+    comments = [row for row in rows[1:] if _is_comment(row.cells, usual)]
+    rows = [row for row in rows if not _is_comment(row.cells, usual) or row is rows[0]]
     if len(rows) > 1 and _TOTAL.fullmatch(rows[-1].cells[0]):
         notes.append(f"line {rows.pop().line}, the totals, is left out")
     width = len(rows[-1].cells) if rows else 0
