@@ -17,7 +17,6 @@ from ..balance.report import report_page
 from ..balance.study import Deployment, Study, make_study
 from ..errors import ArgumentError
 
-_BINARY_MAGICS = (files.NPY_MAGIC, files.ZIP_MAGIC)
 # The engines that take only a name in .json, and must be told of spare slots by this setting.
 _SPARE_SLOT_SETTINGS = {
     "sglang": ("SGLang", "--ep-num-redundant-experts"),
@@ -103,13 +102,13 @@ def _check_options(options: argparse.Namespace) -> None:
 
 
 def _check_outputs(options: argparse.Namespace) -> None:
-    """Only the plan may replace an input, and only a previous plan in an engine's text format."""
+    """Only the plan may replace an input, and only a previous plan's file that holds no more."""
     taken = {identity(file): "the loads" for path in options.loads for file in input_files(path)}
     previous = identity(options.previous) if options.previous else None
     if (plan := _recording_plan(options)) and identity(plan) != previous:
         taken[identity(plan)] = "the plan that the loads were recorded under"
-    if previous and files.read_magic(options.previous).startswith(_BINARY_MAGICS):
-        taken.setdefault(previous, "the previous plan's binary file with text")
+    if previous and files.read_magic(options.previous).startswith(files.ZIP_MAGIC):
+        taken.setdefault(previous, "the dump that holds the previous plan")
     for flag, path in (("-o", options.output), ("--report", options.report)):
         if path:
             name = files.display_name(path)

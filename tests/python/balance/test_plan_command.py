@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import zipfile
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -154,17 +155,28 @@ def test_a_redirected_stream_is_appended_to(run, name):
     assert b"balance after" in done.stderr
 
 
+def test_a_plan_that_began_as_an_array_is_updated_in_place(run):
+    with open("plan", "wb") as file:
+        np.save(file, np.tile(np.arange(40) % 32, (5, 1)))
+    for loads in ("old.npy", "new.npy"):
+        run(f"{loads} {SHAPE} --previous plan -o beside")
+        run(f"{loads} {SHAPE} --previous plan -o plan")
+        assert Path("plan").read_text() == Path("beside").read_text()
+
+
 def test_no_name_of_an_input_is_written(run):
     Path("stats").mkdir()
     Path("stats/meta_info.json").write_text('{"num_experts": 32}')
     save_file({"0_2": LOADS[0, 2]}, "stats/rank0.safetensors")
     np.save("previous.npy", np.tile(np.arange(40) % 32, (5, 1)))
+    with zipfile.ZipFile("dump.pt", "w") as dump:
+        dump.writestr("dump/data.pkl", b"")
     os.link("old.npy", "link.npy")
     for line in (
         "stats -o stats/meta_info.json",
         "stats/rank0.safetensors --report stats/meta_info.json",
         "old.npy -o link.npy",
-        "old.npy --previous previous.npy -o previous.npy",
+        "old.npy --previous dump.pt -o dump.pt",
         "old.npy --recorded-under previous.npy -o previous.npy",
     ):
         assert "would overwrite" in run(f"{line} {SHAPE}", status=1)
