@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import time
 
 import pytest
@@ -13,15 +14,16 @@ import torch.distributed as dist
 
 from deep_ep_cases import Step, environment
 from epflow import errors
-from epflow.deep_ep import Buffer
+from epflow.deep_ep import Buffer, _masks
+from epflow.deep_ep._settings import read_settings
 from test_deep_ep import low_latency_round_trip
 
 LOST = 0
 
 
 class Survivor:
-    def __init__(self, peers, device, timeout):
-        with environment(TIMEOUT=60):
+    def __init__(self, peers, device, timeout, waits=0):
+        with environment(TIMEOUT=60, QUERY_WAITS=waits):
             self.buffer = Buffer(peers, enable_shrink=True)
         self.step, self.without = Step(peers, device), Step(peers, device)
         self.without.own.weights.masked_fill_(
@@ -122,6 +124,45 @@ def early_query(peers, device):
 
 def test_the_dispatch_after_an_early_query_sets_the_mask(on_ranks, device):
     on_ranks(3, early_query, device)
+
+
+def waiting_query(peers, device):
+    rank = Survivor(peers, device, 0.3 if device.type == "cpu" else 2, waits=1)
+    if rank.step.rank != LOST:
+        group = rank.buffer.runtime.groups[0]
+        if device.type == "cpu":
+            # As on CUDA, the step times out only while the host waits for the stream.
+            group._wait_for_stream = rank.time_out
+        else:
+            rank.run()
+        assert rank.query() == [1, 0, 0] and group.masked_ranks() == [LOST]
+        rank.set_timeout(60)
+        rank.without.check(rank.run(), quantized=True)
+    dist.barrier(peers)
+
+
+def test_one_query_sets_the_mask_after_a_step_that_is_still_queued(on_ranks, device):
+    on_ranks(3, waiting_query, device)
+
+
+def test_queries_wait_except_in_vllm(monkeypatch):
+    monkeypatch.delitem(sys.modules, "vllm", raising=False)
+    assert read_settings().query_waits
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    assert not read_settings().query_waits
+    with environment(QUERY_WAITS=1):
+        assert read_settings().query_waits
+
+
+def test_a_process_that_may_not_be_read_is_unknown(monkeypatch):
+    """A rank on another host may have the id of another user's process on this one."""
+
+    def refuse(path):
+        raise PermissionError(path)
+
+    assert _masks._start_time(os.getpid()) is not None
+    monkeypatch.setattr(_masks.Path, "read_bytes", refuse)
+    assert _masks._start_time(os.getpid()) is None
 
 
 def replayed(peers, device):

@@ -5,6 +5,7 @@ host, so here a time-out fails its step, and the mask follows once a host has se
 """
 
 import contextlib
+import functools
 import os
 import struct
 from collections.abc import Iterable
@@ -22,17 +23,17 @@ from ._runtime import Runtime, is_capturing
 
 # The int32 columns of `_native.copy_peer_health`.
 _COLUMNS, _SILENT, _MASKED = 6, 4, 5
-# What a query gives for a rank that is silent and not yet masked. It differs from the 1 that
-# follows, so that a caller who repeats a step whenever the mask changes repeats every lost one.
+# What a query that does not wait gives for a rank that is silent and not yet masked. It differs
+# from the 1 that follows, so that repeating a step whenever the mask changes repeats each lost one.
 _NOT_YET_MASKED = 2
 _PROCESS = struct.Struct("<qq")
 
 
 def _start_time(pid: int) -> int | None:
-    """None if the process has ended. The time tells it from a later one of its id."""
+    """None if the process has ended or is hidden. The time tells it from another of its id."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
         return None
     return None if fields[0] in (b"Z", b"X") else int(fields[19])
 
@@ -40,6 +41,15 @@ def _start_time(pid: int) -> int | None:
 def _mask(groups: Iterable[Group], dead: list[int]) -> None:
     for group in groups:
         dead = group.mask(dead)
+
+
+def _queue_query(groups: list[Group], status: Tensor) -> None:
+    """Steps that are still queued may time out, so their kernels' own record is read after them."""
+    records = [status.new_empty(len(status), _COLUMNS) for _ in groups]
+    for group, record in zip(groups, records, strict=True):
+        _native.copy_peer_health(group._native, record)
+    health = functools.reduce(torch.bitwise_or, records)
+    status.copy_(health[:, _MASKED].add(health[:, _SILENT], alpha=_NOT_YET_MASKED))
 
 
 class Masks:
@@ -95,25 +105,30 @@ class Masks:
                 f"[{ranks}]"
             )
         groups = self._groups()
-        if any(group.device != status.device for group in groups):
-            # A copy to another device waits anyway.
-            for group in groups:
-                self._runtime.streams(group.device).stay()
-                group._wait_for_stream()
-        if not is_capturing():
+        # A copy to another device waits anyway.
+        is_beside = bool(groups) and all(group.device == status.device for group in groups)
+        if is_beside and is_capturing():
+            _queue_query(groups, status)
+        elif is_beside and not self._runtime.settings.query_waits:
             self._mask_silent_ranks()
             self._queried = True
-        if not groups:
-            status.zero_()
-            return
-        # Steps that are still queued may time out, so their kernels' own record is read after them.
-        health = None
+            _queue_query(groups, status)
+        else:
+            self._wait_and_query(groups, status)
+
+    def _wait_and_query(self, groups: list[Group], status: Tensor) -> None:
+        if is_capturing():
+            raise errors.ArgumentError(
+                "a query can be captured only after the first low_latency_dispatch, and with "
+                "mask_status on that call's device"
+            )
         for group in groups:
-            found = torch.empty(ranks, _COLUMNS, dtype=torch.int32, device=group.device)
-            _native.copy_peer_health(group._native, found)
-            health = found if health is None else health | found.to(health.device)
-        assert health is not None
-        status.copy_(health[:, _MASKED].add(health[:, _SILENT], alpha=_NOT_YET_MASKED))
+            self._runtime.streams(group.device).stay()
+            group._wait_for_stream()
+        self._mask_silent_ranks()
+        status.zero_()
+        for rank in self._runtime.masked_ranks():
+            status[rank] = 1
 
     def update(self, rank: int, masked: bool) -> None:
         runtime, groups = self._runtime, self._groups_to_change()

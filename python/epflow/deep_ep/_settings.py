@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from typing import NamedTuple
 
 from ..errors import ArgumentError
@@ -24,6 +25,7 @@ class Settings(NamedTuple):
     sms: int  # 0: each call's own
     low_latency_tokens: tuple[int, int]  # unexpanded, and expanded
     exact_order: bool
+    query_waits: bool
 
 
 def _text(name: str) -> str:
@@ -70,4 +72,6 @@ def read_settings() -> Settings:
             _integer("LOW_LATENCY_TOKENS", _EXPANDED_TOKENS, 0),
         ),
         exact_order=bool(_integer("EXACT_ORDER", 0, 0, 1)),
+        # vLLM queries after every step, and ends its run at any change of the result.
+        query_waits=bool(_integer("QUERY_WAITS", "vllm" not in sys.modules, 0, 1)),
     )

@@ -328,10 +328,11 @@ class Buffer:
         self._shrinkable().update(rank_to_mask, bool(mask))
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
-        """Writes 1 for each masked rank into int32 [R], in the order of the current stream.
+        """Waits for earlier calls, and writes 1 for each masked rank into int32 [R].
 
-        Once the host has seen a time-out, it first masks the silent ranks, and is collective among
-        the survivors. Until then it writes 2 for each rank that a kernel has given up on.
+        After a time-out it first masks the silent ranks, and is collective among the survivors. In
+        a graph, in vLLM and with EPFLOW_DEEP_EP_QUERY_WAITS=0 it does not wait, and writes 2 for
+        each rank that a kernel has given up on and that is not masked yet.
         """
         self._shrinkable().query(mask_status)
 
