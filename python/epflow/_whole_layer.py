@@ -34,6 +34,7 @@ _RULE = (
 _DEFAULTS = {name: (gate.__kwdefaults__ or {})[name] for name in (*_RULE, "expert_scale")}
 _read_rule = operator.itemgetter(*_RULE)
 _DEFAULT_RULE = _read_rule(_DEFAULTS)
+_DISPATCH, _COMBINE = Group.dispatch, Group.combine
 
 
 class Choices(NamedTuple):
@@ -68,9 +69,17 @@ def can_be_sized(group: Group, tokens: int, low_latency: bool, capacity: int | N
     return capacity is not None or group.ranks == 1
 
 
+def _overrides_steps(group: Group) -> bool:
+    """Whether a subclass or a patch has put other code in the methods that the call skips."""
+    kind, own = type(group), group.__dict__
+    if "dispatch" in own or "combine" in own:
+        return True
+    return kind.dispatch is not _DISPATCH or kind.combine is not _COMBINE
+
+
 def takes_plain(group: Group, x: Tensor, weights: Weights, tokens: int) -> bool:
     """Whether the call is the way to run plain experts. `tokens` estimates those of all ranks."""
-    if not suits_plain(x, weights):
+    if _overrides_steps(group) or not suits_plain(x, weights):
         return False
     if x.is_cuda:
         return is_compiling() or is_aligned(weights)

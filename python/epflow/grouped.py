@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .errors import ArgumentError
+
 
 def grouped_linear(
     rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None = None
@@ -21,6 +23,9 @@ def grouped_linear(
         offsets: int32 [L + 1]: `handle.offsets`.
         bias: [L, out].
     """
+    # With a weight on the meta device, torch's product would leave its result uninitialised.
+    if weight.device != rows.device:
+        raise ArgumentError(f"weight is on {weight.device}, but rows is on {rows.device}")
     device = rows.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     ends = offsets[1:]

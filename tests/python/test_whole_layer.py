@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 from unittest import mock
 
@@ -129,6 +130,35 @@ def test_it_follows_changes_to_the_layer(device):
         with mock.patch.object(type(experts), "forward", lambda self, rows, offsets: rows):
             assert_takes_it(layer, x, takes=False)
         assert_takes_it(layer.train(), x, takes=False)
+
+
+@pytest.mark.parametrize("step", ["dispatch", "combine"])
+def test_a_group_s_own_steps_are_called(device, step):
+    method = getattr(epflow.Group, step)
+
+    def doubled(group, rows, *arguments, **keywords):
+        return method(group, 2 * rows, *arguments, **keywords)
+
+    with group_on(None, device) as group:
+        layer, x = layer_on(group), tokens_for(group)
+        for owner, name, value in (
+            (group, step, functools.partial(doubled, group)),
+            (epflow.Group, step, doubled),
+        ):
+            with mock.patch.object(owner, name, value):
+                assert_takes_it(layer, x, takes=False)
+        assert_takes_it(layer, x)
+        group.__class__ = type("Doubling", (epflow.Group,), {step: doubled})
+        assert_takes_it(layer, x, takes=False)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_experts_on_the_meta_device_are_refused(device, training):
+    with group_on(None, device) as group:
+        layer = layer_on(group).train(training)
+        layer.experts.to("meta")
+        with pytest.raises(errors.ArgumentError, match="weight is on meta"):
+            layer(tokens_for(group))
 
 
 def test_a_gradient_to_any_input_keeps_the_steps(device):
