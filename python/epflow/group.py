@@ -1,7 +1,6 @@
-"""A rank's group: creation, dispatch and combine, and recovery from faults."""
+"""A rank's group: creation, dispatch and combine."""
 
-import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,10 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from . import _arguments, _native, _ops
 from ._checks import require_device, require_dimensions, require_size
 from ._core import Core, Storage
-from ._deadline import Deadline, poll
-from ._followers import followers_of, reset_followers
-from ._recovery import dead_flags, wait_for_all_ranks
-from ._store_gather import RESET, StoreAllGather
+from ._deadline import Deadline
+from ._recovery import CREATE, Recovery
 from .bootstrap import Peers, allgather_for_creation, expert_group, resolve_device, to_bootstrap
 from .errors import ArgumentError
 from .handle import HIGH_THROUGHPUT, LOW_LATENCY, PADDED, Handle, Layout, Quantization, Sizes
@@ -23,13 +20,12 @@ from .handle import HIGH_THROUGHPUT, LOW_LATENCY, PADDED, Handle, Layout, Quanti
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-_CREATE = "create or rejoin the group"
 _DEFAULT_WINDOW_BYTES = 64 << 20
 # Indexed by `column_major_scales`.
 _EAGER_STORAGE = [Storage(arena=True, zeroed=False, column_major_scales=c) for c in (False, True)]
 
 
-class Group:
+class Group(Recovery):
     """One rank's share of an expert-parallel exchange.
 
     The calls of a step are collective: all ranks make the same calls in the same order, with the
@@ -92,7 +88,7 @@ class Group:
                 "auto" is peer memory on one host, and otherwise MPI on the CPU and NCCL on GPUs.
         """
         self._options = {name: value for name, value in locals().items() if name != "self"}
-        self._variants: dict[tuple[int, int], Self] = {}
+        self._variants = {}
         self._deadline, self._closed = Deadline(timeout), False
         self._is_variant = False
         self.mesh = process_group if isinstance(process_group, DeviceMesh) else None
@@ -104,7 +100,7 @@ class Group:
         # Counts resets, masks and rejoins, after which layers drop what a broken step left behind.
         self._resets = 0
         self.rank, self.ranks = bootstrap.rank, bootstrap.ranks
-        allgather = allgather_for_creation(bootstrap, _CREATE, self._deadline)
+        allgather = allgather_for_creation(bootstrap, CREATE, self._deadline)
         (
             self._native, self.node, self.nodes, first, local, self.total_window_bytes,
             self.arena_bytes, self.transport,
@@ -166,10 +162,6 @@ class Group:
             self._variants[slots, statistics]._is_variant = True
         return self._variants[slots, statistics]
 
-    def _with_variants(self) -> "list[Self]":
-        """The groups that a call on this one reaches: rebalanced layers step on its variants."""
-        return [*(each for each in list(self._variants.values()) if not each._closed), self]
-
     def empty(self, sizes: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
         """Gives an uninitialised tensor in the arena, of the group's dtype by default.
 
@@ -178,8 +170,6 @@ class Group:
         """
         sizes = [require_size("a size", size, 0) for size in sizes]
         return self._core.arena_tensor(sizes, self.dtype if dtype is None else dtype)
-
-    # ---- steps ----
 
     def dispatch(
         self,
@@ -441,138 +431,3 @@ class Group:
     def return_weights(self, row_weights: Tensor, handle: Handle) -> Tensor:
         """Carries a float32 for each choice home, from the shape of "row_weights" to [T, K]."""
         return self._core.return_weights(row_weights, handle)
-
-    # ---- faults and recovery ----
-
-    def check(self) -> None:
-        """Raises an error that the group's work has reported. It does not synchronise."""
-        for group in self._with_variants():
-            _native.check(group._native)
-
-    def synchronize(self) -> None:
-        """Waits for the current stream, then checks. Unlike torch's waits, Ctrl-C ends it."""
-        self._wait_for_stream()
-        self.check()
-
-    def _wait_for_stream(self) -> None:
-        if self.device.type == "cuda":
-            try:
-                poll(torch.cuda.current_stream(self.device).query)
-            except KeyboardInterrupt:
-                self.abort()
-                raise
-
-    def silent_ranks(self) -> list[int]:
-        """After a time-out, the ranks that caused it, without those that only waited for them."""
-        flags = [_native.silent_ranks(group._native) for group in self._with_variants()]
-        return [rank for rank in range(self.ranks) if any(each[rank] for each in flags)]
-
-    def set_timeout(self, seconds: float) -> None:
-        """Changes the deadline, also of waits under way and of graphs. Safe from any thread."""
-        for group in self._with_variants():
-            _native.set_timeout(group._native, seconds)
-            group._deadline.set(seconds)
-            group._options["timeout"] = seconds
-            for follower in followers_of(group):
-                follower.set_timeout(seconds)
-
-    def abort(self) -> None:
-        """Ends this rank's waits, now and until a reset. Safe from any thread."""
-        for group in self._with_variants():
-            _native.abort(group._native)
-            group._deadline.aborted = True
-            for follower in followers_of(group):
-                follower.abort()
-
-    def reset(self) -> None:
-        """Clears every error and brings the ranks back in step. Collective; handles go stale.
-
-        If it fails, call it again.
-        """
-        self._interrupt_server()
-        groups, deadline = self._with_variants(), self._deadline
-        for group in groups:
-            if masked := group.masked_ranks():
-                raise ArgumentError(
-                    f"rank {masked[0]} is masked, and a reset needs all ranks; call mask again, or "
-                    "rejoin"
-                )
-        deadline.aborted = False
-        allgather = self._bootstrap.allgather
-        if isinstance(allgather, StoreAllGather):
-            wait_for_all_ranks(self._bootstrap, deadline, [group._core for group in groups])
-            allgather = allgather.for_call(RESET, deadline, Deadline.for_start, made=1)
-        for group in groups:
-            _native.reset(group._native, self.rank, self.ranks, allgather)
-            group._begin_anew()
-        self._reset_rebalancers()
-
-    def _reset_rebalancers(self) -> None:
-        """A failed step may have left their ranks with different plans."""
-        for group in self._with_variants():
-            # A variant's layers may be gone on only some ranks, and all must take part.
-            if group._is_variant or followers_of(group):
-                reset_followers(group)
-        if self._core.server is not None:
-            self._core.server.resume()
-
-    def _interrupt_server(self) -> None:
-        if self._core.server is not None:
-            self._core.server.interrupt()
-
-    def _begin_anew(self) -> None:
-        self._core.open_calls.clear()
-        self._deadline.aborted = False
-        self._resets += 1
-
-    def mask(self, dead_ranks: Iterable[int] | None = None) -> list[int]:
-        """Resets the group without its dead ranks, and gives all that are masked.
-
-        Collective among the survivors, who all get the same list. A masked rank sends no tokens,
-        and its experts give zeros; the receipt's `lost_choices` says to whom. Handles go stale,
-        while graphs and arena tensors stay valid. If it fails, call it again.
-
-        Args:
-            dead_ranks: Ranks not to wait for. None: those that showed no sign of life at a
-                time-out. Any other rank has the deadline plus two seconds to make this call.
-        """
-        flags = None if dead_ranks is None else dead_flags(dead_ranks, self.ranks)
-        self._interrupt_server()
-        # Variants come first, since that is where a rebalanced layer's time-out has named ranks.
-        for group in self._with_variants():
-            _native.mask(group._native, flags)
-            group._begin_anew()
-            flags = _native.masked_ranks(group._native)
-        self._reset_rebalancers()
-        return self.masked_ranks()
-
-    def masked_ranks(self) -> list[int]:
-        """The ranks that the group goes on without."""
-        return [rank for rank, masked in enumerate(_native.masked_ranks(self._native)) if masked]
-
-    def rejoin(self, process_group: Peers = None) -> None:
-        """Makes the group whole again, while each replacement constructs its `Group`.
-
-        Collective over `process_group`, a new one of all ranks. Rebalanced layers must be built
-        again afterwards, as the replacements build theirs.
-        """
-        self._interrupt_server()
-        bootstrap = to_bootstrap(process_group, self.device)
-        self._deadline.aborted = False
-        # Replacements join the survivors from `Group()`, so the purpose is the same.
-        allgather = allgather_for_creation(bootstrap, _CREATE, self._deadline)
-        _native.rejoin(self._native, bootstrap.rank, bootstrap.ranks, allgather)
-        self._bootstrap = bootstrap
-        self._options["process_group"] = process_group
-        self.mesh = process_group if isinstance(process_group, DeviceMesh) else None
-        self.process_group = expert_group(process_group)
-        for group in self._with_variants():
-            group._begin_anew()
-        self._variants.clear()
-
-    def waiting_times(self) -> list[float]:
-        """The seconds that this rank has waited for each rank, since the latest reset or mask."""
-        times = [
-            array.array("d", _native.waiting_times(each._native)) for each in self._with_variants()
-        ]
-        return [sum(for_rank) for for_rank in zip(*times, strict=True)]
