@@ -1,0 +1,1 @@
+epflow_sources(copies.c decode.c split.c table.c)
