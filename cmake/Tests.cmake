@@ -7,8 +7,8 @@
 #
 # `make check` runs those that are both cpu and quick, and must stay under a minute on 2 cores.
 set(EPFLOW_SLOW_TESTS
-    "^model\\." "^abi\\.breaks" "^bench(_recorded|_layer)?\\." "^exchange_soak\\."
-    "^rank_failures\\." "^live_(serving|protocol)\\."
+    "^model\\." "^abi\\.breaks" "^bench(_recorded|_layer|_balance_recorded)?\\."
+    "^exchange_soak\\." "^rank_failures\\." "^live_(serving|protocol)\\."
     "^exchange\\.(avx|cpu\\.padded|cuda|mpi)" "^nccl_starts\\.")
 
 # epflow_add_test(NAME command...)

@@ -7,6 +7,11 @@ add_dependencies(test_bench epflow-bench)
 add_dependencies(test_bench_layer epflow-bench)
 add_dependencies(test_bench_recorded epflow-bench)
 
+epflow_test_program(bench_balance SOURCES test_balance.c command.c)
+add_dependencies(test_bench_balance epflow-bench)
+epflow_add_test(bench_balance.cpu test_bench_balance cpu random_loads refusals)
+epflow_add_test(bench_balance_recorded.cpu test_bench_balance cpu recorded_decode recorded_prefill)
+
 # It exits with an error unless the library and the plain exchange agree.
 set(command epflow-bench-mpi --tokens 50 --hidden 200 --experts 12 --milliseconds 1)
 epflow_mpi_test(bench_mpi.ll 3 vader ${command} --mode ll --layout token)

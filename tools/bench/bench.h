@@ -47,6 +47,7 @@ int bench_plan(int argc, char **argv);
 extern bool report_as_json;
 
 int bench_gate(int argc, char **argv);
+int bench_balance(int argc, char **argv);
 int bench_convert(int argc, char **argv);
 int bench_exchange(int argc, char **argv);
 int bench_layer(int argc, char **argv);

@@ -1,6 +1,7 @@
 #include "bench/exchange.h"
 
 #include "support/device.h"
+#include "support/draw.h"
 #include "support/load_table.h"
 #include "support/npy.h"
 #include "support/random.h"
@@ -10,7 +11,6 @@
 
 #define DEFAULT_EXPERTS 256
 #define DEFAULT_TOPK 8
-#define MOST_REDRAWS 64
 
 void workload_spread(workload *work, int64_t tokens, int64_t ranks) {
     work->tokens = tokens;
@@ -59,38 +59,8 @@ static int32_t sum_loads(const exchange_options *options, int topk, double *sums
     return table.experts;
 }
 
-static int draw_expert(const double *sums, int experts, uint64_t *seed) {
-    double target = (double)(random_bits(seed) >> 11) * 0x1p-53 * sums[experts - 1];
-    int low = 0;
-    for (int high = experts - 1; low < high;) {
-        int middle = (low + high) / 2;
-        if (sums[middle] > target)
-            high = middle;
-        else
-            low = middle + 1;
-    }
-    return low;
-}
-
-// A token's experts differ. Where a few hold nearly all the load, redrawing might never end, so
-// after a while the next free expert is taken.
-static void draw_token(const workload *work, const double *sums, uint64_t *seed, bool *taken,
-                       int32_t *ids) {
-    for (int k = 0; k < work->topk; k++) {
-        int expert = draw_expert(sums, work->experts, seed);
-        for (int draws = 0; taken[expert]; draws++)
-            expert = draws < MOST_REDRAWS ? draw_expert(sums, work->experts, seed)
-                                          : (expert + 1) % work->experts;
-        taken[expert] = true;
-        ids[k] = expert;
-    }
-    for (int k = 0; k < work->topk; k++)
-        taken[ids[k]] = false;
-}
-
 void workload_draw(const exchange_options *options, int64_t tokens, workload *work) {
     double sums[EPF_MAX_EXPERTS] = {0};
-    bool taken[EPF_MAX_EXPERTS] = {false};
     *work = (workload){.steps = 1, .topk = options->topk ? options->topk : DEFAULT_TOPK};
     work->experts = sum_loads(options, work->topk, sums);
     if (work->topk > work->experts)
@@ -99,8 +69,7 @@ void workload_draw(const exchange_options *options, int64_t tokens, workload *wo
 
     uint64_t seed = 2;
     work->ids = device_alloc(EPF_BACKEND_CPU, work->tokens * work->topk * sizeof(int32_t));
-    for (int64_t token = 0; token < work->tokens; token++)
-        draw_token(work, sums, &seed, taken, work->ids + token * work->topk);
+    draw_tokens(sums, work->experts, work->tokens, work->topk, &seed, work->ids);
 }
 
 static int32_t count_trace_experts(const exchange_options *options, const npy_integers *trace) {

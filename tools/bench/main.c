@@ -12,6 +12,7 @@ static const struct command {
     {"gate", bench_gate, "top-k gating"},
     {"convert", bench_convert, "conversions between top-k lists and dense maps"},
     {"plan", bench_plan, "the load-balancing planner"},
+    {"balance", bench_balance, "rules that balance a single step"},
     {"exchange", bench_exchange, "dispatch and combine"},
     {"layer", bench_layer, "a whole layer, from logits to output"},
     {"live", bench_live, "steps with and without live rebalancing"},
