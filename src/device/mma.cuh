@@ -130,7 +130,7 @@ EPF_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector
 
 // Four E4M3 codes as fp16, exactly.
 EPF_DEVICE void widen_fp8(uint32_t codes, uint32_t &first, uint32_t &second) {
-#if __CUDA_ARCH__ >= 890
+#if EPF_CONVERTS_FP8
     asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
         "  cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
         : "=r"(first), "=r"(second)

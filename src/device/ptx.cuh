@@ -5,6 +5,8 @@
 #include "core/fp8.h"
 #include "device/warp.cuh"
 
+#define EPF_NVCC_VERSION (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__)
+
 // ---- Words that blocks pass each other, at the GPU's scope ----
 
 // These two are relaxed.
@@ -98,9 +100,12 @@ EPF_DEVICE float2 unpack_fp16(uint32_t pair) {
     return values;
 }
 
+// Ada has the conversions of FP8 too, but CUDA 12.0 allows them only from Hopper on.
+#define EPF_CONVERTS_FP8 (__CUDA_ARCH__ >= (EPF_NVCC_VERSION >= 1201 ? 890 : 900))
+
 // E4M3, saturating.
 EPF_DEVICE uint32_t pack_fp8(float low, float high) {
-#if __CUDA_ARCH__ >= 890
+#if EPF_CONVERTS_FP8
     uint16_t pair;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
     return pair;
@@ -144,7 +149,7 @@ EPF_DEVICE void release_fence() {
 // Acquires a flag that this thread has already seen with `load_relaxed`, which unlike an acquiring
 // load lets the thread go on while it is under way.
 EPF_DEVICE void acquire_seen(const uint64_t *flag) {
-#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 13
+#if __CUDA_ARCH__ >= 900 && EPF_NVCC_VERSION >= 1300
     (void)flag;
     asm volatile("fence.acquire.sys;" ::: "memory");
 #else
@@ -235,9 +240,18 @@ EPF_DEVICE void mbarrier_init(uint64_t *mbarrier, int arrivals = 1) {
                    : "memory");
 }
 
+// On sm_120 a load into a cluster's shared memory is a call into the driver, and one into the
+// block's own is an instruction. The choice does not depend on the target, since compute_90 PTX
+// runs there too.
+#if EPF_NVCC_VERSION >= 1208
+#define EPF_TMA_DESTINATION "shared::cta"
+#else
+#define EPF_TMA_DESTINATION "shared::cluster"
+#endif
+
 EPF_DEVICE void tma_load(void *shared, const void *global, int bytes, uint64_t *mbarrier) {
     EPF_HOPPER_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
-                   "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                   "cp.async.bulk." EPF_TMA_DESTINATION ".global.mbarrier::complete_tx::bytes"
                    " [%0], [%1], %2, [%3];" ::"r"(shared_address(shared)),
                    "l"(global), "r"(bytes), "r"(shared_address(mbarrier))
                    : "memory");

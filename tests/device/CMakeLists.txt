@@ -1,0 +1,6 @@
+if(EPFLOW_WITH_CUDA)
+    epflow_add_test(targets.nvcc ${CMAKE_CURRENT_SOURCE_DIR}/targets.sh ${CMAKE_CUDA_COMPILER})
+else()
+    epflow_skipped_test(targets.nvcc "the build has no CUDA")
+endif()
+epflow_add_test(targets.oldest_nvcc ${CMAKE_CURRENT_SOURCE_DIR}/targets.sh)
