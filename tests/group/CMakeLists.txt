@@ -3,6 +3,19 @@ epflow_test(group SOURCES test_group.c ranks.c BACKENDS cpu cuda)
 epflow_test(group_faults SOURCES test_faults.c ranks.c BACKENDS cpu cuda)
 epflow_test(transports SOURCES test_transports.c ranks.c)
 
+if(TARGET epflow-mpi)
+    epflow_test(other_mpi SOURCES test_other_mpi.c ranks.c)
+    target_link_options(test_other_mpi PRIVATE LINKER:--export-dynamic)
+else()
+    epflow_skipped_test(other_mpi.cpu "the build found no MPI")
+endif()
+
+if(EPFLOW_WITH_CUDA)
+    epflow_test(hidden_gpu SOURCES test_hidden_gpu.c)
+else()
+    epflow_skipped_test(hidden_gpu.cpu "the build has no CUDA")
+endif()
+
 if(TARGET epflow-nccl)
     epflow_test(nccl_starts SOURCES test_nccl_starts.c ranks.c ../recovery/layer.c
         BACKENDS cuda LIBRARIES ${NCCL_LIBRARY})

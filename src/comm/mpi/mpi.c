@@ -11,6 +11,7 @@
 // processes share one.
 #include "comm/plugin.h"
 
+#include <dlfcn.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <mpi.h>
@@ -20,6 +21,8 @@
 
 // MPI counts in ints, so a longer message is counted in units of this many bytes.
 #define UNIT_BYTES 64
+// Room for the version of any MPI, and not only this one. MPICH's limit is the largest known.
+#define VERSION_BYTES (MPI_MAX_LIBRARY_VERSION_STRING + 8192)
 
 typedef struct channel channel;
 struct channel {
@@ -223,11 +226,50 @@ static MPI_Comm parent_of(const epf_transport_ctx *ctx) {
     return ctx->communicator ? *(MPI_Comm *)ctx->communicator : MPI_COMM_WORLD;
 }
 
-static epf_status begin(const epf_transport_ctx *ctx, void **state, int *parent_rank) {
+typedef int version_function(char *text, int *length);
+
+// That of the library which the plug-in is linked to. Its calls go to the program's MPI instead, if
+// the program has one.
+static version_function *linked_version_function(void) {
+    Dl_info own;
+    void *plugin = dladdr(&channels, &own) ? dlopen(own.dli_fname, RTLD_NOW | RTLD_NOLOAD) : NULL;
+    void *function = plugin ? dlsym(plugin, "MPI_Get_library_version") : NULL;
+    if (plugin)
+        dlclose(plugin);
+    return function ? (version_function *)function : MPI_Get_library_version;
+}
+
+// Gives whether it is Open MPI, and leaves the words that name the library and its release.
+static bool read_version(version_function *function, char text[VERSION_BYTES]) {
+    int length = 0;
+    text[0] = 0;
+    function(text, &length);
+    bool is_open_mpi = strstr(text, "Open MPI");
+    text[strcspn(text, ",\n")] = 0;
+    return is_open_mpi;
+}
+
+// Open MPI's handles are pointers, and those of MPICH and its relatives are ints, so each crashes
+// on the other's. The calls here take no handle, and are allowed before MPI_Init.
+static epf_status require_usable_mpi(const epf_transport_ctx *ctx) {
+    char linked[VERSION_BYTES], called[VERSION_BYTES];
+    if (read_version(linked_version_function(), linked) !=
+        read_version(MPI_Get_library_version, called))
+        return FAIL(ctx, EPF_ERROR_UNAVAILABLE,
+                    "this program uses another MPI (%.60s) than the mpi transport was built with "
+                    "(%.60s): build epflow again with MPI_HOME set to the program's",
+                    called, linked);
     if (!is_running())
         return FAIL(ctx, EPF_ERROR_UNAVAILABLE,
                     "the mpi transport needs MPI to be running: start the ranks with mpirun, and "
-                    "call MPI_Init (in Python, import mpi4py.MPI) before creating the group");
+                    "call MPI_Init (in Python, import mpi4py.MPI) before creating the group; it "
+                    "must be the MPI that epflow was built with (%.60s)",
+                    linked);
+    return EPF_OK;
+}
+
+static epf_status begin(const epf_transport_ctx *ctx, void **state, int *parent_rank) {
+    TRY(require_usable_mpi(ctx));
     if (parent_of(ctx) == MPI_COMM_NULL)
         return FAIL(ctx, EPF_ERROR_ARGUMENT, "communicator points to MPI_COMM_NULL");
     transport *self = *state = calloc(1, sizeof *self);

@@ -106,7 +106,15 @@ static epf_status share(epf_segment *segment, int *descriptor) {
 static epf_status import(epf_segment *segment, int descriptor) {
     CUmemGenericAllocationHandle handle = 0;
     void *shared = (void *)(intptr_t)descriptor; // NOLINT(performance-no-int-to-ptr)
-    EPF_TRY(CALL(cuMemImportFromShareableHandle, &handle, shared, HANDLE_TYPE));
+    CUresult result = epf_driver.cuMemImportFromShareableHandle(&handle, shared, HANDLE_TYPE);
+    epf_status status = epf_driver_status(result, "cuMemImportFromShareableHandle");
+    // With this status, the group's creation turns to NCCL.
+    if (result == CUDA_ERROR_INVALID_DEVICE)
+        return EPF_FAIL(EPF_ERROR_UNAVAILABLE,
+                        "its GPU may be hidden from this process, as when each task sees only its "
+                        "own: %s",
+                        epf_last_error());
+    EPF_TRY(status);
     segment->handle = handle;
     return map(segment);
 }
