@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import Error
-from . import info, plan
+from . import check, info, plan
 
-_SUBCOMMANDS = {"info": info, "plan": plan}
+_SUBCOMMANDS = {"check": check, "info": info, "plan": plan}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,0 +1,1 @@
+"""What `epflow check` runs on each rank."""
