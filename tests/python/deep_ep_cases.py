@@ -4,13 +4,30 @@ import os
 from typing import NamedTuple
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
+
+from epflow import errors
 
 
 def environment(**settings):
     values = {f"EPFLOW_DEEP_EP_{name}": str(value) for name, value in settings.items()}
     return mock.patch.dict(os.environ, values)
+
+
+def refusal_by_rank_0(rank):
+    """Gives a function whose call has the `bad` arguments on rank 0 alone, and fails on all."""
+
+    def refused(call, error, message, arguments, **bad):
+        if rank == 0:
+            with pytest.raises(error, match=message):
+                call(**{**arguments, **bad})
+        else:
+            with pytest.raises(errors.PeerError):
+                call(**arguments)
+
+    return refused
 
 
 class Batch(NamedTuple):

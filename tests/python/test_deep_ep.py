@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from deep_ep_cases import Step, assert_same, dequantize
+from deep_ep_cases import Step, assert_same, dequantize, refusal_by_rank_0
 from epflow import errors
 from epflow.deep_ep import Buffer, Config, EventOverlap
 
@@ -202,15 +202,7 @@ def test_new_shapes_leave_old_handles_valid(on_ranks, device):
 def refusals(peers):
     """Rank 0 errs and rank 1 does not. Both must hear of it, and stay in step."""
     buffer, step = Buffer(peers), Step(peers, torch.device("cpu"))
-
-    def refused(call, error, message, arguments, **bad):
-        if step.rank == 0:
-            with pytest.raises(error, match=message):
-                call(**{**arguments, **bad})
-        else:
-            with pytest.raises(errors.PeerError):
-                call(**arguments)
-
+    refused = refusal_by_rank_0(step.rank)
     wrong = errors.ArgumentError
     call = buffer.low_latency_dispatch
     good = {"x": step.x, "topk_idx": step.ids, "num_experts": step.experts, "use_fp8": False}

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from deep_ep_cases import Step, assert_same, environment, quantize
+from deep_ep_cases import Step, assert_same, environment, quantize, refusal_by_rank_0
 from epflow import deep_ep, errors
 from epflow.deep_ep import ElasticBuffer
 
@@ -249,15 +249,7 @@ def refusals(peers, device, exact_order):
     """Rank 0 errs and rank 1 does not. Both must hear of it, and stay in step."""
     with environment(EXACT_ORDER=int(exact_order)):
         buffer, step = make_buffer(peers, explicitly_destroy=True), Step(peers, device)
-
-    def refused(call, error, message, arguments, **bad):
-        if step.rank == 0:
-            with pytest.raises(error, match=message):
-                call(**{**arguments, **bad})
-        else:
-            with pytest.raises(errors.PeerError):
-                call(**arguments)
-
+    refused = refusal_by_rank_0(step.rank)
     wrong = errors.ArgumentError
     for synced in (True, False):
         good = {"x": step.x, "topk_idx": step.ids, "topk_weights": step.weights}

@@ -49,13 +49,6 @@ void balance_most(const char *name, int64_t value) {
     figure->value = fmax(figure->value, (double)value);
 }
 
-void *balance_alloc(int64_t count, size_t size) {
-    void *memory = calloc((size_t)epf_max(count, 1), size);
-    if (!memory)
-        bench_fail("no memory for %" PRId64 " elements", count);
-    return memory;
-}
-
 // Without a file, loads are roughly log-normal.
 static load_table get_loads(const char *path) {
     load_table table = {RANDOM_LAYERS, RANDOM_EXPERTS, NULL};
@@ -66,7 +59,7 @@ static load_table get_loads(const char *path) {
                        path);
         return table;
     }
-    table.loads = balance_alloc((int64_t)table.layers * table.experts, sizeof *table.loads);
+    table.loads = reference_alloc((int64_t)table.layers * table.experts, sizeof *table.loads);
     uint64_t seed = 1;
     for (int at = 0; at < table.layers * table.experts; at++) {
         double exponent = 0;
@@ -97,7 +90,7 @@ static void draw_rank(const balance_options *options, const double *sums, int ra
     epf_balancer *balancer = NULL;
     bench_require(epf_balancer_create(&config, &balancer));
     int64_t tokens = tokens_of_rank(options, rank), choices = tokens * options->topk;
-    int32_t *ids = balance_alloc(2 * choices, sizeof *ids), *slots = ids + choices;
+    int32_t *ids = reference_alloc(2 * choices, sizeof *ids), *slots = ids + choices;
     epf_balancer_route_args route = {.size = sizeof route,
                                      .topk = (int32_t)options->topk,
                                      .tokens = tokens,
@@ -138,12 +131,12 @@ static void run_layer(const balance_options *options, int experts, const double 
                                             .ranks = layer.ranks,
                                             .loads = planned_loads,
                                             .slot_to_expert = plan}));
-    int32_t *memory = balance_alloc(
+    int32_t *memory = reference_alloc(
         (int64_t)epf_replica_table_words(experts, layer.slots, layer.ranks), sizeof *memory);
     bench_require(epf_replica_table_build(experts, layer.slots, layer.ranks, plan, NULL, memory,
                                           &layer.table));
-    layer.rows = balance_alloc(options->steps * experts, sizeof(int32_t));
-    layer.round_robin_rows = balance_alloc(options->steps * layer.slots, sizeof(int32_t));
+    layer.rows = reference_alloc(options->steps * experts, sizeof(int32_t));
+    layer.round_robin_rows = reference_alloc(options->steps * layer.slots, sizeof(int32_t));
     for (int rank = 0; rank < layer.ranks; rank++)
         draw_rank(options, sums, rank, &seed, &layer);
     (options->regime == REGIME_LL ? balance_decode : balance_prefill)(options, &layer);

@@ -4,6 +4,7 @@
 
 #include "balance/solve/solve.h"
 #include "bench/bench.h"
+#include "reference/exchange.h"
 #include "reference/step_balance.h"
 
 typedef struct balance_options {
@@ -30,9 +31,6 @@ void balance_prefill(const balance_options *options, const balance_layer *layer)
 // A result's field is the mean of the values given under its name, or the largest of them.
 void balance_mean(const char *name, double value);
 void balance_most(const char *name, int64_t value);
-
-// Cleared memory; the program ends without it.
-void *balance_alloc(int64_t count, size_t size);
 
 // The least mean of the busiest rank's active experts that a search finds for a fixed choice of
 // replicas, knowing the layer's steps. It starts from the slots that have rows in `fixed`.

@@ -29,9 +29,9 @@ static reference_answer checked(const char *rule, const reference_step *step,
 
 static epf_solve_args new_args(const balance_layer *layer) {
     return (epf_solve_args){.table = &layer->table,
-                            .workspace = balance_alloc(
+                            .workspace = reference_alloc(
                                 (int64_t)epf_solve_workspace_words(&layer->table), sizeof(int32_t)),
-                            .slot_rows = balance_alloc(layer->slots, sizeof(int32_t))};
+                            .slot_rows = reference_alloc(layer->slots, sizeof(int32_t))};
 }
 
 static void free_args(const epf_solve_args *args) {
@@ -141,7 +141,7 @@ static double imbalance_of(const reference_step *step, reference_answer answer, 
 static void measure_copies(const balance_options *options, const reference_step *step,
                            epf_solve_args *args, double mean) {
     int64_t spares = options->ranks * options->spare_slots, made = 0;
-    int32_t *source_slot = balance_alloc(2 * spares, sizeof *source_slot);
+    int32_t *source_slot = reference_alloc(2 * spares, sizeof *source_slot);
     epf_copy_args copies = {(int32_t)options->spare_slots, (int32_t)options->copy_cost, source_slot,
                             source_slot + spares};
     args->max_rounds = (int32_t)options->max_rounds;

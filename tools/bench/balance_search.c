@@ -39,8 +39,8 @@ static double mean_busiest(const search *state) {
 
 double search_fixed_choice(const balance_layer *layer, const int32_t *fixed) {
     const epf_replica_table *table = &layer->table;
-    search state = {layer, balance_alloc((int64_t)layer->ranks * layer->steps, sizeof(int16_t)),
-                    balance_alloc(layer->steps, sizeof(int16_t))};
+    search state = {layer, reference_alloc((int64_t)layer->ranks * layer->steps, sizeof(int16_t)),
+                    reference_alloc(layer->steps, sizeof(int16_t))};
     int chosen[EPF_MAX_EXPERTS], replicated[EPF_MAX_EXPERTS], count = 0;
     for (int expert = 0; expert < layer->experts; expert++) {
         chosen[expert] = table->first[expert];

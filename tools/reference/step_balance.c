@@ -1,15 +1,9 @@
 #include "reference/step_balance.h"
 
 #include "core/common.h"
+#include "reference/exchange.h"
 
 #include <stdlib.h>
-
-static void *zeros(size_t count, size_t size) {
-    void *memory = calloc(count, size);
-    if (!memory)
-        abort();
-    return memory;
-}
 
 static bool is_masked(const reference_step *step, int rank) {
     return step->masked && step->masked[rank];
@@ -78,8 +72,8 @@ static int64_t augment(network *net) {
 static int64_t least_capacity(const reference_step *step, int64_t most_rows) {
     int first_rank = FIRST_EXPERT + step->experts;
     network net = {.nodes = first_rank + step->ranks, .edge_count = 2};
-    net.edges = zeros(2 * ((size_t)net.nodes + (size_t)step->slots), sizeof *net.edges);
-    net.first_edge = zeros(3 * (size_t)net.nodes, sizeof(int));
+    net.edges = reference_alloc(2 * ((int64_t)net.nodes + step->slots), sizeof *net.edges);
+    net.first_edge = reference_alloc(3 * (int64_t)net.nodes, sizeof(int));
     net.reached_by = net.first_edge + net.nodes;
     net.queue = net.reached_by + net.nodes;
     for (int rank = 0; rank < step->ranks; rank++)
@@ -166,7 +160,7 @@ static const char *sum_rank(const reference_step *step, const reference_answer *
 }
 
 const char *reference_answer_fault(const reference_step *step, const reference_answer *answer) {
-    expert_sum *sums = zeros((size_t)step->experts, sizeof *sums);
+    expert_sum *sums = reference_alloc(step->experts, sizeof *sums);
     const char *fault = NULL;
     for (int rank = 0; rank < step->ranks && !fault; rank++)
         fault = sum_rank(step, answer, rank, sums);

@@ -99,7 +99,7 @@ class EPHandle:
         counts, alignment = memoryview(self._packed_counts).cast("i"), self.expert_alignment
         if alignment == 1:
             return counts.tolist()
-        return [-(-count // alignment) * alignment for count in counts]
+        return [round_up(count, alignment) for count in counts]
 
     @derived
     def psum_num_recv_tokens_per_scaleup_rank(self) -> Tensor:

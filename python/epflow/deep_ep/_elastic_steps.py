@@ -79,11 +79,10 @@ class Steps:
         runtime, device = self._runtime, x.device
         invariant = expanded and not self._partial_sums
         # Combine's rows may be bf16, and as wide as the constructor was told.
-        room = max(row_bytes(x, scales), 2 * self._hidden)
+        room = max(row_bytes(x, scales, 2 if regime == LOW_LATENCY else 4), 2 * self._hidden)
         most_tokens = 0
         if regime == LOW_LATENCY:
             assert fixed_tokens is not None
-            room = max(row_bytes(x, scales, result_bytes=2), 2 * self._hidden)
             # One group serves every M that this buffer's calls are expected to pass.
             limit = self._low_latency_tokens[expanded]
             most_tokens = min(max(self._max_tokens, fixed_tokens, 1), limit)

@@ -17,7 +17,7 @@ from .._core import Call
 from ..errors import ArgumentError
 from ..group import Group
 from ..handle import BY_TOKEN, HIGH_THROUGHPUT, Shape
-from ._runtime import Runtime, is_capturing
+from ._runtime import Runtime, is_capturing, require_returned
 from .config import NODE_RANKS, round_up
 
 Rows: TypeAlias = Tensor | tuple[Tensor, Tensor]
@@ -34,13 +34,7 @@ class Handle(tuple[Tensor | None, ...]):
     memory: Tensor
 
 
-def require_handle(handle: object) -> Handle:
-    if not isinstance(handle, Handle):
-        raise TypeError(
-            f"handle is of type {type(handle).__name__}; it must be the very object that dispatch "
-            "returned"
-        )
-    return handle
+require_handle = functools.partial(require_returned, Handle, "dispatch")
 
 
 def layout(ids: Tensor, experts: int, ranks: int) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:

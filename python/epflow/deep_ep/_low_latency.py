@@ -4,6 +4,7 @@ DeepEP's weights arrive only at combine, and that reduction is the one that can 
 The calls go straight to the extension: they are outside autograd, and their host time counts.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,7 +18,7 @@ from ..errors import ArgumentError, UnavailableError
 from ..group import Group
 from ..handle import LOW_LATENCY, PADDED, QUANTIZATIONS
 from ._masks import Masks
-from ._runtime import Runtime, is_capturing
+from ._runtime import Runtime, is_capturing, require_returned
 from ._streams import Streams
 from .config import round_up
 from .utils import EventOverlap
@@ -56,13 +57,7 @@ class Handle(tuple[Tensor, Tensor, int, int, int]):
     staged: Tensor | None = None  # what a zero-copy combine reads
 
 
-def require_handle(handle: object) -> Handle:
-    if not isinstance(handle, Handle):
-        raise TypeError(
-            f"handle is of type {type(handle).__name__}; it must be the very object that "
-            "low_latency_dispatch returned"
-        )
-    return handle
+require_handle = functools.partial(require_returned, Handle, "low_latency_dispatch")
 
 
 def staging_rows(handle: Handle) -> Tensor:

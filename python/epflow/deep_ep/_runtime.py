@@ -7,7 +7,7 @@ and graphs may refer to them.
 
 import contextlib
 import weakref
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,8 @@ from ..group import Group
 from ..handle import HIGH_THROUGHPUT, LOW_LATENCY
 from ._settings import read_settings
 from ._streams import CudaStreams, Streams
+
+Kind = TypeVar("Kind")
 
 _WINDOW_BYTES = {"cpu": 64 << 20, "cuda": 256 << 20}
 # What 16 SMs need of the window, in rows for each rank or choice, with room for token metadata.
@@ -43,6 +45,16 @@ def _drain(by_device: dict[torch.device, Streams]) -> None:
     if not is_capturing():
         for streams in by_device.values():
             streams.drain()
+
+
+def require_returned(kind: type[Kind], call: str, handle: object) -> Kind:
+    """A handle's tuple carries more than its items, so a copy of it will not do."""
+    if not isinstance(handle, kind):
+        raise TypeError(
+            f"handle is of type {type(handle).__name__}; it must be the very object that {call} "
+            "returned"
+        )
+    return handle
 
 
 class Runtime:

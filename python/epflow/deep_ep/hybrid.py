@@ -1,5 +1,6 @@
 """The two calls of DeepEP's `HybridEPBuffer` that Megatron makes: the packed layout, from a map."""
 
+import functools
 from typing import Any, NoReturn
 
 import torch
@@ -13,7 +14,7 @@ from ..errors import ArgumentError, UnavailableError
 from ..group import Group
 from ..handle import HIGH_THROUGHPUT, PACKED, Shape
 from ._high_throughput import MAX_TOPK, allocate_rows, row_bytes
-from ._runtime import Runtime
+from ._runtime import Runtime, require_returned
 from .config import round_up
 
 # DeepEP's handle has so many items before the last, the overflow flag.
@@ -30,13 +31,7 @@ class Handle(tuple[Tensor | None, ...]):
     counts: Tensor
 
 
-def _require_handle(handle: object) -> Handle:
-    if not isinstance(handle, Handle):
-        raise TypeError(
-            f"handle is of type {type(handle).__name__}; it must be the very object that "
-            "dispatch_with_permute returned"
-        )
-    return handle
+_require_handle = functools.partial(require_returned, Handle, "dispatch_with_permute")
 
 
 def _as_map(
