@@ -46,10 +46,10 @@ static epf_weight_prefetch plan_prefetch(const epf_ffn *ffn, const epf_ffn_plan 
     if (!experts->uses_wgmma)
         return (epf_weight_prefetch){0};
     int64_t element = ffn->format == EPF_WEIGHTS_FP8_BLOCK ? 1 : 2;
-    int32_t tiles = epf_count_tiles(&ffn->gate_up);
+    int64_t tiles = epf_count_tiles(&ffn->gate_up), sms = ffn->sms;
     return (epf_weight_prefetch){ffn->gate_up.weights, element * ffn->gate_up.outputs * ffn->hidden,
-                                 (int32_t)epf_div_up(3 * ffn->sms / 4, tiles),
-                                 (int32_t)epf_div_up(ffn->sms, tiles)};
+                                 (int32_t)epf_div_up(3 * sms, 4 * tiles),
+                                 (int32_t)epf_div_up(sms, tiles)};
 }
 
 // The shared expert runs while the rows travel.
