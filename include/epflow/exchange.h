@@ -75,6 +75,12 @@ typedef enum epf_reduction {
     EPF_REDUCE_INVARIANT = 1
 } epf_reduction;
 
+typedef enum epf_combine_flags {
+    /// Sums in DeepEP V2's order. The addends come first. Then come the rows of the ranks, or in
+    /// high throughput of the nodes, each in the place of the highest k that went into it.
+    EPF_COMBINE_TOPK_ORDER = 1
+} epf_combine_flags;
+
 typedef struct epf_combine_args {
     size_t size;
     epf_dtype dtype; ///< A float type. Sums are fp32 fused multiply-adds.
@@ -98,6 +104,8 @@ typedef struct epf_combine_args {
     /// [T, hidden] each, optional: added last, before rounding. A shared expert's output, say.
     const void *addends[2];
     int64_t addend_strides[2];
+
+    uint64_t flags; ///< Any epf_combine_flags; the same on all ranks.
 } epf_combine_args;
 
 /// Brings the experts' rows home, and sums them for each token.

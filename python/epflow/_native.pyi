@@ -184,6 +184,7 @@ def combine(
     invariant: bool,
     first_addend: _Array | None = None,
     second_addend: _Array | None = None,
+    topk_order: bool = False,
     out: _Array,
     wait: bool,
 ) -> object: ...

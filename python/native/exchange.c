@@ -247,9 +247,10 @@ static PyObject *combine(PyObject *module, PyObject *const *objects, Py_ssize_t 
     struct {
         epy_step_objects common;
         sum_objects sum;
-        PyObject *first_addend, *second_addend, *out, *wait;
+        PyObject *first_addend, *second_addend, *topk_order, *out, *wait;
     } in;
-    static epy_keywords keywords = {.names = SUM_KEYWORDS " first_addend second_addend out wait"};
+    static epy_keywords keywords = {.names = SUM_KEYWORDS
+                                    " first_addend second_addend topk_order out wait"};
     epy_step step;
     (void)module;
     if (!epy_step_begin(&step, &in, sizeof in, &keywords, objects, count, kwnames))
@@ -264,6 +265,7 @@ static PyObject *combine(PyObject *module, PyObject *const *objects, Py_ssize_t 
         .input_stride = rows.row_stride,
         .output = out.data,
         .output_stride = out.row_stride,
+        .flags = in.topk_order == Py_True ? EPF_COMBINE_TOPK_ORDER : 0,
     };
     read_sum(&step, &in.sum, &args);
     PyObject *addends[] = {in.first_addend, in.second_addend};

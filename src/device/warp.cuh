@@ -32,6 +32,11 @@ EPF_DEVICE int lowest_lane(lane_mask lanes) {
     return __ffs((int)lanes) - 1;
 }
 
+// -1 if there is none.
+EPF_DEVICE int highest_lane(lane_mask lanes) {
+    return WARP - 1 - __clz((int)lanes);
+}
+
 // ---- Collectives. Every lane of the warp must make each call. ----
 
 // warp_id, in a form that the compiler knows to be the same in all lanes. Warp primitives in a

@@ -47,6 +47,10 @@ epf_status epf_read_sum_modes(const epf_call *call, const epf_combine_args *args
     EPF_TRY(check_reduction(call, args));
     *sum = sum_of(call, args->dtype, args->hidden, args->reduction == EPF_REDUCE_INVARIANT);
     EPF_TRY(epf_require_room(call, args->hidden, args->dtype, sum->wire_bytes));
+    EPF_REQUIRE(!(args->flags & ~(uint64_t)EPF_COMBINE_TOPK_ORDER),
+                "flags is %#llx, which has bits that are no epf_combine_flags",
+                (unsigned long long)args->flags);
+    sum->topk_order = args->flags & EPF_COMBINE_TOPK_ORDER;
     sum->weighted = !args->unweighted;
     sum->verbatim = sum->invariant || (route->layout == EPF_LAYOUT_BY_TOKEN && !sum->weighted);
     sum->weights = args->weights;
@@ -92,7 +96,8 @@ static epf_status read_combine(epf_call *call, const epf_handle *handle,
 }
 
 epf_step epf_next_combine_step(epf_call *call, const epf_sum *sum, bool by_recv_token) {
-    uint64_t modes = (uint64_t)(sum->invariant + 2 * sum->weighted + 4 * by_recv_token);
+    uint64_t modes =
+        (uint64_t)(sum->invariant + 2 * sum->weighted + 4 * by_recv_token + 8 * sum->topk_order);
     epf_step step =
         epf_call_next_step(call, call->low_latency ? EPF_STEP_LL_COMBINE : EPF_STEP_HT_COMBINE,
                            sum->dtype, epf_hash(epf_hash(0, (uint64_t)sum->hidden), modes));

@@ -79,6 +79,22 @@ EPF_INLINE void epf_add_term(epf_sum_terms *terms, const char *row, float weight
     terms->rows[terms->count++].weight = weight;
 }
 
+EPF_INLINE void epf_add_addends(const epf_sum *sum, int64_t token, epf_sum_terms *terms) {
+    for (int at = 0; at < 2; at++)
+        if (sum->addends[at].data)
+            epf_add_term(terms, epf_row(sum->addends[at], token), 1.0f);
+}
+
+// Whether a token's choice `k` is sent, and is its highest for that rank.
+EPF_INLINE bool epf_is_last_on_rank(const epf_comm *comm, const epf_choice *choices, int topk,
+                                    int k) {
+    int rank = epf_destination_of(comm, choices[k].expert);
+    for (int later = k + 1; later < topk; later++)
+        if (epf_destination_of(comm, choices[later].expert) == rank)
+            return false;
+    return rank >= 0;
+}
+
 EPF_INLINE float epf_choice_weight(const epf_route *route, const epf_sum *sum, int64_t token,
                                    int k) {
     return sum->weights ? sum->weights[token * sum->weights_stride + k]

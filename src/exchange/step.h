@@ -110,13 +110,13 @@ typedef struct epf_payload {
 // By token there is one term, with weight 1 or the fp32 sum of the local weights in k order.
 // At home (the token's source rank), by default: the ranks' rows by ordinal with weight 1, then the
 // identity choices in k order. Invariant: all choices in k order, identity ones too. Then the
-// addends.
+// addends. In top-k order the addends come first, and each other term stands at its highest k.
 typedef struct epf_sum {
     epf_dtype dtype;
     int32_t hidden, row_bytes, wire_bytes;
     // A token's slots in a window: K when invariant (by column), else min(R, K) (by ordinal).
     int32_t slots;
-    bool invariant, weighted;
+    bool invariant, weighted, topk_order;
     bool aligned; // as in epf_payload, for all five arrays
     // Rows go home unchanged (invariant, or by token and unweighted). In high throughput, home then
     // reads its own rank's in place, and those of each rank with a zero-copy descriptor.

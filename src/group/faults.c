@@ -51,8 +51,8 @@ static epf_status report_other_call(const epf_fault *fault) {
         return EPF_FAIL(EPF_ERROR_MISMATCH,
                         "in %s, rank %d differs from this rank in the tag (the ranks are at "
                         "different layers), or in hidden, topk, quantization, scales, "
-                        "statistics_count, reduction or weighting, or in high throughput in "
-                        "layout, sms or graph capture" UNTIL_RESET,
+                        "statistics_count, reduction, flags or weighting, or in high throughput "
+                        "in layout, sms or graph capture" UNTIL_RESET,
                         call_name(ours), rank);
     return EPF_FAIL(EPF_ERROR_MISMATCH,
                     "in %s, rank %d is out of step with this rank, because an earlier call was of "

@@ -141,6 +141,7 @@ static void refuse_combines(const test_trial *trial) {
     REFUSES(combine, it.combine.hidden = -1, "hidden is -1");
     REFUSES(combine, it.combine.hidden = 4096, "hidden 512");
     REFUSES(combine, it.combine.reduction = (epf_reduction)2, "reduction");
+    REFUSES(combine, it.combine.flags = 1ULL << 40, "flags");
     REFUSES(combine, it.combine.weights = it.routing.weights, "INVARIANT");
     REFUSES(combine, it.combine.input = NULL, "input");
     REFUSES(combine, it.combine.output_stride = 1, "stride");

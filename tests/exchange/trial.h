@@ -68,7 +68,7 @@ typedef struct test_shape {
 
     epf_dtype sum_dtype; // EPF_DTYPE_NONE: experts return what they got, in the same array
     epf_reduction reduction;
-    bool unweighted, late_weights, identity;
+    bool unweighted, late_weights, identity, topk_order;
     unsigned addends; // a bit for each
 
     bool cached; // the handle already holds the routing

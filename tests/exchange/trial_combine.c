@@ -66,6 +66,7 @@ void stage_combine(test_trial *trial) {
         .identity_stride = array_stride(identity),
         .addends = {array_data(first), array_data(last)},
         .addend_strides = {array_stride(first), array_stride(last)},
+        .flags = shape->topk_order ? EPF_COMBINE_TOPK_ORDER : 0,
     };
     for (int64_t token = 0; token < trial->tokens; token++) {
         reference_sum sum = {
@@ -73,6 +74,7 @@ void stage_combine(test_trial *trial) {
             .reduction = shape->reduction,
             .hidden = shape->hidden,
             .unweighted = shape->unweighted,
+            .topk_order = shape->topk_order,
             .result = row_from_source,
             .context = &results,
             .weights = array_image(weights, token),

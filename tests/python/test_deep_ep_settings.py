@@ -66,7 +66,7 @@ def test_each_regime_gets_a_transport_that_serves_it(monkeypatch, asked, used):
     ("name", "value"),
     [
         ("TRANSPORT", "ib"), ("RANKS_PER_NODE", "0"), ("SMS", "-1"), ("SMS", "2.5"),
-        ("TIMEOUT", "nan"), ("TIMEOUT", "5s"), ("LOW_LATENCY_TOKENS", "all"), ("EXACT_ORDER", "2"),
+        ("TIMEOUT", "nan"), ("TIMEOUT", "5s"), ("LOW_LATENCY_TOKENS", "all"), ("QUERY_WAITS", "2"),
     ],
 )  # fmt: skip
 def test_a_bad_value_is_named(name, value):

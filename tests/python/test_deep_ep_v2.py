@@ -199,22 +199,21 @@ def added(terms):
     return total.bfloat16()
 
 
-def expected_sum(step, token, results, biases, partial_sums, exact):
+def expected_sum(step, token, results, biases, partial_sums):
     """`results` is [K, hidden]."""
     places = {}
     for k, expert in enumerate(step.own.ids[token].tolist()):
         if expert >= 0:
             rank = next(rank for rank, held in enumerate(step.held) if expert in held)
             places.setdefault(rank if partial_sums else k, []).append(k)
-    order = sorted(places, key=lambda place: places[place][-1] if exact else place)
+    order = sorted(places, key=lambda place: places[place][-1])
     terms = [added(results[places[place]]) for place in order]
-    return added([torch.zeros(step.hidden), *(biases + terms if exact else terms + biases)])
+    return added([torch.zeros(step.hidden), *biases, *terms])
 
 
-def order_of_summing(peers, device, exact, multiple):
+def order_of_summing(peers, device, multiple):
     """Large terms cancel, so that a small one survives only in some orders."""
-    with environment(EXACT_ORDER=int(exact)):
-        buffer = make_buffer(peers, allow_multiple_reduction=multiple)
+    buffer = make_buffer(peers, allow_multiple_reduction=multiple)
     step = Step(peers, device, tokens=M, hidden=64, topk=5)
     values = torch.tensor([2.0**30, -(2.0**30), 1, 3, 2.0**8]).bfloat16()
     picks = torch.randint(5, (step.ranks, M, 7, 64), generator=torch.Generator().manual_seed(0))
@@ -236,19 +235,17 @@ def order_of_summing(peers, device, exact, multiple):
         )[0]
         for token, row in enumerate(y):
             terms = (results[step.rank, token], [bias[token] for bias in biases[:count]])
-            assert_same(row, expected_sum(step, token, *terms, multiple or not expanded, exact))
+            assert_same(row, expected_sum(step, token, *terms, multiple or not expanded))
 
 
 @pytest.mark.parametrize("multiple", [True, False], ids=["partial_sums", "one_sum"])
-@pytest.mark.parametrize("exact", [True, False], ids=["deepeps", "epflows"])
-def test_order_of_summing(on_ranks, device, exact, multiple):
-    on_ranks(4, order_of_summing, device, exact, multiple)
+def test_order_of_summing(on_ranks, device, multiple):
+    on_ranks(4, order_of_summing, device, multiple)
 
 
-def refusals(peers, device, exact_order):
+def refusals(peers, device):
     """Rank 0 errs and rank 1 does not. Both must hear of it, and stay in step."""
-    with environment(EXACT_ORDER=int(exact_order)):
-        buffer, step = make_buffer(peers, explicitly_destroy=True), Step(peers, device)
+    buffer, step = make_buffer(peers, explicitly_destroy=True), Step(peers, device)
     refused = refusal_by_rank_0(step.rank)
     wrong = errors.ArgumentError
     for synced in (True, False):
@@ -293,9 +290,8 @@ def refusals(peers, device, exact_order):
         dispatch(buffer, step)
 
 
-@pytest.mark.parametrize("exact_order", [False, True])
-def test_a_refusal_reaches_the_peers(on_ranks, exact_order):
-    on_ranks(2, refusals, torch.device("cpu"), exact_order)
+def test_a_refusal_reaches_the_peers(on_ranks):
+    on_ranks(2, refusals, torch.device("cpu"))
 
 
 def domains(peers):

@@ -86,7 +86,7 @@ typedef struct reference_sum {
     epf_dtype dtype;
     epf_reduction reduction;
     int64_t hidden;
-    bool unweighted;
+    bool unweighted, topk_order;
     // Gives row `row` of the experts' results on `rank`, which holds `origin`. It may build the row
     // in `scratch`, which has room for one.
     const void *(*result)(void *context, int rank, int64_t row, reference_origin origin,

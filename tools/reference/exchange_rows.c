@@ -98,17 +98,49 @@ static bool add_partial_sum(const token_sum *state, float *total, int rank) {
     return true;
 }
 
+// Whether `k` is the token's highest choice on its rank, or on its node.
+static bool is_highest(const token_sum *state, int k, bool on_node) {
+    const int32_t *nodes = state->exchange->nodes;
+    int rank = rank_of(state, k);
+    for (int later = k + 1; rank >= 0 && later < state->exchange->topk; later++) {
+        int other = rank_of(state, later);
+        if (other >= 0 && (on_node ? nodes[other] == nodes[rank] : other == rank))
+            return false;
+    }
+    return rank >= 0;
+}
+
 // Adds the row that `node` sends home, if it sends one.
 static void add_node_sum(const token_sum *state, int node) {
-    bool sends = false;
-    for (int rank = 0; rank < state->exchange->ranks; rank++)
-        if (state->exchange->nodes[rank] == node)
+    const reference_exchange *exchange = state->exchange;
+    bool sends = false, topk_order = state->sum->topk_order;
+    for (int rank = 0; !topk_order && rank < exchange->ranks; rank++)
+        if (exchange->nodes[rank] == node)
             sends |= add_partial_sum(state, state->of_node, rank);
+    for (int k = 0; topk_order && k < exchange->topk; k++)
+        if (is_highest(state, k, false) && exchange->nodes[rank_of(state, k)] == node)
+            sends |= add_partial_sum(state, state->of_node, rank_of(state, k));
     if (!sends)
         return;
     round_row(state->sum, state->of_node, state->scratch);
     add_row(state->sum, state->total, 1.0f, state->scratch);
     memset(state->of_node, 0, (size_t)state->sum->hidden * sizeof(float));
+}
+
+static void add_addends(const token_sum *state) {
+    add_row(state->sum, state->total, 1.0f, state->sum->addends[0]);
+    add_row(state->sum, state->total, 1.0f, state->sum->addends[1]);
+}
+
+// Adds the row that stands at `k` in top-k order, if one does.
+static void add_sum_at(const token_sum *state, int k) {
+    const reference_exchange *exchange = state->exchange;
+    if (!is_highest(state, k, exchange->relays))
+        return;
+    if (exchange->relays)
+        add_node_sum(state, exchange->nodes[rank_of(state, k)]);
+    else
+        add_partial_sum(state, state->total, rank_of(state, k));
 }
 
 void reference_combine(const reference_exchange *exchange, const reference_sum *sum, int rank,
@@ -123,7 +155,9 @@ void reference_combine(const reference_exchange *exchange, const reference_sum *
                        memory + 2 * sum->hidden,
                        memory + 3 * sum->hidden};
     bool invariant = sum->reduction == EPF_REDUCE_INVARIANT;
-    for (int peer = 0; !invariant && peer < exchange->ranks; peer++) {
+    if (sum->topk_order)
+        add_addends(&state);
+    for (int peer = 0; !invariant && !sum->topk_order && peer < exchange->ranks; peer++) {
         // There are no more nodes than ranks.
         if (exchange->relays)
             add_node_sum(&state, peer);
@@ -133,10 +167,12 @@ void reference_combine(const reference_exchange *exchange, const reference_sum *
     for (int k = 0; k < exchange->topk; k++) {
         if (invariant && rank_of(&state, k) >= 0)
             add_result(&state, state.total, k);
+        if (!invariant && sum->topk_order)
+            add_sum_at(&state, k);
         add_identity(&state, k);
     }
-    add_row(sum, state.total, 1.0f, sum->addends[0]);
-    add_row(sum, state.total, 1.0f, sum->addends[1]);
+    if (!sum->topk_order)
+        add_addends(&state);
     round_row(sum, state.total, output);
     free(memory);
 }

@@ -26,7 +26,6 @@ class Plan(NamedTuple):
     capacity: int | None  # None: measured, with a wait on the host
     memory_bytes: int  # for that capacity and the most tokens
     invariant: bool  # each choice's row goes home by itself
-    exact_group: Group | None  # on which combine keeps V2's order of summing
 
 
 class derived(Generic[Value]):

@@ -13,22 +13,17 @@ from .. import _native
 from .._allocator import allocator_for
 from .._checks import require_dimensions, require_size
 from .._core import Call
-from ..errors import ArgumentError, CapacityError, UnavailableError
-from ..group import Group
+from ..errors import ArgumentError, CapacityError
 from ..handle import BY_TOKEN, HIGH_THROUGHPUT, LOW_LATENCY, PACKED
-from . import _exact_order
 from ._elastic_handle import EPHandle, Plan, most_expanded_rows
 from ._high_throughput import (
-    MAX_TOPK,
     Rows,
     allocate_rows,
-    first_ids,
     row_bytes,
     split_bias,
     split_rows,
 )
 from ._runtime import Runtime
-from ._settings import PREFIX
 
 Received: TypeAlias = tuple[Rows, Tensor | None, Tensor | None, EPHandle]
 
@@ -68,7 +63,6 @@ class Steps:
         self._partial_sums = partial_sums
         self._low_latency_tokens = runtime.settings.low_latency_tokens
         self._plans: dict[tuple[Any, ...], Plan] = {}
-        self._exact_groups: dict[tuple[object, ...], Group] = {}
         self._latest: Plan | None = None
 
     def _plan(
@@ -96,27 +90,10 @@ class Steps:
                 capacity = most_expanded_rows(group, fixed_tokens, topk, alignment)
             largest = (regime, layout, fixed_tokens, topk, alignment, capacity, 0, 0)
             memory_bytes = _native.handle_bytes(group._native, largest, None)
-        exact_group = None
-        if runtime.settings.exact_order:
-            exact_group = self._exact_group(device, experts, topk, max(x.shape[1], self._hidden))
         return Plan(
             group, runtime.streams(device), regime, layout, alignment, sms, capacity, memory_bytes,
-            invariant, exact_group,
+            invariant,
         )  # fmt: skip
-
-    def _exact_group(self, device: torch.device, experts: int, topk: int, hidden: int) -> Group:
-        key = (device, experts, topk, hidden)
-        if key not in self._exact_groups:
-            if topk == MAX_TOPK:
-                raise UnavailableError(
-                    f"topk_idx has {topk} columns; {PREFIX}EXACT_ORDER allows {MAX_TOPK - 1}"
-                )
-            self._exact_groups[key] = self._runtime.create(
-                device, experts, topk + 1, 4 * hidden, 0, identity_experts=1
-            )
-            # Its first use cannot be under graph capture.
-            first_ids(experts, self._runtime.ranks, device)
-        return self._exact_groups[key]
 
     def route(
         self, rows: Rows, ids: Any, weights: Tensor | None, totals: Tensor | None, experts: Any,
@@ -155,7 +132,7 @@ class Steps:
             )
         self._latest = plan
 
-        group, _, _, layout, alignment, sms, capacity, memory_bytes, _, _ = plan
+        group, _, _, layout, alignment, sms, capacity, memory_bytes, _ = plan
         native, local = group._native, group.local_experts
         try:
             if tokens > max_tokens:
@@ -263,20 +240,14 @@ class Steps:
 
     def _refuse_combine(self, plan: Plan, with_weights: bool) -> None:
         """On the CPU the peers' call ends at its first step. On CUDA they learn later."""
-        on_cuda = plan.group.device.type == "cuda"
-        if plan.exact_group is None:
-            _refuse(plan, "combine")
-        else:
-            plan.exact_group._core.refuse("prepare", HIGH_THROUGHPUT)
-            if on_cuda:
-                plan.exact_group._core.refuse("combine", HIGH_THROUGHPUT)
-        if on_cuda and with_weights:
+        _refuse(plan, "combine")
+        if with_weights and plan.group.device.type == "cuda":
             _refuse(plan, "combine")
 
     def combine(
         self, x: Tensor, handle: Any, weights: Tensor | None, bias: Any
     ) -> tuple[Tensor, Tensor | None]:
-        plan, ordered, out_weights = self._latest, None, None
+        plan, out_weights = self._latest, None
         try:
             plan = require_handle(handle)._plan
             shape, memory = handle._shape, handle._memory
@@ -292,10 +263,7 @@ class Steps:
                 require_dimensions("topk_weights", weights, len(wanted), str(list(wanted)))
                 if len(weights) > capacity and handle.do_expand:
                     weights = weights[:capacity]
-            if plan.exact_group is None:
-                out = allocate((tokens, hidden), (hidden, 1), x.dtype)
-            else:
-                ordered = _exact_order.Combine(plan.exact_group, x, handle, (first, second))
+            out = allocate((tokens, hidden), (hidden, 1), x.dtype)
         except Exception:
             if plan is not None:
                 self._refuse_combine(plan, weights is not None)
@@ -303,13 +271,10 @@ class Steps:
 
         native, steps_on = plan.group._native, plan.group.device.type == "cuda"
         try:
-            if ordered is None:
-                _native.combine(
-                    native, shape, memory, rows=x, weighted=False, invariant=plan.invariant,
-                    first_addend=first, second_addend=second, out=out, wait=True,
-                )  # fmt: skip
-            else:
-                out = ordered.run()
+            _native.combine(
+                native, shape, memory, rows=x, weighted=False, invariant=plan.invariant,
+                first_addend=first, second_addend=second, topk_order=True, out=out, wait=True,
+            )  # fmt: skip
             steps_on = True
         finally:
             # On CUDA the peers learn late of a failure, so they make this step whatever happened.

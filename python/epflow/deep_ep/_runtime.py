@@ -127,10 +127,10 @@ class Runtime:
         invariant: bool,
     ) -> Group | None:  # fmt: skip
         for group in self.groups:
-            kind = (group.device, group.experts, group.identity_experts, group.max_tokens > 0)
+            kind = (group.device, group.experts, group.max_tokens > 0)
             room = group.topk >= topk and group.hidden * group.dtype.itemsize >= row_bytes
             if (
-                kind == (device, experts, 0, max_tokens > 0)
+                kind == (device, experts, max_tokens > 0)
                 and room
                 and group.max_tokens >= max_tokens
                 and group.invariant >= invariant
@@ -140,7 +140,7 @@ class Runtime:
 
     def create(
         self, device: torch.device, experts: int, topk: int, row_bytes: int, max_tokens: int,
-        invariant: bool = False, identity_experts: int = 0,
+        invariant: bool = False,
     ) -> Group:  # fmt: skip
         """Collective."""
         if is_capturing():
@@ -164,7 +164,7 @@ class Runtime:
         group = Group(
             self.bootstrap, experts=experts, topk=topk, hidden=-(-row_bytes // 2),
             dtype=torch.bfloat16, device=device, invariant=invariant,
-            identity_experts=identity_experts, transport=transport, node=self.node,
+            transport=transport, node=self.node,
             sms=self.settings.sms, **sizes,
         )  # fmt: skip
         # Only now, since a short deadline must not fail ranks that loaded a model minutes apart.

@@ -24,7 +24,6 @@ class Settings(NamedTuple):
     timeout: float  # 0: the buffer's own
     sms: int  # 0: each call's own
     low_latency_tokens: tuple[int, int]  # unexpanded, and expanded
-    exact_order: bool
     query_waits: bool
 
 
@@ -71,7 +70,6 @@ def read_settings() -> Settings:
             _integer("LOW_LATENCY_TOKENS", _UNEXPANDED_TOKENS, 0),
             _integer("LOW_LATENCY_TOKENS", _EXPANDED_TOKENS, 0),
         ),
-        exact_order=bool(_integer("EXACT_ORDER", 0, 0, 1)),
         # vLLM queries after every step, and ends its run at any change of the result.
         query_waits=bool(_integer("QUERY_WAITS", "vllm" not in sys.modules, 0, 1)),
     )

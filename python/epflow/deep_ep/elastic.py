@@ -25,20 +25,20 @@ from .utils import EventHandle, EventOverlap
 # The SMs of high throughput: epflow's default beside other work, and DeepEP's least without.
 _OVERLAPPED_SMS, _UNSHARED_SMS = 16, 64
 # A rank's node, and the settings that decide which group a call goes to.
-_RANK = struct.Struct("<8sqq?")
+_RANK = struct.Struct("<8sqq")
 _OTHER_FEATURES = ("engram", "pp_", "agrs", "all_gather")
 
 
 def _count_nodes(runtime: Runtime) -> int:
     """Collective. It also compares the settings that creating a group would not."""
     node = hashlib.blake2b(str(runtime.node or socket.gethostname()).encode(), digest_size=8)
-    mine = (*runtime.settings.low_latency_tokens, runtime.settings.exact_order)
+    mine = runtime.settings.low_latency_tokens
     ranks = list(_RANK.iter_unpack(runtime.bootstrap.allgather(_RANK.pack(node.digest(), *mine))))
     for rank, theirs in enumerate(ranks):
         if theirs[1:] != mine:
             raise MismatchError(
-                f"{PREFIX}{'LOW_LATENCY_TOKENS' if theirs[3] == mine[2] else 'EXACT_ORDER'} on "
-                f"rank {rank} differs from this rank's; all ranks must set it alike"
+                f"{PREFIX}LOW_LATENCY_TOKENS on rank {rank} differs from this rank's; all ranks "
+                "must set it alike"
             )
     return len({theirs[0] for theirs in ranks})
 

@@ -109,33 +109,43 @@ static void sum_token(const epf_step_ctx *ctx, const epf_sum *sum, const epf_rou
     const epf_route *route = ctx->route;
     const epf_choice *choices = epf_choices_of(route, token);
     const epf_choice *unsummed = NULL;
+    int own = 0;
     epf_sum_terms home;
     home.count = 0;
-    for (int k = 0; !sum->invariant && k < route->topk; k++) {
+    if (sum->topk_order)
+        epf_add_addends(sum, token, &home);
+    bool by_ordinal = !sum->invariant && !sum->topk_order;
+    for (int k = 0; by_ordinal && k < route->topk; k++) {
         if (!choices[k].first_on_rank)
             continue;
         const char *row = row_for(ctx, sum, round, token, k);
-        unsummed = row ? unsummed : &choices[k];
+        if (!row)
+            unsummed = &choices[k], own = choices[k].ordinal;
         home.rows[choices[k].ordinal] = (epf_weighted_row){row, 1.0f};
         home.count++;
     }
     for (int k = 0; k < route->topk; k++) {
-        if (sum->invariant && epf_is_sent(comm, &choices[k]))
+        if (sum->invariant && epf_is_sent(comm, &choices[k])) {
             epf_add_term(&home, row_for(ctx, sum, round, token, k),
                          sum->weighted ? epf_choice_weight(route, sum, token, k) : 1.0f);
-        else if (sum->identity.data && epf_is_identity(comm, &choices[k]))
+        } else if (sum->topk_order && epf_is_last_on_rank(comm, choices, route->topk, k)) {
+            const char *row = row_for(ctx, sum, round, token, k);
+            if (!row)
+                unsummed = &choices[k], own = home.count;
+            epf_add_term(&home, row, 1.0f);
+        } else if (sum->identity.data && epf_is_identity(comm, &choices[k])) {
             epf_add_term(&home, epf_row(sum->identity, token),
                          epf_choice_weight(route, sum, token, k));
+        }
     }
-    for (size_t at = 0; at < EPF_COUNT_OF(sum->addends); at++)
-        if (sum->addends[at].data)
-            epf_add_term(&home, epf_row(sum->addends[at], token), 1.0f);
+    if (!sum->topk_order)
+        epf_add_addends(sum, token, &home);
 
     epf_sum_terms local;
     local.count = 0;
     if (unsummed)
         epf_add_local_terms(ctx->step, sum, own_recv_token(ctx, unsummed), &local);
-    sum_in_chunks(sum, &home, unsummed ? unsummed->ordinal : 0, &local, epf_row(sum->output, token),
+    sum_in_chunks(sum, &home, own, &local, epf_row(sum->output, token),
                   epf_outgrows_caches(route->tokens, sum->row_bytes));
 }
 

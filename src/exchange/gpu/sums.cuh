@@ -100,25 +100,38 @@ EPF_DEVICE home_rows find_home_rows(const epf_comm *comm, const epf_sum *sum, ep
     return rows;
 }
 
+// The lane's place among the token's `lanes` that have a row, in top-k order. A rank's row belongs
+// to the rank's first lane, but stands where its last one does.
+EPF_DEVICE int place_in_topk_order(const epf_comm *comm, epf_choice choice, lane_mask lanes) {
+    bool sent = (unsigned)choice.expert < (unsigned)comm->experts;
+    int last = highest_lane(warp_match(sent ? choice.ordinal : -1 - lane_id()));
+    lane_mask places = warp_ballot(sent ? last == lane_id() : lanes >> lane_id() & 1);
+    return count_lanes(places & lanes_below(last));
+}
+
 // Lists what the token's output sums, with a last `base` of 0. `row` is what the lane's choice
 // brings.
-EPF_DEVICE void list_home_rows(const epf_sum *sum, int token, epf_choice choice, home_rows rows,
-                               const char *row, summand *list) {
+EPF_DEVICE void list_home_rows(const epf_comm *comm, const epf_sum *sum, int token,
+                               epf_choice choice, home_rows rows, const char *row, summand *list) {
     lane_mask lanes = rows.returned | rows.identities;
     bool identity = rows.identities >> lane_id() & 1;
     int place = identity ? count_lanes(rows.returned) + count_lanes(rows.identities & lanes_below())
                          : choice.ordinal;
     if (sum->invariant)
         place = count_lanes(lanes & lanes_below());
+    int addends = rows.count - count_lanes(lanes), addend_place = count_lanes(lanes) + lane_id();
+    if (sum->topk_order) {
+        place = addends + (sum->invariant ? place : place_in_topk_order(comm, choice, lanes));
+        addend_place = lane_id();
+    }
     if (lanes >> lane_id() & 1)
         list[place] = {identity ? epf_row(sum->identity, token) : row,
                        identity || (sum->invariant && sum->weighted) ? choice.weight : 1.0f,
                        place == rows.count - 1 ? 0 : -1};
-    place = count_lanes(lanes) + lane_id();
-    if (place < rows.count)
-        list[place] = {
+    if (lane_id() < addends)
+        list[addend_place] = {
             epf_row(lane_id() || !sum->addends[0].data ? sum->addends[1] : sum->addends[0], token),
-            1.0f, place == rows.count - 1 ? 0 : -1};
+            1.0f, addend_place == rows.count - 1 ? 0 : -1};
 }
 
 #endif

@@ -133,11 +133,14 @@ EPF_STAGE void epf_write_forward(const epf_stage_ctx *ctx, int64_t token, int k,
     int node = epf_node_of_choice(ctx, &choices[k]), count = 0;
     if (ctx->args->sum.invariant)
         targets[count++] = epf_target_of(ctx, &choices[k], k);
+    bool topk_order = ctx->args->sum.topk_order;
     for (; !ctx->args->sum.invariant && k < ctx->route->topk; k++) {
-        if (!choices[k].first_on_rank || epf_node_of_choice(ctx, &choices[k]) != node)
+        bool listed = topk_order ? epf_is_last_on_rank(ctx->comm, choices, ctx->route->topk, k)
+                                 : choices[k].first_on_rank;
+        if (!listed || epf_node_of_choice(ctx, &choices[k]) != node)
             continue;
         int at = count++;
-        for (; at > 0 && targets[at - 1].slot > choices[k].ordinal; at--)
+        for (; !topk_order && at > 0 && targets[at - 1].slot > choices[k].ordinal; at--)
             targets[at] = targets[at - 1];
         targets[at] = epf_target_of(ctx, &choices[k], choices[k].ordinal);
     }
@@ -411,24 +414,43 @@ EPF_STAGE void epf_sum_nodes(const epf_stage_ctx *ctx, int64_t token, epf_row_su
     }
 }
 
+// The row of the node that choice `k` went to, if `k` is the token's highest there; else NULL.
+EPF_STAGE const char *epf_row_at_last_on_node(const epf_stage_ctx *ctx, int64_t token, int k) {
+    const epf_choice *choices = epf_choices_of(ctx->route, token);
+    int node = epf_node_of_choice(ctx, &choices[k]), first = k;
+    for (int other = ctx->route->topk - 1; node >= 0 && other >= 0; other--) {
+        if (epf_node_of_choice(ctx, &choices[other]) != node)
+            continue;
+        if (other > k)
+            return NULL;
+        first = other;
+    }
+    return node < 0 ? NULL : epf_row_from_node(ctx, node, epf_forward_numbers(ctx, token)[first]);
+}
+
 EPF_STAGE void epf_sum_at_home(const epf_stage_ctx *ctx, int64_t token, epf_row_sum *total) {
     const epf_sum *sum = &ctx->args->sum;
     const epf_choice *choices = epf_choices_of(ctx->route, token);
     const int32_t *numbers = epf_forward_numbers(ctx, token);
-    if (!sum->invariant)
+    if (sum->topk_order)
+        epf_add_addends(sum, token, &total->terms);
+    else if (!sum->invariant)
         epf_sum_nodes(ctx, token, total);
     for (int k = 0; k < ctx->route->topk; k++) {
         float weight = epf_choice_weight(ctx->route, sum, token, k);
-        if (sum->invariant && numbers[k] >= 0)
+        const char *node_row =
+            sum->topk_order && !sum->invariant ? epf_row_at_last_on_node(ctx, token, k) : NULL;
+        if (node_row)
+            epf_add_term(&total->terms, node_row, 1.0f);
+        else if (sum->invariant && numbers[k] >= 0)
             epf_add_term(&total->terms,
                          epf_row_from_node(ctx, epf_node_of_choice(ctx, &choices[k]), numbers[k]),
                          sum->weighted ? weight : 1.0f);
         else if (sum->identity.data && choices[k].expert >= ctx->comm->experts)
             epf_add_term(&total->terms, epf_row(sum->identity, token), weight);
     }
-    for (int at = 0; at < 2; at++)
-        if (sum->addends[at].data)
-            epf_add_term(&total->terms, epf_row(sum->addends[at], token), 1.0f);
+    if (!sum->topk_order)
+        epf_add_addends(sum, token, &total->terms);
     total->to = epf_row(sum->output, token);
 }
 

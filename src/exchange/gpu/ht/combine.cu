@@ -136,7 +136,7 @@ EPF_DEVICE void receive_round(LINK link, const epf_step *step, const epf_sum *su
         epf_choice choice = weighed_choice(&step->route, sum, token);
         char *slots = token_slots(comm, sum, own, round, iter.row);
         home_rows found = find_home_rows(comm, sum, choice);
-        list_home_rows(sum, token, choice, found,
+        list_home_rows(comm, sum, token, choice, found,
                        find_row(link, step, sum, own, choice, slots, iter.part == 0, masks),
                        warp_summands());
         FOR_EVERY (part, iter.part, parts, iter.parts)

@@ -117,7 +117,8 @@ struct ll_combine_receive {
         if (rows.count == 0)
             warp_zero_row<ALIGNED>(epf_row(sum->output, token), sum->row_bytes);
         int at = reserve_list_entries(rows.count, listed);
-        list_home_rows(sum, token, choice, rows, returned_row(sum, choice, slots), list.rows + at);
+        list_home_rows(comm, sum, token, choice, rows, returned_row(sum, choice, slots),
+                       list.rows + at);
         if (rows.count && lane_id() == 0)
             list.offsets[at + rows.count - 1] = token * sum->output.stride;
         if (row.flag && seen == row.step_id) {
