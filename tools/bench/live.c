@@ -130,7 +130,7 @@ static void report(const experiment *work, int kind) {
 int bench_live(int argc, char **argv) {
     // Ranks wait for each other's kernels, so their streams must not share a hardware queue.
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
-    int backend = epf_device_count(EPF_BACKEND_CUDA, NULL) == EPF_OK, source = 0;
+    int backend = epf_device_count(EPF_BACKEND_CUDA, NULL) == EPF_OK, source = 0, even_load = 0;
     int64_t ranks = 0, layers = 4, experts = 64, slots = 0, topk = 8, tokens = 32, hidden = 7168;
     int64_t expert_kib = 0, channel_kib = 0, steps = 4000, shift = 500;
     const bench_option options[] = {
@@ -146,6 +146,8 @@ int bench_live(int argc, char **argv) {
          .number = &expert_kib, 1, 1 << 20},
         {"channel-kib", "default: the library's", .number = &channel_kib, 1, 1 << 20},
         {"source", "of the weights; default peers", .choice = &source, .choices = "peers|host"},
+        {"load", "even leaves nothing to gain; default skewed", .choice = &even_load,
+         .choices = "skewed|even"},
         {"steps", "default 4000", .number = &steps, BLOCK, 1 << 24},
         {"shift", "steps between shifts of the load; default 500", .number = &shift, 1, 1 << 24},
     };
@@ -166,6 +168,7 @@ int bench_live(int argc, char **argv) {
                                  .channel_bytes = (size_t)channel_kib << 10},
                   .balanced = true,
                   .host_copy = source == EPF_WEIGHTS_FROM_HOST,
+                  .even_load = even_load,
                   .tokens = (int32_t)tokens,
                   .topk = (int32_t)topk,
                   .hidden = (int32_t)hidden,

@@ -198,7 +198,8 @@ static void choose_experts(const live_shape *shape, int favourite, uint64_t *sta
     int experts = shape->balancer.experts;
     for (int k = 0; k < shape->topk;) {
         float draw = random_float(state, 0, 1);
-        ids[k] = (favourite + (int)(draw * draw * draw * (float)experts)) % experts;
+        draw = shape->even_load ? draw : draw * draw * draw;
+        ids[k] = (favourite + (int)(draw * (float)experts)) % experts;
         bool repeated = false;
         for (int earlier = 0; earlier < k; earlier++)
             repeated = repeated || ids[earlier] == ids[k];

@@ -19,6 +19,7 @@ typedef struct live_shape {
     epf_rebalancer_config rebalancer; // its `balancer` is filled in
     bool balanced;                    // otherwise expert e stays in slot e
     bool host_copy;
+    bool even_load; // all experts are equally likely
     epf_regime regime;
     int32_t tokens, topk, hidden, sms;
     size_t expert_bytes; // bulk makes up for what the other tensors leave

@@ -157,8 +157,9 @@ EPF_CONTROL_WORK bool epf_control_acknowledge(const epf_control_plane *plane, ui
 }
 
 EPF_CONTROL_WORK void epf_control_take_next(const epf_control_plane *plane, uint64_t number,
-                                            int thread, int threads) {
-    if (!epf_control_all(thread != 0 || epf_control_acquire(&plane->shared->posted) == number))
+                                            uint64_t seen_posted, int thread, int threads) {
+    if (!epf_control_all(thread != 0 || (seen_posted == number &&
+                                         epf_control_acquire(&plane->shared->posted) == number)))
         return;
     const volatile epf_control_message *message = &plane->shared->message;
     epf_step_report *report = &plane->state->report;
@@ -171,9 +172,10 @@ EPF_CONTROL_WORK void epf_control_take_next(const epf_control_plane *plane, uint
     }
 }
 
-// Comes just before the balancer's end of the step.
-EPF_CONTROL_WORK void epf_control_end_step(const epf_control_plane *plane, int thread,
-                                           int threads) {
+// Comes just before the balancer advances the step. `seen_posted` is what thread 0 has read of
+// `shared->posted`, with any ordering; a message that is later waits for the next step.
+EPF_CONTROL_WORK void epf_control_end_step(const epf_control_plane *plane, uint64_t seen_posted,
+                                           int thread, int threads) {
     epf_control_state *state = plane->state;
     uint64_t posted = state->posted;
     bool delivered = state->report.delivered == (uint32_t)posted;
@@ -182,7 +184,7 @@ EPF_CONTROL_WORK void epf_control_end_step(const epf_control_plane *plane, int t
     if (reported && !delivered)
         epf_control_deliver(plane, posted, thread, threads);
     else if (reported && (acknowledged || epf_control_acknowledge(plane, posted, thread, threads)))
-        epf_control_take_next(plane, posted + 1, thread, threads);
+        epf_control_take_next(plane, posted + 1, seen_posted, thread, threads);
     if (thread == 0) {
         const epf_balancer_control *control = plane->balancer;
         state->reported_steps += reported;

@@ -122,9 +122,9 @@ epf_status epf_rebalancer_end_step(epf_rebalancer *rebalancer, const int32_t *re
     if (EPF_IS_GPU(rebalancer->device.backend)) {
         epf_device_scope scope;
         EPF_TRY(epf_device_enter(&rebalancer->device, &scope));
-        EPF_TRY(epf_device_leave(&scope, epf_control_end_step_cuda(&plane, stream)));
-    } else {
-        epf_control_end_step(&plane, 0, 1);
+        return epf_device_leave(
+            &scope, epf_control_end_step_cuda(&plane, &rebalancer->balancer->memory, stream));
     }
+    epf_control_end_step(&plane, epf_control_acquire(&plane.shared->posted), 0, 1);
     return epf_balancer_end_step(rebalancer->balancer, NULL, stream);
 }

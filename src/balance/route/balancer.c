@@ -105,7 +105,7 @@ static epf_status open_balancer(epf_balancer *balancer, const int32_t *slot_to_e
                                 "a balancer", &balancer->block));
     lay_out(balancer);
     if (balancer->backend->prepare)
-        EPF_TRY(balancer->backend->prepare(memory->scratch, balancer->device.stream));
+        EPF_TRY(balancer->backend->prepare(&balancer->memory, balancer->device.stream));
     EPF_TRY(
         epf_balancer_copy(balancer, EPF_TO_DEVICE, &memory->control->switch_step, &no_switch, 1));
     return epf_balancer_put_tables(balancer, memory->tables, 0, memory->layers, slot_to_expert);

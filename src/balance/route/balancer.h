@@ -18,8 +18,8 @@ EPF_BEGIN_C
 // Its functions are called with the device entered.
 typedef struct epf_balancer_backend {
     size_t scratch_bytes_per_expert, scratch_bytes;
-    // Optional: readies the zeroed scratch memory, and loads the kernels.
-    epf_status (*prepare)(void *scratch, epf_stream stream);
+    // Optional: readies the zeroed scratch memory, loads the kernels, and sets `pdl`.
+    epf_status (*prepare)(epf_balancer_memory *memory, epf_stream stream);
     // The step's work. `gate` is NULL, or gives the ids first.
     epf_status (*route)(const epf_gate_problem *gate, const epf_balancer_call *call, void *scratch,
                         epf_stream stream);

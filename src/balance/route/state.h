@@ -30,6 +30,7 @@ typedef struct __attribute__((aligned(4))) epf_replica_run {
 typedef struct epf_balancer_memory {
     int32_t layers, experts, ranks, window;
     int32_t table_words;
+    bool pdl; // on a GPU, launches may be programmatic dependent ones
     double decay;
     epf_balancer_control *control;
     uint64_t *tables;        // [layers][table_words]
@@ -51,6 +52,7 @@ typedef struct epf_balancer_call {
     int64_t tokens;
     const int32_t *real_tokens;
     epf_dtype ids_dtype;
+    bool pdl;
     const void *ids;
     void *slots; // NULL to count only
     int64_t ids_stride, slots_stride;

@@ -42,6 +42,7 @@ static epf_status route_checked(const epf_balancer *balancer, const epf_gate_pro
         .tokens = args->tokens,
         .real_tokens = args->real_tokens,
         .ids_dtype = args->ids_dtype,
+        .pdl = memory->pdl,
         .ids = args->ids,
         .slots = args->slots,
         .ids_stride = args->ids_stride,

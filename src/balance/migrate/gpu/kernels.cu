@@ -1,14 +1,25 @@
-// The control plane's end of a step, and the sum of two replicas' gradients.
+// The end of a step with the control plane's part, and the sum of two replicas' gradients.
 #include "balance/migrate/gpu/launch.h"
+#include "balance/route/gpu/end_step.cuh"
 #include "core/dtype.h"
-#include "device/gpu.h"
 
 constexpr int THREADS = 256;
 constexpr int MOST_BLOCKS = 2048;
 
-static __global__ void __launch_bounds__(THREADS)
-    control_end_step(const __grid_constant__ epf_control_plane plane) {
-    epf_control_end_step(&plane, threadIdx.x, THREADS);
+// The thread's mailbox is across PCIe, so that read is under way while the loads are counted.
+static __global__ void __launch_bounds__(END_STEP_THREADS)
+    control_end_step(const __grid_constant__ epf_control_plane plane,
+                     const __grid_constant__ epf_balancer_memory memory) {
+    bool controls = blockIdx.x == 0;
+    uint64_t seen_posted = controls && threadIdx.x == 0 ? load_relaxed(&plane.shared->posted) : 0;
+    if (controls && threadIdx.x < EPF_CONTROL_WORDS)
+        prefetch_line_to_l2((const uint32_t *)plane.state + threadIdx.x);
+    prefetch_loads(memory);
+    grid_dependency_wait();
+    int64_t counted_steps = count_loads(memory, NULL);
+    if (controls)
+        epf_control_end_step(&plane, seen_posted, threadIdx.x, END_STEP_THREADS);
+    advance_step(memory, counted_steps);
 }
 
 EPF_DEVICE uint16_t add_halves(uint32_t a, uint32_t b, epf_dtype dtype) {
@@ -32,8 +43,10 @@ static __global__ void __launch_bounds__(THREADS)
     }
 }
 
-epf_status epf_control_end_step_cuda(const epf_control_plane *plane, epf_stream stream) {
-    return launch_kernel("the end of a step", control_end_step, {1, THREADS}, stream, *plane);
+epf_status epf_control_end_step_cuda(const epf_control_plane *plane,
+                                     const epf_balancer_memory *memory, epf_stream stream) {
+    return launch_kernel("the end of a step", control_end_step, end_step_launch(memory), stream,
+                         *plane, *memory);
 }
 
 epf_status epf_add_cuda(void *to, const void *from, int64_t elements, epf_dtype dtype,

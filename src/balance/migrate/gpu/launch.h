@@ -6,7 +6,9 @@
 
 EPF_BEGIN_C
 
-epf_status epf_control_end_step_cuda(const epf_control_plane *plane, epf_stream stream);
+// Also the balancer's end of the step.
+epf_status epf_control_end_step_cuda(const epf_control_plane *plane,
+                                     const epf_balancer_memory *memory, epf_stream stream);
 epf_status epf_add_cuda(void *to, const void *from, int64_t elements, epf_dtype dtype,
                         epf_stream stream);
 // Must precede their first launch.

@@ -2,11 +2,12 @@
 #include "balance/route/balancer.h"
 #include "balance/route/gpu/launch.h"
 
-static epf_status prepare(void *scratch, epf_stream stream) {
-    EPF_TRY(epf_gpu_fill(scratch, 0xff, EPF_MAX_POSTED_IDS * sizeof(int32_t), stream));
+static epf_status prepare(epf_balancer_memory *memory, epf_stream stream) {
+    EPF_TRY(epf_gpu_fill(memory->scratch, 0xff, EPF_MAX_POSTED_IDS * sizeof(int32_t), stream));
     EPF_TRY(epf_gpu_synchronize(stream));
     EPF_TRY(epf_route_cuda_preload());
     EPF_TRY(epf_gate_and_route_cuda_preload());
+    EPF_TRY(epf_balancer_cuda_supports_pdl(&memory->pdl));
     return epf_end_step_cuda_preload();
 }
 

@@ -19,6 +19,7 @@ epf_status epf_gate_and_route_cuda(const epf_gate_problem *gate, const epf_balan
 epf_status epf_end_step_cuda(const epf_balancer_memory *memory, const int32_t *gathered,
                              epf_stream stream);
 epf_status epf_force_switch_cuda(const epf_balancer_memory *memory, epf_stream stream);
+epf_status epf_balancer_cuda_supports_pdl(bool *supported);
 
 // Each loads its file's kernels, which must precede their first launch.
 epf_status epf_route_cuda_preload(void);

@@ -58,11 +58,25 @@ EPF_DEVICE int narrow_id(const epf_balancer_call &call, int2 words) {
     return call.ids_dtype == EPF_INT64 && words.y != words.x >> 31 ? INT32_MAX : words.x;
 }
 
+// A step's rows have pushed the layer's tables out of the cache, so they are asked for while the
+// previous kernel ends. The next kernel's launch then overlaps this one, which waits for nothing.
+EPF_DEVICE void begin_dependent_launch(const epf_balancer_call &call) {
+    if (threadIdx.x < call.experts) {
+        prefetch_line_to_l2(call.runs + threadIdx.x);
+        prefetch_line_to_l2(call.replicas + threadIdx.x);
+        prefetch_line_to_l2((call.cursors ? call.cursors : call.pin) + threadIdx.x);
+    }
+    grid_dependency_wait();
+    launch_dependents();
+}
+
 // `span` is a whole number of tiles.
 template <route_pass PASS>
 static __global__ void __launch_bounds__(MOST_THREADS, 1)
     route_spans(const __grid_constant__ epf_balancer_call call, const __grid_constant__ tiling tile,
                 int span, uint32_t *advances) {
+    if (PASS == WHOLE)
+        begin_dependent_launch(call);
     int64_t first = (int64_t)blockIdx.x * span;
     thread_choice at = first_choice(call, tile, first, (int)epf_min(span, call.tokens - first));
     int2 ahead = load_id(call, at);
@@ -108,10 +122,11 @@ static epf_status launch_pass(route_pass pass, epf_balancer_call call, tiling ti
     if (pass == SECOND)
         call.counts = NULL;
     uint32_t *advances = (uint32_t *)scratch + EPF_MAX_POSTED_IDS;
-    return launch_kernel("the replica choice", kernels[pass],
-                         {epf_div_up(call.tokens, span), tile.threads,
-                          block_tables_bytes(call.experts, call.slot_count)},
-                         stream, call, tile, span, advances);
+    epf_launch_config config = {epf_div_up(call.tokens, span), tile.threads,
+                                block_tables_bytes(call.experts, call.slot_count)};
+    config.pdl = call.pdl && pass == WHOLE;
+    return launch_kernel("the replica choice", kernels[pass], config, stream, call, tile, span,
+                         advances);
 }
 
 epf_status epf_route_cuda(const epf_balancer_call *call, void *scratch, epf_stream stream) {
