@@ -52,6 +52,9 @@ epf_status epf_cuda_count_choices(const epf_step *step, const epf_routing *routi
 epf_status epf_cuda_open_step(const epf_step *step, const epf_routing *routing,
                               const epf_zero_copy *zero_copy, epf_stream stream);
 
+// The end of a measure, once it has opened.
+epf_status epf_cuda_report_sizes(const epf_step *step, epf_stream stream);
+
 // ---- ht/number.cu ----
 
 // Fills the route's choices, and the segment's histogram.

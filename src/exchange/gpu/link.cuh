@@ -58,6 +58,23 @@ struct mapped_link {
         count_access(rank, bytes, dispatch_rows);
     }
 
+    // The same for a row that goes to `offset` in a peer's `window`. A link that sends from memory
+    // of its own has too little for every place, so the row also has a `slot`: in dispatch
+    // [token][ordinal], and in combine [received token], or if invariant [received token][column].
+    // `row_buffer` takes what `row_offset` gave.
+    EPF_MEMBER int64_t row_offset(int, int64_t offset, int) const {
+        return offset;
+    }
+
+    EPF_MEMBER char *row_buffer(int rank, char *window, int64_t row_offset) const {
+        return peer_pointer(rank, window + row_offset);
+    }
+
+    EPF_MEMBER void put_row(int rank, const char *, int64_t, int, int bytes,
+                            int dispatch_rows = 0) const {
+        count_access(rank, bytes, dispatch_rows);
+    }
+
     // A peer's flag. It is found apart from signalling, so that no load follows a fence.
     struct remote_flag {
         int rank;

@@ -1,42 +1,12 @@
 // The single-block kernels: opening a high-throughput step (exchanging and comparing summaries,
 // like DeepEP's notify), measuring, and refusing.
-#include "exchange/gpu/handshake.cuh"
+#include "exchange/gpu/ht/open.cuh"
 #include "exchange/gpu/launch.h"
 
-// Leaves the result in `opened`, so that all blocks of the next kernel act on the same one.
 EPF_KERNEL open_step(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_routing routing,
                      EPF_ARGUMENT epf_zero_copy zero_copy) {
     grid_dependency_wait();
-    const epf_comm *comm = &step.comm;
-    const int32_t *histogram = epf_histogram_of(comm);
-    mapped_link<true> link = {&step};
-    __shared__ uint64_t step_id;
-    handshake own = {epf_make_step_ctx(&step, {})};
-    bool ready = true;
-    if (warp_id() == 0) {
-        own = load_handshake(&step, counter_cell(&step, step.counter_cell));
-        ready = begin_step(link, &own, true);
-        if (lane_id() == 0)
-            step_id = own.ctx.counter.step;
-    }
-    ready = __syncthreads_and(ready); // The peers may be written to.
-
-    if (ready && step.routes)
-        write_counts(link, comm, step_id, histogram, &routing, THREADS);
-    __syncthreads(); // The counts are written, so the summaries may follow them.
-
-    if (warp_id() > 0)
-        return;
-    if (ready) {
-        put_summaries(link, &own.ctx, step.routes ? NULL : &zero_copy);
-        signal_summaries(link, &own.ctx, routing.statistics_count,
-                         step.routes ? histogram + comm->experts : NULL);
-    }
-    bool opened = ready && await_summaries(&own);
-    if (lane_id() == 0) {
-        *counter_cell(&step, step.counter_cell) = own.ctx.counter;
-        epf_own_state(comm)->opened = opened;
-    }
+    ht_open(mapped_link<true>{&step}, &step, &routing, &zero_copy, [](epf_step_counter) {});
 }
 
 EPF_KERNEL report_sizes(EPF_ARGUMENT epf_step step) {
@@ -88,11 +58,15 @@ epf_status epf_cuda_open_step(const epf_step *step, const epf_routing *routing,
                           mapped_link<true>::shared_bytes(&step->comm), arguments, stream);
 }
 
-epf_status epf_cuda_measure(const epf_step *step, const epf_routing *routing, epf_stream stream) {
+epf_status epf_cuda_report_sizes(const epf_step *step, epf_stream stream) {
     const void *arguments[] = {step};
+    return epf_launch((const void *)report_sizes, step, 1, 0, arguments, stream);
+}
+
+epf_status epf_cuda_measure(const epf_step *step, const epf_routing *routing, epf_stream stream) {
     EPF_TRY(epf_cuda_count_choices(step, routing, stream));
     EPF_TRY(epf_cuda_open_step(step, routing, NULL, stream));
-    return epf_launch((const void *)report_sizes, step, 1, 0, arguments, stream);
+    return epf_cuda_report_sizes(step, stream);
 }
 
 epf_status epf_cuda_refuse(const epf_step *step, epf_stream stream) {

@@ -107,6 +107,10 @@ struct ll_combine_send {
                (int64_t)(sum->invariant ? column : recv_token.ordinal) * sum->wire_bytes;
     }
 
+    EPF_MEMBER int send_slot(int column) const {
+        return sum->invariant ? index * step->route.topk + column : index;
+    }
+
     EPF_MEMBER void list_rows(int listed) {
         int topk = step->route.topk;
         columns = 0;
@@ -132,7 +136,8 @@ struct ll_combine_send {
         bool closes = sum->invariant || columns == 1;
         const char *row = epf_row(sum->input, once ? (int)index : recv_choice.row);
         list.rows[at] = {row, weight, closes ? recv_token.source : -1};
-        list.offsets[at] = slot_offset(map.column);
+        list.offsets[at] =
+            link.row_offset(recv_token.source, slot_offset(map.column), send_slot(map.column));
         // A broken group's row indices may be anything, and that is not known yet.
         if (ALIGNED && at >= LIST_BATCH && (once || recv_choice.row < step->route.rows))
             prefetch_to_l2(row, sum->row_bytes);
@@ -143,7 +148,7 @@ struct ll_combine_send {
         char *window = epf_combine_rows_of(&step->comm, combine_shared.parity);
         sum_list<DTYPE, ALIGNED>(
             count, sum->invariant ? -0.0f : 0.0f, sum->row_bytes, warp, COPY_WARPS,
-            [&](int home, int64_t offset) { return link.send_buffer(home, window + offset); });
+            [&](int home, int64_t offset) { return link.row_buffer(home, window, offset); });
         return count;
     }
 
@@ -161,7 +166,8 @@ struct ll_combine_send {
         auto puts = [&] {
             char *window = epf_combine_rows_of(&step->comm, combine_shared.parity);
             FOR_SET_LANES (column, sum->invariant ? columns : 1)
-                link.put(recv_token.source, window + slot_offset(column), sum->row_bytes);
+                link.put_row(recv_token.source, window, slot_offset(column), send_slot(column),
+                             sum->row_bytes);
         };
         if (exists && map.column == 0) {
             release_fence();

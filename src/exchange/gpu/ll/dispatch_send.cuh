@@ -188,8 +188,12 @@ struct ll_dispatch_send {
             numbered = number_in_warp(step, routing, map, given, token);
     }
 
-    EPF_MEMBER char *row_place() const {
-        return send_shared.window.rows + (int64_t)numbered.choice.position * payload->wire_bytes;
+    EPF_MEMBER int64_t window_offset() const {
+        return (int64_t)numbered.choice.position * payload->wire_bytes;
+    }
+
+    EPF_MEMBER int send_slot() const {
+        return token * step->route.topk + numbered.choice.ordinal;
     }
 
     EPF_MEMBER char *metadata_place() const {
@@ -204,7 +208,8 @@ struct ll_dispatch_send {
         sends = choice.first_on_rank && send_shared.routed &&
                 share_of(plan->split, choice.ordinal) == share_of(plan->split);
         rank = sends ? epf_rank_of(&step->comm, choice.expert) : 0;
-        char *row = link.send_buffer(rank, row_place());
+        char *row = link.row_buffer(rank, send_shared.window.rows,
+                                    link.row_offset(rank, window_offset(), send_slot()));
         send_shared.rows[lane_id()] = sends ? row : NULL;
     }
 
@@ -238,7 +243,8 @@ struct ll_dispatch_send {
     EPF_MEMBER void signal_rows() const {
         auto puts = [&] {
             link.put(rank, metadata_place(), step->routes ? epf_meta_bytes(step->route.topk) : 0);
-            link.put(rank, row_place(), epf_payload_bytes(payload), payload->data_bytes > 0);
+            link.put_row(rank, send_shared.window.rows, window_offset(), send_slot(),
+                         epf_payload_bytes(payload), payload->data_bytes > 0);
         };
         if (sends) {
             release_fence();
