@@ -9,6 +9,7 @@ project(epflow VERSION ${version} LANGUAGES C
 set(EPFLOW_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF or AUTO")
 option(EPFLOW_BUILD_TOOLS "Build the benchmark, examples and tests" ${PROJECT_IS_TOP_LEVEL})
 option(EPFLOW_PYTHON "Build the Python package" OFF)
+option(EPFLOW_EMULATE "For tests: run the CUDA back end's kernels on the CPU" OFF)
 option(EPFLOW_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -29,7 +30,8 @@ include(cmake/Plugin.cmake)
 add_library(epflow_options INTERFACE)
 target_include_directories(epflow_options INTERFACE include src)
 target_compile_definitions(epflow_options INTERFACE
-    _GNU_SOURCE EPF_WITH_CUDA=$<BOOL:${EPFLOW_WITH_CUDA}> EPF_VERSION_TEXT="${PROJECT_VERSION}")
+    _GNU_SOURCE EPF_WITH_CUDA=$<OR:$<BOOL:${EPFLOW_WITH_CUDA}>,$<BOOL:${EPFLOW_EMULATE}>>
+    EPF_VERSION_TEXT="${PROJECT_VERSION}")
 target_compile_options(epflow_options INTERFACE
     "$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wstrict-prototypes;-ffp-contract=off>"
     "$<$<AND:$<COMPILE_LANGUAGE:C>,$<BOOL:${EPFLOW_WERROR}>>:-Werror>")
@@ -37,6 +39,8 @@ target_link_libraries(epflow_options INTERFACE Threads::Threads m ${CMAKE_DL_LIB
 if(EPFLOW_WITH_CUDA)
     target_link_libraries(epflow_options INTERFACE epflow_cuda_runtime)
 endif()
+
+include(cmake/Emulated.cmake)
 
 add_library(epflow_objects OBJECT)
 target_link_libraries(epflow_objects PRIVATE epflow_options)
@@ -59,6 +63,8 @@ function(epflow_sources)
     endif()
     if(EPFLOW_WITH_CUDA)
         target_sources(epflow_objects PRIVATE ${ARG_CUDA})
+    elseif(EPFLOW_EMULATE)
+        epflow_emulate_sources(${ARG_CUDA})
     endif()
 endfunction()
 
@@ -76,6 +82,9 @@ epflow_subfolders(src)
 set(objects $<TARGET_OBJECTS:epflow_objects>)
 if(EPFLOW_WITH_CUDA)
     list(APPEND objects $<TARGET_OBJECTS:epflow_hopper_objects>)
+elseif(EPFLOW_EMULATE)
+    epflow_add_emulated_kernels()
+    list(APPEND objects $<TARGET_OBJECTS:epflow_emulator> $<TARGET_OBJECTS:epflow_kernels_32>)
 endif()
 
 add_library(epflow SHARED ${objects})

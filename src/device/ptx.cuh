@@ -72,6 +72,11 @@ EPF_DEVICE float clamp_keeping_nan(float value, float low, float high) {
     return value;
 }
 
+// The bits of what an addition or a product has just given, which for any NaN are 0x7fffffff.
+EPF_DEVICE uint32_t bits_of_result(float result) {
+    return __float_as_uint(result);
+}
+
 // max(a + b, c), where the sum wraps. One instruction from Hopper on.
 EPF_DEVICE unsigned add_then_max(unsigned a, unsigned b, unsigned c) {
     return __viaddmax_u32(a, b, c);

@@ -4,10 +4,18 @@
 
 #include "core/common.h"
 
-constexpr int WARP = 32;
+// The emulator also compiles the kernels for 64 lanes.
+#ifndef EPF_WARP
+#define EPF_WARP 32
+#endif
+constexpr int WARP = EPF_WARP;
 
 // A set of a warp's lanes, with a bit for each.
+#if EPF_WARP == 64
+typedef uint64_t lane_mask;
+#else
 typedef uint32_t lane_mask;
+#endif
 constexpr lane_mask ALL_LANES = ~lane_mask(0);
 
 EPF_DEVICE int lane_id() {
@@ -24,12 +32,12 @@ EPF_DEVICE lane_mask lanes_below(int lane = lane_id()) {
 }
 
 EPF_DEVICE int count_lanes(lane_mask lanes) {
-    return __popc(lanes);
+    return WARP == 64 ? __popcll(lanes) : __popc((uint32_t)lanes);
 }
 
 // -1 if there is none.
 EPF_DEVICE int lowest_lane(lane_mask lanes) {
-    return __ffs((int)lanes) - 1;
+    return (WARP == 64 ? __ffsll((long long)lanes) : __ffs((int)lanes)) - 1;
 }
 
 // -1 if there is none.

@@ -20,7 +20,8 @@ constexpr unsigned RANK_NAN = 1;
 // The bits of a float, changed so that they order as it does. `key` must not be -0, and must come
 // from an addition, which leaves one pattern for NaN: the one that orders highest.
 EPF_DEVICE unsigned order_of(float key) {
-    return __float_as_uint(key) ^ ((unsigned)(__float_as_int(key) >> 31) | SIGN_BIT);
+    unsigned bits = bits_of_result(key);
+    return bits ^ ((unsigned)((int)bits >> 31) | SIGN_BIT);
 }
 
 EPF_DEVICE unsigned bits_of_order(unsigned order) {
