@@ -80,7 +80,9 @@ epf_status epf_read_sum(const epf_call *call, const epf_combine_args *args, epf_
         EPF_TRY(read_home_rows(call, at ? "addends[1]" : "addends[0]", args->addends[at],
                                args->addend_strides[at], sum, &sum->addends[at]));
     sum->aligned = all_aligned(sum);
-    if (sum->verbatim)
+    // Between GPUs of one node, home also reads a row that is its token's only one on that rank.
+    if (sum->verbatim || (EPF_IS_GPU(call->group->device.backend) && !call->group->network &&
+                          !call->low_latency && route->layout != EPF_LAYOUT_BY_TOKEN))
         sum->zero_copy = epf_expose_rows(call, sum->input, sum->row_bytes);
     return EPF_OK;
 }

@@ -102,6 +102,12 @@ static void fewest_link_rows(void) {
                         "%s moved %" PRId64 " bytes, for rows of %" PRId64,
                         leg ? "combine" : "dispatch", bytes, least_bytes);
         }
+        // GPUs read a token's only row on a rank in place, if that lies in the arena.
+        int64_t read = sum_over_ranks((int64_t)back.remote_read_bytes);
+        if (shape.layout != EPF_LAYOUT_BY_TOKEN && shape.placement != PLACE_MIXED)
+            EXPECT((read > 0) ==
+                   (me.way->backend == EPF_BACKEND_CUDA && me.regime == EPF_HIGH_THROUGHPUT &&
+                    shape.placement == PLACE_ARENA));
         trial_conclude(trial);
         trial_free(trial);
     }

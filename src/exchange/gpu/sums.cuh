@@ -110,9 +110,9 @@ EPF_DEVICE int place_in_topk_order(const epf_comm *comm, epf_choice choice, lane
 }
 
 // Lists what the token's output sums, with a last `base` of 0. `row` is what the lane's choice
-// brings.
-EPF_DEVICE void list_home_rows(const epf_comm *comm, const epf_sum *sum, int token,
-                               epf_choice choice, home_rows rows, const char *row, summand *list) {
+// brings. Returns the place of that row in the list.
+EPF_DEVICE int list_home_rows(const epf_comm *comm, const epf_sum *sum, int token,
+                              epf_choice choice, home_rows rows, const char *row, summand *list) {
     lane_mask lanes = rows.returned | rows.identities;
     bool identity = rows.identities >> lane_id() & 1;
     int place = identity ? count_lanes(rows.returned) + count_lanes(rows.identities & lanes_below())
@@ -132,6 +132,7 @@ EPF_DEVICE void list_home_rows(const epf_comm *comm, const epf_sum *sum, int tok
         list[addend_place] = {
             epf_row(lane_id() || !sum->addends[0].data ? sum->addends[1] : sum->addends[0], token),
             1.0f, addend_place == rows.count - 1 ? 0 : -1};
+    return place;
 }
 
 #endif
