@@ -69,9 +69,10 @@ typedef struct epf_group_config {
     bool (*interrupted)(void *context);
     void *interrupted_context;
     epf_transport transport;
-    /// Own, optional: the address of an MPI_Comm, or an ncclComm_t, from which the group derives a
-    /// communicator of its own, at creation and at each reset. NULL: MPI_COMM_WORLD; for NCCL, a
-    /// new one made through the bootstrap.
+    /// Own, optional: the address of an MPI_Comm, from which the group derives a communicator of
+    /// its own; NULL stands for MPI_COMM_WORLD. For NCCL it may be an ncclComm_t, whose number of
+    /// ranks is only checked: the group makes its own through the bootstrap, so that aborting it
+    /// cannot end the caller's.
     void *communicator;
 } epf_group_config;
 

@@ -13,8 +13,8 @@
 // A wait on the host yields its core to the rank that it may be waiting for, and later naps.
 #define YIELDING_NS (5 * EPF_NS_PER_MS)
 #define NAP_NS 100000
-// All ranks have just synchronised when a transport opens or resets.
-#define LEAST_SETUP_NS (10 * EPF_NS_PER_SECOND)
+// All ranks have just synchronised when a transport opens or resets, but NCCL takes seconds.
+#define LEAST_SETUP_NS (30 * EPF_NS_PER_SECOND)
 
 typedef struct transport_info {
     const char *name;

@@ -6,12 +6,21 @@
 // between two ranks match in the order in which they were made, within a group and across groups. A
 // group is ordered on its stream like a kernel: it reads what earlier work wrote, and later work
 // may overwrite what it sent and sees what it received. All of that holds in a graph too.
+//
+// The communicator is non-blocking, which the guide requires for a safe abort. Creating it, and
+// ending a group, then leave their work to a thread of NCCL's. Until ncclCommGetAsyncError stops
+// giving ncclInProgress, the kernel may not be on the stream, and only an abort is allowed. The
+// environment's NCCL_COMM_BLOCKING overrides the choice, so both modes must work.
 #include "comm/nccl/watchdog.h"
+#include "comm/system.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #define NCCL(ctx, call) check_nccl(ctx, call, #call)
+// A launch waits for no peer, so a step's deadline could only make it flaky.
+#define LEAST_LAUNCH_NS (30 * EPF_NS_PER_SECOND)
+#define NAP_NS 100000
 
 typedef struct transport {
     const epf_transport_ctx *ctx;
@@ -19,7 +28,9 @@ typedef struct transport {
     epf_stream stream;
     epf_event ready, done;
     char *warmup_bytes;
-    bool captured; // ever
+    uint64_t batches;  // started outside of graphs
+    bool non_blocking; // NCCL has shown itself to be
+    bool launching;    // NCCL's thread may yet use the stream
 } transport;
 
 static epf_status check_nccl(const epf_transport_ctx *ctx, ncclResult_t result, const char *what) {
@@ -28,38 +39,96 @@ static epf_status check_nccl(const epf_transport_ctx *ctx, ncclResult_t result, 
                                         ncclGetErrorString(result), ncclGetLastError(NULL));
 }
 
+static bool is_accepted(ncclResult_t result) {
+    return result == ncclSuccess || result == ncclInProgress;
+}
+
+// ncclInProgress while NCCL's thread is at work. The lock is free between polls, for the watchdog.
+static ncclResult_t poll_state(transport *self) {
+    epf_watchdog *watchdog = self->watchdog;
+    ncclResult_t state = ncclSuccess, result = ncclSuccess;
+    pthread_mutex_lock(&watchdog->lock);
+    if (!watchdog->gave_up) {
+        result = ncclCommGetAsyncError(watchdog->communicator, &state);
+        self->launching = state == ncclInProgress;
+    }
+    pthread_mutex_unlock(&watchdog->lock);
+    return result == ncclSuccess ? state : result;
+}
+
+static void give_up(const transport *self, epf_async_cause cause) {
+    pthread_mutex_lock(&self->watchdog->lock);
+    epf_watchdog_give_up(self->watchdog, cause);
+    pthread_mutex_unlock(&self->watchdog->lock);
+}
+
 // ---- Send batches ----
 
 static ncclResult_t post(ncclComm_t communicator, const epf_send_batch *batch, epf_stream stream) {
     ncclResult_t result = ncclGroupStart();
     if (result != ncclSuccess)
         return result;
-    for (int at = 0; result == ncclSuccess && at < batch->send_count; at++) {
+    for (int at = 0; is_accepted(result) && at < batch->send_count; at++) {
         const epf_message *out = &batch->sends[at];
         result =
             ncclSend(out->data, (size_t)out->bytes, ncclUint8, out->peer, communicator, stream);
     }
-    for (int at = 0; result == ncclSuccess && at < batch->receive_count; at++) {
+    for (int at = 0; is_accepted(result) && at < batch->receive_count; at++) {
         const epf_message *in = &batch->receives[at];
         result = ncclRecv(in->data, (size_t)in->bytes, ncclUint8, in->peer, communicator, stream);
     }
     ncclResult_t ended = ncclGroupEnd();
-    return result == ncclSuccess ? ended : result;
+    return is_accepted(result) ? ended : result;
 }
 
-static epf_status post_unless_aborted(transport *self, const epf_send_batch *batch) {
+static ncclResult_t post_unless_aborted(transport *self, const epf_send_batch *batch) {
     epf_watchdog *watchdog = self->watchdog;
-    epf_status status = EPF_OK;
     pthread_mutex_lock(&watchdog->lock);
-    if (!self->captured)
-        memset(watchdog->awaited, 0, sizeof watchdog->awaited);
-    for (int at = 0; at < batch->receive_count; at++)
-        watchdog->awaited[batch->receives[at].peer] = true;
-    if (watchdog->communicator)
-        status = check_nccl(self->ctx, post(watchdog->communicator, batch, self->stream),
-                            "NCCL's send or receive");
+    ncclResult_t result =
+        watchdog->gave_up ? ncclSuccess : post(watchdog->communicator, batch, self->stream);
     pthread_mutex_unlock(&watchdog->lock);
-    return status;
+    self->launching |= result == ncclInProgress;
+    self->non_blocking |= result == ncclInProgress;
+    return result;
+}
+
+// Tells the watchdog whom the batch awaits. Behind one that is stuck, NCCL's queues fill up, and a
+// blocking call would then hold the lock that the watchdog needs. So in that mode none is queued.
+static epf_status enter_batch(transport *self, const epf_send_batch *batch, bool capturing) {
+    epf_watchdog *watchdog = self->watchdog;
+    uint64_t ended = __atomic_load_n(watchdog->progress, __ATOMIC_RELAXED) / 2;
+    if (!capturing && (!self->non_blocking || self->batches >= ended + EPF_QUEUED_BATCHES))
+        TRY(GPU(self->ctx, epf_gpu_synchronize(self->stream)));
+    pthread_mutex_lock(&watchdog->lock);
+    watchdog->captured |= capturing;
+    bool *awaited = watchdog->awaited[self->batches % EPF_QUEUED_BATCHES];
+    memset(awaited, 0, (size_t)self->ctx->ranks);
+    for (int at = 0; at < batch->receive_count; at++)
+        awaited[batch->receives[at].peer] = true;
+    pthread_mutex_unlock(&watchdog->lock);
+    self->batches += !capturing;
+    return EPF_OK;
+}
+
+// Returns once the batch's kernel is on the stream, or the communicator has been given up. If the
+// launch is held up by a batch that is stuck, the watchdog ends both.
+static epf_status launch(transport *self, const epf_send_batch *batch) {
+    const epf_transport_ctx *ctx = self->ctx;
+    ncclResult_t result = post_unless_aborted(self, batch);
+    for (int64_t began = 0, start = epf_now_ns(); result == ncclInProgress;
+         result = poll_state(self)) {
+        epf_async_cause cause = ctx->pause(ctx, &began);
+        if (cause && epf_now_ns() - start >= LEAST_LAUNCH_NS)
+            give_up(self, cause);
+        else if (cause)
+            epf_sleep_ns(NAP_NS);
+    }
+    if (result == ncclSuccess)
+        return EPF_OK;
+    // A lost connection is the same fault whether the watchdog sees it first, or this thread.
+    bool lost = result == ncclRemoteError || result == ncclSystemError;
+    give_up(self, lost ? EPF_ASYNC_TIMEOUT : EPF_ASYNC_ABORTED);
+    return lost ? EPF_OK : check_nccl(ctx, result, "NCCL's send or receive");
 }
 
 static epf_status start(void *state, const epf_send_batch *batch, epf_stream stream) {
@@ -67,18 +136,14 @@ static epf_status start(void *state, const epf_send_batch *batch, epf_stream str
     const epf_transport_ctx *ctx = self->ctx;
     bool capturing = false;
     TRY(GPU(ctx, epf_gpu_is_capturing(stream, &capturing)));
-    self->captured |= capturing;
-    // Behind a batch that is stuck, NCCL's queues would fill up and block this thread while it
-    // holds the lock that the watchdog needs. So there is never one to queue behind.
-    if (!capturing)
-        TRY(GPU(ctx, epf_gpu_synchronize(self->stream)));
+    TRY(enter_batch(self, batch, capturing));
     TRY(GPU(ctx, epf_gpu_record_event(self->ready, stream)));
     TRY(GPU(ctx, epf_gpu_wait_event(self->ready, self->stream)));
     TRY(GPU(ctx, epf_add_progress(self->watchdog->progress, self->stream)));
-    epf_status posted = post_unless_aborted(self, batch);
+    epf_status launched = launch(self, batch);
     TRY(GPU(ctx, epf_add_progress(self->watchdog->progress, self->stream)));
     TRY(GPU(ctx, epf_gpu_record_event(self->done, self->stream)));
-    return posted;
+    return launched;
 }
 
 static epf_status finish(void *state, epf_stream stream) {
@@ -111,30 +176,53 @@ static epf_status begin(const epf_transport_ctx *ctx, void **state, peer_info *m
     TRY(GPU(ctx, epf_gpu_create_event(&self->done)));
     TRY(GPU(ctx, epf_gpu_allocate(EPF_MEMORY_DEVICE, (size_t)ctx->ranks + sizeof(uint64_t),
                                   (void **)&self->warmup_bytes)));
-    return ctx->rank == 0 && !ctx->communicator ? NCCL(ctx, ncclGetUniqueId(&mine->id)) : EPF_OK;
+    self->watchdog = epf_watchdog_start(ctx);
+    if (!self->watchdog)
+        return FAIL(ctx, EPF_ERROR_SYSTEM, "NCCL's watchdog could not be started");
+    return ctx->rank == 0 ? NCCL(ctx, ncclGetUniqueId(&mine->id)) : EPF_OK;
 }
 
-// The group aborts its communicator after a time-out, so it never uses the caller's own.
-static epf_status create_communicator(const epf_transport_ctx *ctx, const peer_info *infos,
-                                      ncclComm_t *communicator) {
+// Waits for NCCL's thread, and then for the stream. `what` completes "NCCL did not".
+static epf_status await_setup(transport *self, ncclResult_t result, const char *what) {
+    const epf_transport_ctx *ctx = self->ctx;
+    for (int64_t began = 0;
+         result == ncclInProgress || (result == ncclSuccess && epf_gpu_is_busy(self->stream));
+         result = poll_state(self)) {
+        epf_async_cause cause = ctx->pause(ctx, &began);
+        if (cause == EPF_ASYNC_ABORTED)
+            return FAIL(ctx, EPF_ERROR_ABORTED, "the wait for NCCL to %s was aborted", what);
+        if (cause)
+            return FAIL(ctx, EPF_ERROR_TIMEOUT,
+                        "NCCL did not %s within the deadline: a rank has stopped, or cannot be "
+                        "reached; NCCL_DEBUG=INFO shows more",
+                        what);
+    }
+    if (result == ncclSuccess)
+        return EPF_OK;
+    return FAIL(ctx, EPF_ERROR_SYSTEM, "NCCL did not %s: %s (%s)", what, ncclGetErrorString(result),
+                ncclGetLastError(NULL));
+}
+
+// It is never split from the caller's. A split takes its mode from the parent, so it may have no
+// deadline; only aborting the parent cancels it; and if the parent has `splitShare`, which NCCL
+// does not tell, aborting ours would end the caller's too.
+static epf_status create_communicator(transport *self, const peer_info *infos) {
+    const epf_transport_ctx *ctx = self->ctx;
     for (int rank = 1; rank < ctx->ranks; rank++)
         if (infos[rank].has_parent != infos[0].has_parent)
             return FAIL(ctx, EPF_ERROR_MISMATCH,
                         "communicator is set on only one of ranks 0 and %d", rank);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 1;
-    if (!ctx->communicator)
-        return NCCL(
-            ctx, ncclCommInitRankConfig(communicator, ctx->ranks, infos[0].id, ctx->rank, &config));
-    // A parent that does not block gives the new communicator only later.
-    ncclResult_t result = ncclCommSplit(ctx->communicator, 0, ctx->rank, communicator, &config);
-    for (int64_t began = 0; result == ncclInProgress && !ctx->pause(ctx, &began);)
-        (void)ncclCommGetAsyncError(ctx->communicator, &result);
-    return check_nccl(ctx, result, "ncclCommSplit");
+    config.blocking = 0;
+    pthread_mutex_lock(&self->watchdog->lock);
+    ncclResult_t result = ncclCommInitRankConfig(&self->watchdog->communicator, ctx->ranks,
+                                                 infos[0].id, ctx->rank, &config);
+    pthread_mutex_unlock(&self->watchdog->lock);
+    return await_setup(self, result, "create its communicator");
 }
 
-// NCCL connects two ranks at their first message, and blocks the host until both have come. Here
-// they have; in a step, the watchdog could not end that wait. This also loads the kernels.
+// NCCL connects two ranks at their first message, and needs both to have come. Here they have, and
+// the steps' deadline, which may be far too short, does not apply. This also loads the kernels.
 static epf_status connect_peers(transport *self) {
     const epf_transport_ctx *ctx = self->ctx;
     epf_message *messages = calloc(2 * (size_t)ctx->ranks, sizeof *messages);
@@ -149,39 +237,43 @@ static epf_status connect_peers(transport *self) {
         messages[ctx->ranks + warmup.receive_count++] =
             (epf_message){.peer = peer, .data = self->warmup_bytes + peer, .bytes = 1};
     }
-    // Hidden from the watchdog, since the steps' deadline may be far too short for this.
-    epf_status status = post_unless_aborted(self, &warmup);
+    ncclResult_t result = post_unless_aborted(self, &warmup);
     free(messages);
-    TRY(status);
-    TRY(GPU(ctx, epf_gpu_synchronize(self->stream)));
+    TRY(await_setup(self, result, "connect the ranks"));
     TRY(GPU(ctx, epf_add_progress((uint64_t *)self->warmup_bytes, self->stream)));
     return GPU(ctx, epf_gpu_synchronize(self->stream));
+}
+
+// A rank that fails aborts first, since its peers may be waiting for it inside NCCL.
+static epf_status agree_or_abort(transport *self, epf_status status) {
+    if (status != EPF_OK)
+        give_up(self, EPF_ASYNC_NONE);
+    epf_status agreed = self->ctx->gather(self->ctx, status, NULL, 0, NULL);
+    if (agreed != EPF_OK)
+        give_up(self, EPF_ASYNC_NONE);
+    return agreed != EPF_OK ? agreed : status;
 }
 
 static epf_status open_transport(const epf_transport_ctx *ctx, void **state) {
     peer_info mine;
     const void *infos = NULL;
-    ncclComm_t communicator = NULL;
     memset(&mine, 0, sizeof mine);
     epf_status begun = begin(ctx, state, &mine);
     TRY(ctx->gather(ctx, begun, &mine, sizeof mine, &infos));
     TRY(begun);
     transport *self = *state;
-    epf_status status = create_communicator(ctx, infos, &communicator);
-    if (status == EPF_OK)
-        self->watchdog = epf_watchdog_start(ctx, communicator);
-    if (status == EPF_OK && !self->watchdog)
-        status = FAIL(ctx, EPF_ERROR_SYSTEM, "NCCL's watchdog could not be started");
-    TRY(ctx->gather(ctx, status, NULL, 0, NULL));
-    TRY(status);
-    return connect_peers(self);
+    TRY(agree_or_abort(self, create_communicator(self, infos)));
+    return agree_or_abort(self, connect_peers(self));
 }
 
-// The device has been drained, so no kernel of NCCL's is left.
+// The device has been drained, so no kernel of NCCL's is left, unless one has yet to be launched.
 static bool close_transport(void *state) {
     transport *self = state;
-    if (self->watchdog)
-        epf_watchdog_stop(self->watchdog);
+    bool ended = !self->watchdog || epf_watchdog_stop(self->watchdog);
+    if (!ended && self->launching) {
+        free(self);
+        return false;
+    }
     epf_gpu_destroy_event(self->ready);
     epf_gpu_destroy_event(self->done);
     epf_gpu_destroy_stream(self->stream);

@@ -22,7 +22,7 @@ static epf_async_cause pause_between_polls(const epf_transport_ctx *ctx, int64_t
         *began = network->asked_ns = now;
     if (now - *began < SPINNING_NS)
         return EPF_ASYNC_NONE;
-    if (!ctx->session && epf_group_poll_abort(network->group, now, &network->asked_ns))
+    if (epf_group_poll_abort(network->group, now, &network->asked_ns))
         return EPF_ASYNC_ABORTED;
     return epf_transport_pause(ctx, now - *began);
 }
