@@ -8,7 +8,7 @@ endif()
 enable_language(CXX)
 set(EPFLOW_EMULATOR ${PROJECT_SOURCE_DIR}/tests/emulated)
 # The emulator has its own in place of these.
-set(EPFLOW_NOT_EMULATED "^src/device/cuda/(driver|shareable)\\.c$|^src/experts/gpu/mma\\.cu$")
+set(EPFLOW_NOT_EMULATED "^src/device/cuda/(context|driver|shareable)\\.c$|^src/experts/gpu/mma\\.cu$")
 
 target_include_directories(epflow_options INTERFACE ${EPFLOW_EMULATOR}/include)
 

@@ -1,6 +1,7 @@
 # What a plug-in adds to its files in order to use src/device/gpu.h.
-set(EPFLOW_PLUGIN_GPU_SOURCES
-    ${PROJECT_SOURCE_DIR}/src/device/cuda/runtime.c ${PROJECT_SOURCE_DIR}/src/core/status.c)
+set(EPFLOW_PLUGIN_GPU_SOURCES device/cuda/context.c device/cuda/driver.c device/cuda/runtime.c
+    core/status.c)
+list(TRANSFORM EPFLOW_PLUGIN_GPU_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/src/)
 
 # epflow_plugin(NAME files...)
 # Builds and installs libepflow-NAME.so, a transport that the library loads when asked for it.

@@ -57,4 +57,5 @@ static void destroy(epf_segment *segment) {
     epf_close(&segment->descriptor);
 }
 
-const epf_memory_kind epf_host_memory = {create, share, import, NULL, remap, destroy};
+const epf_memory_kind epf_host_memory = {
+    .create = create, .share = share, .import = import, .remap = remap, .destroy = destroy};

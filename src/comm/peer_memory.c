@@ -24,6 +24,14 @@ typedef struct node {
     int ranks[EPF_MAX_RANKS];
 } node;
 
+// The start of a segment while access to it is tried. A rank's token is its segment's random key.
+// Arrays are by local rank.
+typedef struct tokens {
+    uint64_t own;
+    uint64_t read[EPF_MAX_RANKS];    // by the owner, from each peer's `own`
+    uint64_t written[EPF_MAX_RANKS]; // by each peer
+} tokens;
+
 static void list_node(const epf_bootstrap *bootstrap, const int32_t *nodes, node *own_node) {
     memset(own_node, 0, sizeof *own_node);
     for (int rank = 0; rank < bootstrap->ranks; rank++) {
@@ -42,6 +50,8 @@ static epf_status create_own(const epf_bootstrap_session *session, const epf_mem
     if (!memory)
         return epf_system_failure("allocating the table of peers");
     memory->ranks = ranks;
+    if (kind->copy_words && bytes < sizeof(tokens))
+        bytes = sizeof(tokens);
     EPF_TRY(epf_segment_create(kind, bytes, &memory->segments[rank]));
     mine->segment = memory->segments[rank]->name;
     return epf_identify_host(&mine->host);
@@ -164,6 +174,61 @@ static epf_status enable_access_to_all(epf_peer_memory *memory, const peer_info 
     return EPF_OK;
 }
 
+// ---- Trying the access. Drivers grant some that loses writes or reads garbage, as under an IOMMU
+// or PCIe access control. ----
+
+// The same on both ranks: they are not just threads on one device.
+static bool needs_trying(const epf_segment *own, const epf_segment *peer) {
+    return peer->imported ||
+           memcmp(own->name.opaque, peer->name.opaque, sizeof own->name.opaque) != 0;
+}
+
+static epf_status pass_tokens(const epf_peer_memory *memory, const node *own_node) {
+    const epf_segment *own = memory->segments[own_node->ranks[own_node->local_rank]];
+    tokens *ours = (tokens *)own->base;
+    epf_word_copy copies[2 * EPF_MAX_RANKS];
+    int count = 0;
+    for (int local = 0; local < own_node->size; local++) {
+        const epf_segment *peer = memory->segments[own_node->ranks[local]];
+        tokens *theirs = (tokens *)peer->base;
+        if (!needs_trying(own, peer))
+            continue;
+        copies[count++] = (epf_word_copy){&theirs->written[own_node->local_rank], &ours->own};
+        copies[count++] = (epf_word_copy){&ours->read[local], &theirs->own};
+    }
+    return count ? own->kind->copy_words(copies, count) : EPF_OK;
+}
+
+static epf_status check_tokens(const epf_peer_memory *memory, const node *own_node) {
+    int rank = own_node->ranks[own_node->local_rank];
+    const epf_segment *own = memory->segments[rank];
+    tokens found;
+    EPF_TRY(own->kind->copy(&found, own->base, sizeof found));
+    for (int local = 0; local < own_node->size; local++) {
+        int other = own_node->ranks[local];
+        const epf_segment *peer = memory->segments[other];
+        bool lost = found.written[local] != peer->name.key;
+        if (needs_trying(own, peer) && (lost || found.read[local] != peer->name.key))
+            return EPF_FAIL(EPF_ERROR_UNAVAILABLE,
+                            "the driver grants peer access, but rank %d's %s rank %d's memory; an "
+                            "IOMMU or PCIe access control (ACS) can cause that",
+                            lost ? other : rank,
+                            lost ? "write did not reach" : "read gave a wrong value from",
+                            lost ? rank : other);
+    }
+    return EPF_OK;
+}
+
+static epf_status try_access(epf_bootstrap_session *session, const epf_peer_memory *memory,
+                             const node *own_node) {
+    const epf_segment *own = memory->segments[session->bootstrap.rank];
+    if (!own->kind->copy_words || memory->ranks == 1)
+        return EPF_OK;
+    EPF_TRY(epf_agree(session, own->kind->copy(own->base, &own->name.key, sizeof own->name.key)));
+    EPF_TRY(epf_agree(session, pass_tokens(memory, own_node)));
+    return epf_agree(session, check_tokens(memory, own_node));
+}
+
 epf_status epf_peer_memory_create(epf_bootstrap_session *session, const epf_memory_kind *kind,
                                   const int32_t *nodes, size_t bytes, int64_t timeout_ns,
                                   epf_peer_memory **memory) {
@@ -178,7 +243,24 @@ epf_status epf_peer_memory_create(epf_bootstrap_session *session, const epf_memo
     status = require_one_host(infos, &own_node);
     EPF_TRY(nodes ? epf_agree(session, status) : status);
     EPF_TRY(join_processes(session, *memory, &own_node, epf_max(timeout_ns, LEAST_TIMEOUT_NS)));
-    return epf_agree(session, enable_access_to_all(*memory, infos, &own_node));
+    EPF_TRY(epf_agree(session, enable_access_to_all(*memory, infos, &own_node)));
+    return try_access(session, *memory, &own_node);
+}
+
+epf_status epf_peer_memory_replace(epf_bootstrap_session *session, epf_status failure,
+                                   epf_status (*replace)(void *context), void *context) {
+    char reason[EPF_MESSAGE_BYTES];
+    memcpy(reason, epf_last_error(), sizeof reason);
+    if (session->broken)
+        return failure;
+    EPF_TRY(epf_gather(session, EPF_OK, &failure, sizeof failure));
+    bool lacking = false;
+    for (int rank = 0; rank < session->bootstrap.ranks; rank++)
+        lacking |= ((const epf_status *)session->gathered)[rank] == EPF_ERROR_UNAVAILABLE;
+    if (!lacking)
+        return EPF_FAIL(failure, "%s", reason);
+    epf_status status = replace(context);
+    return status == EPF_OK ? status : EPF_FAIL(status, "%.200s; and %s", reason, epf_last_error());
 }
 
 void epf_peer_memory_destroy(epf_peer_memory *memory) {

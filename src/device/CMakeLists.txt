@@ -1,1 +1,2 @@
-epflow_sources(device.c CUDA cuda/driver.c cuda/runtime.c cuda/shareable.c)
+epflow_sources(device.c
+               CUDA cuda/context.c cuda/copies.cu cuda/driver.c cuda/runtime.c cuda/shareable.c)

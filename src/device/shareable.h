@@ -6,6 +6,11 @@
 
 typedef struct epf_segment epf_segment;
 
+typedef struct epf_word_copy {
+    uint64_t *to;
+    const uint64_t *from;
+} epf_word_copy;
+
 // How a back end makes and maps memory. On a GPU, the rank's device is current for every call.
 typedef struct epf_memory_kind {
     // Allocates and maps at least `name.bytes`, and fills in the name but for its key.
@@ -20,6 +25,11 @@ typedef struct epf_memory_kind {
     epf_status (*remap)(epf_segment *segment, const epf_segment *fresh);
     // Also undoes half of a `create` or `import`.
     void (*destroy)(epf_segment *segment);
+    // Both NULL, unless access that has been granted must still be tried. The first copies between
+    // the host and the rank's own segment, and the second between any segments, as a step would.
+    // They are complete on return.
+    epf_status (*copy)(void *to, const void *from, size_t bytes);
+    epf_status (*copy_words)(const epf_word_copy *copies, int count);
 } epf_memory_kind;
 
 extern const epf_memory_kind epf_gpu_memory;

@@ -150,34 +150,50 @@ static epf_status init_segment(epf_group *group, const epf_topology *topology) {
                             comm->offsets.end - comm->offsets.arena, &group->arena);
 }
 
-static epf_status connect_ranks(epf_bootstrap_session *session, epf_group *group,
-                                const epf_topology *topology) {
-    if (topology->transport != EPF_TRANSPORT_PEER_MEMORY && group->comm.nodes > 1)
-        EPF_TRY(epf_network_create(session, group, topology->transport, topology->nodes));
-    return epf_peer_memory_create(
-        session, epf_memory_kind_of(&group->device), group->network ? topology->nodes : NULL,
-        (size_t)group->comm.offsets.end, (int64_t)group->monitor->timeout_ns, &group->memory);
+typedef struct connection {
+    epf_bootstrap_session *session;
+    epf_group *group;
+    epf_topology *topology;
+    const epf_exchange_backend *local; // the group's back end before a network wraps it
+} connection;
+
+static epf_status connect_nodes(const connection *work) {
+    const epf_topology *topology = work->topology;
+    if (topology->transport == EPF_TRANSPORT_PEER_MEMORY || work->group->comm.nodes == 1)
+        return EPF_OK;
+    return epf_network_create(work->session, work->group, topology->transport, topology->nodes);
 }
 
-// GPUs of one host that turn out to have no access to each other become a node each.
-static epf_status fall_back(epf_bootstrap_session *session, epf_group *group,
-                            epf_topology *topology, epf_status failure) {
-    char reason[EPF_MESSAGE_BYTES];
-    memcpy(reason, epf_last_error(), sizeof reason);
-    bool lacking = false;
-    EPF_TRY(epf_gather(session, EPF_OK, &failure, sizeof failure));
-    for (int rank = 0; rank < group->comm.ranks; rank++) {
-        lacking |= ((const epf_status *)session->gathered)[rank] == EPF_ERROR_UNAVAILABLE;
-        topology->nodes[rank] = rank;
-    }
-    if (!lacking)
-        return EPF_FAIL(failure, "%s", reason);
+static epf_status share_memory(const connection *work) {
+    epf_group *group = work->group;
+    return epf_peer_memory_create(work->session, epf_memory_kind_of(&group->device),
+                                  group->network ? work->topology->nodes : NULL,
+                                  (size_t)group->comm.offsets.end,
+                                  (int64_t)group->monitor->timeout_ns, &group->memory);
+}
+
+static bool can_fall_back(const epf_group *group) {
+    const epf_group_config *config = &group->config;
+    bool shares = group->network ? group->comm.nodes < group->comm.ranks : group->comm.ranks > 1;
+    return shares && config->backend == EPF_BACKEND_CUDA &&
+           (config->transport == EPF_TRANSPORT_AUTO || config->transport == EPF_TRANSPORT_NCCL);
+}
+
+// If GPUs of any node turn out to have no access to each other, every rank becomes a node.
+static epf_status fall_back(void *context) {
+    const connection *work = context;
+    epf_group *group = work->group;
+    epf_network_destroy(group->network);
     epf_peer_memory_destroy(group->memory);
+    group->network = NULL;
     group->memory = NULL;
+    group->backend = work->local;
     group->comm.nodes = group->comm.ranks;
-    topology->transport = EPF_TRANSPORT_NCCL;
-    epf_status status = connect_ranks(session, group, topology);
-    return status == EPF_OK ? status : EPF_FAIL(status, "%.200s; and %s", reason, epf_last_error());
+    for (int rank = 0; rank < group->comm.ranks; rank++)
+        work->topology->nodes[rank] = rank;
+    work->topology->transport = EPF_TRANSPORT_NCCL;
+    EPF_TRY(connect_nodes(work));
+    return share_memory(work);
 }
 
 epf_status epf_group_connect(epf_bootstrap_session *session, epf_status status, epf_group *group,
@@ -185,13 +201,12 @@ epf_status epf_group_connect(epf_bootstrap_session *session, epf_status status, 
     epf_status agreed = require_same_version(session, status);
     if (status != EPF_OK || agreed != EPF_OK)
         return agreed != EPF_OK ? agreed : status;
-    const epf_group_config *config = &group->config;
+    connection work = {session, group, topology, group->backend};
     EPF_TRY(compare_peer_infos(session, group, topology));
-    status = connect_ranks(session, group, topology);
-    if (status != EPF_OK && !session->broken && config->backend == EPF_BACKEND_CUDA &&
-        config->transport == EPF_TRANSPORT_AUTO &&
-        topology->transport == EPF_TRANSPORT_PEER_MEMORY && group->comm.ranks > 1)
-        status = fall_back(session, group, topology, status);
+    EPF_TRY(connect_nodes(&work));
+    status = share_memory(&work);
+    if (status != EPF_OK && can_fall_back(group))
+        status = epf_peer_memory_replace(session, status, fall_back, &work);
     EPF_TRY(status);
     group->node = topology->nodes[group->comm.rank];
     return epf_recovery_create(session, group);

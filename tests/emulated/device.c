@@ -1,4 +1,5 @@
 // CUDA's runtime: the one device, and its kernels.
+#include "device/cuda/context.h"
 #include "report.h"
 #include "runtime.h"
 
@@ -48,6 +49,15 @@ cudaError_t cudaGetDevice(int *device) {
 
 cudaError_t cudaSetDevice(int device) {
     return device == 0 ? cudaSuccess : cudaErrorInvalidDevice;
+}
+
+bool epf_thread_has_context(void) {
+    return true;
+}
+
+bool epf_unbind_unless_open(int device) {
+    (void)device;
+    return false;
 }
 
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device) {

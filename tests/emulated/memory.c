@@ -1,5 +1,6 @@
 // CUDA's runtime: memory, all of which is the host's. Also the segments of device/shareable.h.
 #include "comm/segment.h"
+#include "device/cuda/copies.h"
 #include "report.h"
 #include "runtime.h"
 
@@ -168,7 +169,8 @@ static void destroy(epf_segment *segment) {
     epf_host_memory.destroy(segment);
 }
 
-const epf_memory_kind epf_gpu_memory = {create, share, import, NULL, remap, destroy};
+const epf_memory_kind epf_gpu_memory = {create, share,   import,        NULL,
+                                        remap,  destroy, epf_cuda_copy, epf_cuda_copy_words};
 
 // They are there anyway.
 void epf_gpu_put_segments_on_host(bool on_host) {

@@ -1,6 +1,7 @@
 // A rebalancer's creation and end. All ranks learn of one rank's failure before they go on.
 #include "balance/migrate/channel.h"
 #include "comm/loader.h"
+#include "comm/peer_memory.h"
 
 #include <epflow/planner.h>
 
@@ -255,6 +256,20 @@ static epf_status choose_transport(const epf_rebalancer *self, epf_bootstrap_ses
     return EPF_OK;
 }
 
+typedef struct opening {
+    epf_rebalancer *self;
+    epf_bootstrap_session *session;
+} opening;
+
+// For GPUs of one host that turn out to have no access to each other.
+static epf_status fall_back(void *context) {
+    const opening *work = context;
+    epf_rebalancer *self = work->self;
+    if (self->channel)
+        self->channel->destroy(self->channel);
+    return epf_network_channel_create(work->session, self, EPF_TRANSPORT_NCCL, &self->channel);
+}
+
 static epf_status open_channel(epf_rebalancer *self, epf_bootstrap_session *session) {
     epf_transport transport = EPF_TRANSPORT_AUTO;
     if (self->config.source != EPF_WEIGHTS_FROM_PEERS)
@@ -263,6 +278,9 @@ static epf_status open_channel(epf_rebalancer *self, epf_bootstrap_session *sess
     epf_status status = transport == EPF_TRANSPORT_PEER_MEMORY
                             ? epf_peer_channel_create(session, self, &self->channel)
                             : epf_network_channel_create(session, self, transport, &self->channel);
+    if (status != EPF_OK && transport == EPF_TRANSPORT_PEER_MEMORY &&
+        self->config.transport == EPF_TRANSPORT_AUTO && EPF_IS_GPU(self->device.backend))
+        status = epf_peer_memory_replace(session, status, fall_back, &(opening){self, session});
     if (status != EPF_ERROR_UNAVAILABLE)
         return status;
     return EPF_FAIL(status,
@@ -281,8 +299,10 @@ static epf_status join(epf_rebalancer *self, epf_bootstrap_session *session) {
     status = epf_agree(session, open_control_plane(self));
     if (status == EPF_OK)
         status = require_same_config(self, session);
+    self->session = session; // so that `interrupted` can end NCCL's creation
     if (status == EPF_OK)
         status = open_channel(self, session);
+    self->session = NULL;
     return epf_device_leave(&scope, status);
 }
 

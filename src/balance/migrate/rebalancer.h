@@ -68,7 +68,7 @@ struct epf_rebalancer {
     bool started; // and not yet joined
 
     // The worker's alone.
-    epf_bootstrap_session *session; // during a commit, in place of the control plane
+    epf_bootstrap_session *session; // during creation; in a commit, in place of the control plane
     epf_stream stream;              // of that commit
     int64_t polled_ns;              // when the config's `interrupted` was last called
     epf_tensor_list tensors;

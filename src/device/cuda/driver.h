@@ -8,6 +8,9 @@
 
 #define EPF_DRIVER_FUNCTIONS(X)                                                                    \
     X(cuGetErrorString)                                                                            \
+    X(cuCtxGetCurrent)                                                                             \
+    X(cuCtxSetCurrent)                                                                             \
+    X(cuDevicePrimaryCtxGetState)                                                                  \
     X(cuDeviceGetAttribute)                                                                        \
     X(cuDeviceGetUuid)                                                                             \
     X(cuMemGetAllocationGranularity)                                                               \

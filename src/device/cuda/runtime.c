@@ -1,4 +1,5 @@
 // gpu.h on CUDA's runtime.
+#include "device/cuda/context.h"
 #include "device/cuda/status.h"
 
 #include <stdio.h>
@@ -47,15 +48,21 @@ epf_status epf_gpu_current(int *device) {
     return EPF_CUDA(cudaGetDevice(device));
 }
 
+// A thread that never chose a device has no context, and counts as being on device 0. Selecting
+// that device again would open a context on it, of hundreds of megabytes, in every rank's process.
+// So the thread is left without a context instead, as it came.
 epf_status epf_gpu_enter(int device, int *previous) {
-    EPF_CUDA_TRY(cudaGetDevice(previous));
-    if (*previous != device)
+    int current = 0;
+    EPF_CUDA_TRY(cudaGetDevice(&current));
+    // This copy of the runtime may still name the device of an earlier call.
+    *previous = current != 0 && epf_thread_has_context() ? current : 0;
+    if (current != device || *previous != device)
         EPF_CUDA_TRY(cudaSetDevice(device));
     return EPF_OK;
 }
 
 void epf_gpu_leave(int device, int previous) {
-    if (previous != device)
+    if (previous != device && !epf_unbind_unless_open(previous))
         ignore(cudaSetDevice(previous));
 }
 

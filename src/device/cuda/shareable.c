@@ -2,6 +2,7 @@
 // mappings stay valid when the exporting process dies. A name's opaque bytes hold the GPU's UUID.
 #include "device/shareable.h"
 
+#include "device/cuda/copies.h"
 #include "device/cuda/driver.h"
 
 #include <inttypes.h>
@@ -27,11 +28,13 @@ static epf_status map(epf_segment *segment) {
 }
 
 static epf_status describe(int device, CUmemAllocationProp *properties) {
-    int managed = 0, shareable = 0;
+    int managed = 0, shareable = 0, rdma = 0;
     EPF_TRY(CALL(cuDeviceGetAttribute, &managed,
                  CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, device));
     EPF_TRY(CALL(cuDeviceGetAttribute, &shareable,
                  CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, device));
+    EPF_TRY(CALL(cuDeviceGetAttribute, &rdma,
+                 CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, device));
     if (!managed)
         return EPF_FAIL(EPF_ERROR_UNAVAILABLE, "GPU %d lacks CUDA's virtual memory management",
                         device);
@@ -40,6 +43,8 @@ static epf_status describe(int device, CUmemAllocationProp *properties) {
         .type = CU_MEM_ALLOCATION_TYPE_PINNED,
         .requestedHandleTypes = shareable ? HANDLE_TYPE : CU_MEM_HANDLE_TYPE_NONE,
         .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device},
+        // Without it a network adapter cannot register the memory, as NCCL has it do in a graph.
+        .allocFlags.gpuDirectRDMACapable = rdma != 0,
     };
     return EPF_OK;
 }
@@ -181,4 +186,5 @@ static void destroy(epf_segment *segment) {
         epf_driver.cuMemRelease(segment->handle);
 }
 
-const epf_memory_kind epf_gpu_memory = {create, share, import, enable_access, remap, destroy};
+const epf_memory_kind epf_gpu_memory = {create, share,   import,        enable_access,
+                                        remap,  destroy, epf_cuda_copy, epf_cuda_copy_words};
