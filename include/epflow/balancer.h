@@ -1,19 +1,20 @@
 /// The balancer: one rank's share of load balancing on the step's path. It counts each expert's
 /// load, and turns expert ids into the ids of slots that hold their replicas, for the exchange.
 ///
-/// An expert's tokens go to its replicas round-robin, in token order, and the cursor carries over
-/// from call to call. So under one plan, the tokens that a rank sends to two replicas of an expert
-/// never differ by more than one. Every back end gives the same slots.
+/// Each call names the epf_replica_rule that chooses among an expert's replicas. Every back end
+/// gives the same slots.
 ///
 /// Calls that take a stream are made by one thread at a time, and their work must run in the order
 /// of the calls. On CUDA they allocate nothing, do not wait, and can be captured in a graph. The
 /// other calls are safe from any thread at any time: they neither wait for a step nor delay one,
-/// and leave graph captures intact. Nothing is collective, unless it is given a bootstrap.
+/// and leave graph captures intact. Nothing is collective, unless it is given a bootstrap, or a
+/// rule that shares counts.
 #ifndef EPFLOW_BALANCER_H
 #define EPFLOW_BALANCER_H
 
 #include <epflow/bootstrap.h>
 #include <epflow/gate.h>
+#include <epflow/handle.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -21,8 +22,31 @@ extern "C" {
 
 typedef struct epf_balancer epf_balancer;
 
-/// Which of an expert's replicas get tokens. Nearer ones save link bytes, but then the replicas no
-/// longer share the load evenly, as the planner assumes.
+/// How a call chooses among an expert's replicas. In decode a rank's time is that of reading the
+/// experts which got any token, and in prefill and training that of its rows.
+///
+/// The last two *share counts*. The call is then a step of its group, as epf_prepare is: all ranks
+/// make it, also without tokens, for the same layer and under the same plan, while no send is open.
+/// The group's `max_statistics` must be at least E, and the balancer have at most 1,024 slots and
+/// 256 ranks. If the step fails, the slots still hold the tokens' experts.
+typedef enum epf_replica_rule {
+    /// All replicas in turn, in token order, with a cursor that carries over from call to call. So
+    /// under one plan, the tokens that a rank sends to two of them never differ by more than one.
+    EPF_RULE_ROUND_ROBIN = 0,
+    /// The rule that suits the call's `group` and `regime`, which is the same on all ranks. It
+    /// shares counts only if the group allows that.
+    EPF_RULE_AUTO = 1,
+    /// For decode: one replica of each expert, chosen with the plan so that ranks have level
+    /// numbers of experts. Only where rows outweigh reading the weights does it use several.
+    EPF_RULE_FIXED = 2,
+    /// For decode: the replicas that leave the busiest rank the fewest active experts in this step.
+    EPF_RULE_SHARED = 3,
+    /// For prefill and training: splits each expert's rows so that ranks are level in this step.
+    EPF_RULE_SPLIT = 4
+} epf_replica_rule;
+
+/// Which of an expert's replicas round robin uses; other rules refuse a preference. Nearer ones
+/// save link bytes, but then the replicas no longer share the load evenly, as the planner assumes.
 typedef enum epf_preference {
     EPF_PREFER_NONE = 0, ///< All of them.
     EPF_PREFER_NODE = 1, ///< Those on this node, or else all.
@@ -52,6 +76,9 @@ typedef struct epf_balancer_config {
     double decay;
     /// [layers, P] on the host: the first plan. NULL: slot p holds expert p % E.
     const int32_t *slot_to_expert;
+    /// The rows whose products take as long as reading their expert's weights, for the rules of
+    /// decode. At most 2,048; default 144, which suits Hopper GPUs.
+    int64_t weight_rows;
 } epf_balancer_config;
 
 /// Allocates all that the balancer ever uses, and on CUDA loads its kernels and gating's.
@@ -78,16 +105,25 @@ typedef struct epf_balancer_route_args {
     int64_t ids_stride;
     epf_dtype ids_dtype; ///< Of `slots` too: EPF_INT32 (default) or EPF_INT64.
     /// [T, K], written; it may be `ids` itself. EPF_NO_EXPERT stays, and an id out of range becomes
-    /// INT32_MAX, for the exchange to drop and report. NULL: the call only counts.
+    /// INT32_MAX, for the exchange to drop and report. NULL, with round robin: it only counts.
     void *slots;
     int64_t slots_stride;
 
     /// Chooses as the call that wrote `pin` did, or without one as the layer's latest call that had
     /// none, given the same ids and plan. It counts nothing and moves no cursor, so activations
-    /// can be recomputed.
+    /// can be recomputed. The other rules have no cursors, and need no `pin`: they choose alike
+    /// whenever all ranks have the same ids again.
     bool repeat;
     /// [E], optional: the call notes here where each expert's round-robin cursor stood.
     int32_t *pin;
+
+    /// The group that will take the slots; optional, unless the rule shares counts. No rule but
+    /// round robin chooses a rank that it has masked, as long as the expert has a replica on
+    /// another. That also holds for graphs captured before the mask.
+    epf_group *group;
+    epf_replica_rule rule;
+    /// Of the dispatch that follows. In a group without `max_tokens`, it is always high throughput.
+    epf_regime regime;
 } epf_balancer_route_args;
 
 /// Counts the ids into the step's load, and chooses their slots. A step may have any number of
@@ -96,8 +132,8 @@ EPF_API epf_status epf_balancer_route(epf_balancer *balancer, const epf_balancer
                                       epf_stream stream);
 
 /// epf_gate, then epf_balancer_route on its ids, with the same results; on CUDA, a decoding batch
-/// takes one kernel. `gate` supplies `tokens`, `topk` and the ids, and its `experts` include the
-/// identity experts. Those fields of `route` are ignored.
+/// takes one kernel with round robin. `gate` supplies `tokens`, `topk` and the ids, and its
+/// `experts` include the identity experts. Those fields of `route` are ignored.
 EPF_API epf_status epf_balancer_gate(epf_balancer *balancer, const epf_gate_args *gate,
                                      const epf_balancer_route_args *route, epf_stream stream);
 
@@ -136,6 +172,13 @@ typedef struct epf_balancer_loads {
 /// Reads the loads of the steps that have ended. If one ends meanwhile, some experts' loads may
 /// include it and others not.
 EPF_API epf_status epf_balancer_get_loads(epf_balancer *balancer, const epf_balancer_loads *loads);
+
+/// Tells how many rows each expert gets in a usual step of decode, from all ranks together. `rows`
+/// is [layers, E], and the same on all ranks. EPF_RULE_FIXED then favours that size of step, and
+/// splits the experts that are hot in it, under the plans that are staged from now on. Zeros, as at
+/// first, favour no size.
+EPF_API epf_status epf_balancer_expect(epf_balancer *balancer, int32_t first_layer, int32_t layers,
+                                       const double *rows);
 
 /// Holds new plans ready for `layers` layers from `first_layer` on, in place of any staged for them
 /// before. `slot_to_expert` is [layers, P], with EPF_NO_EXPERT for a slot that takes no tokens;

@@ -49,8 +49,8 @@ typedef struct epf_layer_args {
     /// EPF_ERROR_MISMATCH.
     int32_t layer;
     uint64_t tag;
-    /// Optional: counts the ids and chooses their replicas, as epf_balancer_route does. Not with a
-    /// routing's `map`.
+    /// Optional: counts the ids and chooses their replicas, as epf_balancer_route does with this
+    /// group and EPF_RULE_AUTO. All ranks pass one, or none. Not with a routing's `map`.
     epf_balancer *balancer;
     const int32_t *real_tokens; ///< With a balancer, optional: as in epf_balancer_route_args.
 

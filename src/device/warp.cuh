@@ -89,6 +89,14 @@ EPF_DEVICE unsigned warp_max(unsigned value) {
     return __reduce_max_sync(ALL_LANES, value);
 }
 
+EPF_DEVICE unsigned warp_or(unsigned value) {
+    return __reduce_or_sync(ALL_LANES, value);
+}
+
+EPF_DEVICE unsigned warp_total(unsigned value) {
+    return __reduce_add_sync(ALL_LANES, value);
+}
+
 EPF_DEVICE float warp_sum(float value) {
 #pragma unroll
     for (int mask = WARP / 2; mask > 0; mask /= 2)

@@ -1,14 +1,22 @@
 // The layer call, and the way that runs its parts one after the other.
+#include "balance/route/rules.h"
 #include "device/gpu.h"
 #include "layer/plan.h"
 
-// The balancer checks its own arguments here, which is still before the first step.
-static epf_status choose_experts(const epf_layer_plan *plan, epf_stream stream) {
+// `status` is that of the checks so far. The balancer makes its own here, before any step, and
+// refuses its step if it would have shared counts.
+static epf_status choose_experts(const epf_call *call, const epf_layer_plan *plan,
+                                 epf_status status) {
     const epf_layer_args *args = &plan->shape.args;
     if (!args->balancer)
-        return args->gate ? epf_gate_run(&plan->gate, stream) : EPF_OK;
-    return args->gate ? epf_balancer_gate(args->balancer, &plan->gate.args, &plan->route, stream)
-                      : epf_balancer_route(args->balancer, &plan->route, stream);
+        return status == EPF_OK && args->gate ? epf_gate_run(&plan->gate, call->stream) : status;
+    epf_balancer_route_args route =
+        status == EPF_OK ? plan->route : (epf_balancer_route_args){.size = sizeof route};
+    route.group = call->group;
+    route.rule = EPF_RULE_AUTO;
+    route.regime = call->low_latency ? EPF_LOW_LATENCY : EPF_HIGH_THROUGHPUT;
+    return epf_route_in_layer(args->balancer, args->gate ? &plan->gate.args : NULL, &route, status,
+                              call->stream);
 }
 
 // In low latency the shared expert runs while the rows travel.
@@ -48,8 +56,7 @@ epf_status epf_layer(epf_group *group, const epf_layer_args *args, epf_stream st
     EPF_TRY(epf_call_enter(&call, group, &regime, stream));
     epf_status status = epf_read_layer(&call, args, &plan);
     plan.gate.pdl = group->uses_pdl;
-    if (status == EPF_OK)
-        status = choose_experts(&plan, stream);
+    status = choose_experts(&call, &plan, status);
     if (status == EPF_OK)
         return epf_call_leave(&call, run(&call, &plan));
     epf_refuse_dispatch(&call, &plan.dispatch);

@@ -91,6 +91,27 @@ static void decode_ends_at_the_fewest_active_experts(void) {
     }
 }
 
+static void the_matching_has_the_fewest_active_experts(void) {
+    uint64_t seed = 12;
+    int matched = 0;
+    for (int shape = 0; shape < SHAPES; shape++) {
+        trial run;
+        trial_open(&run, random_shape(&seed, EPF_MATCHING_RANKS), 0);
+        int weight_rows = (int)random_between(&seed, 1, 200);
+        random_rows(&seed, run.step.experts, weight_rows, 5);
+        CHECK(trial_shared(&run, weight_rows, NULL) ==
+              weight_rows * reference_fewest_active(&run.step));
+        matched += run.args.phases == 0 && run.args.rounds > 0;
+
+        // Experts that take longer than their reading stay, and the others make way.
+        random_rows(&seed, run.step.experts, 2 * weight_rows - 1, 3);
+        int64_t placed = trial_decode(&run, 0, weight_rows, NULL);
+        CHECK(trial_shared(&run, weight_rows, NULL) <= placed);
+        trial_close(&run);
+    }
+    CHECK_THAT(matched > SHAPES / 8, "only %d shapes took a path of the matching", matched);
+}
+
 // No answer is below the best split of rows, in which each active expert counts for its reading.
 static void decode_with_hot_experts_is_near_a_bound(void) {
     uint64_t seed = 3;
@@ -205,6 +226,7 @@ static void two_spare_slots_level_a_shifted_load(void) {
 int main(int argc, char **argv) {
     static const test_case cases[] = {CASE(the_references_meet_halls_condition),
                                       CASE(decode_ends_at_the_fewest_active_experts),
+                                      CASE(the_matching_has_the_fewest_active_experts),
                                       CASE(decode_with_hot_experts_is_near_a_bound),
                                       CASE(the_fixed_choice_is_valid_and_starts_decode),
                                       CASE(the_split_is_within_a_percent_of_the_best),

@@ -53,6 +53,7 @@ void trial_close(trial *run) {
 typedef struct call {
     enum {
         DECODE,
+        SHARED,
         FIXED,
         SPLIT,
         COPIES
@@ -76,10 +77,11 @@ static uint64_t solve_once(trial *run, const call *made, int soil) {
     memset(run->copies.source_slot, soil, spares * sizeof(int32_t));
     memset(run->copies.rows, soil, spares * sizeof(int32_t));
     args->max_rounds = made->max_rounds;
-    CHECK_OK(made->solver == DECODE  ? epf_solve_decode(args, made->weight_rows, made->start)
-             : made->solver == FIXED ? epf_solve_fixed(args, made->weight_rows, made->step_rows)
-             : made->solver == SPLIT ? epf_solve_split(args)
-                                     : epf_solve_copies(args, &run->copies));
+    CHECK_OK(made->solver == DECODE   ? epf_solve_decode(args, made->weight_rows, made->start)
+             : made->solver == SHARED ? epf_solve_shared(args, made->weight_rows, made->start)
+             : made->solver == FIXED  ? epf_solve_fixed(args, made->weight_rows, made->step_rows)
+             : made->solver == SPLIT  ? epf_solve_split(args)
+                                      : epf_solve_copies(args, &run->copies));
     uint64_t hash = hash_words((uint64_t)args->phases, args->slot_rows, (size_t)run->step.slots);
     return hash_words(hash_words(hash, run->copies.source_slot, spares), run->copies.rows, spares);
 }
@@ -115,6 +117,10 @@ static int64_t solve_checked(trial *run, call made) {
 
 int64_t trial_decode(trial *run, int max_rounds, int weight_rows, const int32_t *start) {
     return solve_checked(run, (call){DECODE, max_rounds, weight_rows, .start = start});
+}
+
+int64_t trial_shared(trial *run, int weight_rows, const int32_t *start) {
+    return solve_checked(run, (call){SHARED, UNTIL_DONE, weight_rows, .start = start});
 }
 
 int64_t trial_split(trial *run, int max_rounds) {

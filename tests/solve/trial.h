@@ -24,6 +24,7 @@ void trial_close(trial *run);
 // Each solves twice on differently soiled memory, and fails the test unless the answers are equal
 // and valid. They give the busiest rank's time.
 int64_t trial_decode(trial *run, int max_rounds, int weight_rows, const int32_t *start);
+int64_t trial_shared(trial *run, int weight_rows, const int32_t *start);
 int64_t trial_split(trial *run, int max_rounds);
 int64_t trial_copies(trial *run, int max_rounds, int copy_cost);
 

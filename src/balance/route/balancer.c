@@ -1,9 +1,13 @@
 // Creates and destroys a balancer.
-#include "balance/route/balancer.h"
+#include "balance/route/rules.h"
 
 #include <stdlib.h>
 
 #define MAX_WINDOW (1 << 20)
+// A Hopper GPU reads an expert in the time that it multiplies about this many rows by it.
+#define DEFAULT_WEIGHT_ROWS 144
+// The fixed choice's times for all slots then fit 32 bits.
+#define MAX_WEIGHT_ROWS 2048
 
 typedef uint64_t __attribute__((may_alias)) word;
 
@@ -15,6 +19,7 @@ static void fill_defaults(epf_balancer_config *config) {
     config->ranks_alike = config->ranks_alike ? config->ranks_alike : 1;
     config->window = config->window ? config->window : 100;
     config->decay = config->decay != 0 ? config->decay : 0.95;
+    config->weight_rows = config->weight_rows ? config->weight_rows : DEFAULT_WEIGHT_ROWS;
 }
 
 static epf_status check_divides_ranks(const char *name, int value, int ranks) {
@@ -38,6 +43,7 @@ static epf_status check_config(const epf_balancer_config *config) {
     EPF_TRY(epf_require_range("window", config->window, 1, MAX_WINDOW));
     EPF_REQUIRE(config->decay > 0 && config->decay <= 1,
                 "decay is %g; it must be above 0 and at most 1", config->decay);
+    EPF_TRY(epf_require_range("weight_rows", config->weight_rows, 1, MAX_WEIGHT_ROWS));
     return epf_require_device(&(epf_device){.backend = config->backend, .index = config->device});
 }
 
@@ -47,27 +53,44 @@ static void *take(char *block, size_t *used, size_t bytes) {
     return part;
 }
 
+static void lay_out_rules(epf_balancer *balancer, size_t *used) {
+    const epf_balancer_config *config = &balancer->config;
+    epf_rule_memory *memory = &balancer->rule_memory;
+    if (!epf_can_solve_steps(config))
+        return;
+    size_t row = (size_t)config->experts * sizeof(int32_t);
+    // A handle without tokens holds a few words for each slot and rank.
+    memory->handle_bytes = 4096 + 32 * (size_t)(config->slots + config->ranks);
+    memory->own = take(balancer->block, used, row);
+    memory->gathered = take(balancer->block, used, (size_t)config->ranks * row);
+    memory->earlier = take(balancer->block, used, row);
+    memory->slot_rows = take(balancer->block, used, (size_t)config->slots * sizeof(int32_t));
+    memory->handle = take(balancer->block, used, memory->handle_bytes);
+}
+
 // Points `memory` into `block`, if there is one yet, and gives the size that it needs.
 static size_t lay_out(epf_balancer *balancer) {
     const epf_balancer_config *config = &balancer->config;
     size_t layers = (size_t)config->layers;
     size_t experts = (size_t)config->experts;
-    size_t table_bytes =
-        experts * sizeof(epf_replica_run) + (size_t)config->slots * sizeof(uint16_t);
+    int64_t table_words =
+        epf_round_robin_words(config) + epf_div_up((int64_t)epf_rule_table_bytes(config), 8);
     epf_balancer_memory *memory = &balancer->memory;
     *memory = (epf_balancer_memory){.layers = config->layers,
                                     .experts = config->experts,
                                     .ranks = config->ranks,
                                     .window = config->window,
-                                    .table_words = (int32_t)epf_div_up((int64_t)table_bytes, 8),
+                                    .table_words = (int32_t)table_words,
                                     .decay = config->decay};
     size_t tables = layers * (size_t)memory->table_words * sizeof(uint64_t);
     size_t counts = layers * experts * sizeof(uint32_t);
     char *block = balancer->block;
     size_t used = 0;
-    memory->scratch = take(block, &used,
-                           balancer->backend->scratch_bytes +
-                               balancer->backend->scratch_bytes_per_expert * experts);
+    size_t scratch =
+        balancer->backend->scratch_bytes + balancer->backend->scratch_bytes_per_expert * experts;
+    if (!EPF_IS_GPU(config->backend))
+        scratch += epf_rules_cpu_scratch_bytes(config);
+    memory->scratch = take(block, &used, scratch);
     memory->control = take(block, &used, sizeof *memory->control);
     memory->tables = take(block, &used, tables);
     memory->staged_tables = take(block, &used, tables);
@@ -78,6 +101,7 @@ static size_t lay_out(epf_balancer *balancer) {
     memory->history = take(block, &used, (size_t)config->window * counts);
     memory->cursors = take(block, &used, counts);
     memory->pins = take(block, &used, counts);
+    lay_out_rules(balancer, &used);
     return used;
 }
 
@@ -100,6 +124,11 @@ epf_status epf_balancer_copy(const epf_balancer *balancer, epf_copy_direction di
 static epf_status open_balancer(epf_balancer *balancer, const int32_t *slot_to_expert) {
     const int64_t no_switch = EPF_NO_SWITCH;
     const epf_balancer_memory *memory = &balancer->memory;
+    const epf_balancer_config *config = &balancer->config;
+    balancer->expected =
+        calloc((size_t)config->layers * (size_t)(config->experts + 1), sizeof *balancer->expected);
+    if (!balancer->expected)
+        return EPF_FAIL(EPF_ERROR_MEMORY, "no memory for a balancer");
     EPF_TRY(epf_device_open(&balancer->device));
     EPF_TRY(epf_device_allocate(&balancer->device, EPF_MEMORY_DEVICE, lay_out(balancer),
                                 "a balancer", &balancer->block));
@@ -149,5 +178,6 @@ void epf_balancer_destroy(epf_balancer *balancer) {
         epf_device_leave(&scope, EPF_OK);
     }
     pthread_mutex_destroy(&balancer->lock);
+    free(balancer->expected);
     free(balancer);
 }

@@ -1,5 +1,5 @@
 // The balancer's CPU back end.
-#include "balance/route/balancer.h"
+#include "balance/route/rules.h"
 #include "core/dtype.h"
 #include "core/status.h"
 
@@ -125,4 +125,5 @@ const epf_balancer_backend epf_balancer_cpu = {
     .end_step = end_step_cpu,
     .set_paused = set_paused_cpu,
     .force_switch = force_switch_cpu,
+    .rules = &epf_rules_cpu,
 };

@@ -1,9 +1,10 @@
 // Turns plans into this rank's tables, stages them, and asks for the switch.
-#include "balance/route/balancer.h"
+#include "balance/route/rules.h"
 #include "core/status.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 typedef struct slot_range {
     int first, end;
@@ -79,10 +80,19 @@ epf_status epf_balancer_put_tables(epf_balancer *balancer, uint64_t *tables, int
     if (!built)
         return EPF_FAIL(EPF_ERROR_MEMORY, "no memory for the tables of %d layers", layers);
     epf_status status = EPF_OK;
-    for (int64_t at = 0; at < layers && status == EPF_OK; at++)
-        status = build_table(config, first_layer + (int)at,
-                             slot_to_expert ? slot_to_expert + at * config->slots : default_plan,
-                             built + (size_t)at * words);
+    for (int at = 0; at < layers && status == EPF_OK; at++) {
+        uint64_t *table = built + (size_t)at * words;
+        if (at > 0 && !slot_to_expert) {
+            memcpy(table, built, words * sizeof *built);
+            continue;
+        }
+        const int32_t *plan =
+            slot_to_expert ? slot_to_expert + (int64_t)at * config->slots : default_plan;
+        status = build_table(config, first_layer + at, plan, table);
+        if (status == EPF_OK)
+            status = epf_build_rule_table(balancer, first_layer + at, plan,
+                                          table + epf_round_robin_words(config));
+    }
     if (status == EPF_OK)
         status = epf_balancer_copy(balancer, EPF_TO_DEVICE, tables + (size_t)first_layer * words,
                                    built, (size_t)layers * words);
@@ -119,13 +129,18 @@ static epf_status stage(epf_balancer *balancer, int first_layer, int layers, con
                              (size_t)layers);
 }
 
+epf_status epf_require_layers(const epf_balancer *balancer, int32_t first_layer, int32_t layers) {
+    EPF_REQUIRE(first_layer >= 0 && layers >= 1 && layers <= balancer->config.layers - first_layer,
+                "first_layer is %d and layers is %d; they must name some of the %d layers",
+                first_layer, layers, balancer->config.layers);
+    return EPF_OK;
+}
+
 epf_status epf_balancer_stage(epf_balancer *balancer, int32_t first_layer, int32_t layers,
                               const int32_t *slot_to_expert) {
     EPF_REQUIRE(balancer, "balancer is NULL");
     EPF_REQUIRE(slot_to_expert, "slot_to_expert is NULL");
-    EPF_REQUIRE(first_layer >= 0 && layers >= 1 && layers <= balancer->config.layers - first_layer,
-                "first_layer is %d and layers is %d; they must name some of the %d layers",
-                first_layer, layers, balancer->config.layers);
+    EPF_TRY(epf_require_layers(balancer, first_layer, layers));
     pthread_mutex_lock(&balancer->lock);
     epf_status status = stage(balancer, first_layer, layers, slot_to_expert);
     pthread_mutex_unlock(&balancer->lock);

@@ -21,7 +21,7 @@ typedef struct epf_balancer_control {
 } epf_balancer_control;
 
 // A layer's table is E of these, then at most P slot ids of 16 bits: expert by expert, the
-// replicas that this rank sends to, in round-robin order.
+// replicas that this rank sends to, in round-robin order. An epf_rule_table follows them.
 typedef struct __attribute__((aligned(4))) epf_replica_run {
     uint16_t first;
     uint16_t count;
@@ -46,7 +46,7 @@ typedef struct epf_balancer_memory {
     void *scratch;     // the back end's own
 } epf_balancer_memory;
 
-// A checked call for one layer, with T above 0.
+// A checked call for one layer. Round robin gets none without tokens.
 typedef struct epf_balancer_call {
     int32_t experts, identity_experts, slot_count, topk;
     int64_t tokens;

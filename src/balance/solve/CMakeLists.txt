@@ -1,1 +1,1 @@
-epflow_sources(copies.c decode.c split.c table.c)
+epflow_sources(copies.c decode.c matching.c split.c table.c)

@@ -1,262 +1,22 @@
-// Decode: moves experts between their replicas until the busiest rank's time cannot fall.
-//
-// One phase places the experts and sums the ranks' times. Each round then has three phases, with a
-// thread an expert:
-//
-//   1. Mark     the ranks that can pass an expert to a lighter rank, and find the busiest time.
-//   2. Propose  a move of the expert. Each rank keeps the least key that leaves it, and the least
-//               that enters it.
-//   3. Move     if the key won at both ends. A rank so gains at most one expert a round, and was
-//               checked to have room for it: the busiest time never rises.
-//
-// A move either leaves both ranks below the sender's time, or merely swaps their times, to a marked
-// rank that will pass an expert on. Such moves follow an augmenting path of the matching, one edge
-// a round. If no busiest rank can propose, phases 1 and 2 repeat as a further round, with marks
-// that reach one edge further. When the marks stop spreading, there is no such path.
-#include "balance/solve/internal.h"
+// Decode on the CPU: the rounds of decode.h for a step, and for a plan's fixed choice.
+#include "balance/solve/decode.h"
+
 #include "core/status.h"
-
-#define NONE INT32_MAX
-
-// A key, from its high bits to its low: how far the sender is below the busiest rank, the edges
-// left on the path, and a number that is the expert's alone.
-#define EXPERT_BITS 12
-#define EDGE_BITS 11
-#define MAX_BELOW 127
-_Static_assert(EPF_MAX_EXPERTS <= 1 << EXPERT_BITS && EPF_MAX_RANKS < 1 << EDGE_BITS, "key bits");
-
-typedef struct decode_state {
-    const epf_replica_table *table;
-    int32_t weight_rows;
-    int32_t *slot_rows;
-    // [R]
-    int32_t *time;
-    int32_t *edges; // of the shortest known path to a lighter rank, or NONE
-    int32_t *least_out, *least_in;
-    // [E]
-    int32_t *read_time; // of the expert's weights
-    int32_t *key, *from, *to, *moved_rows;
-} decode_state;
-
-static decode_state take_state(const epf_solve_args *args, int32_t weight_rows,
-                               int32_t **workspace) {
-    decode_state state = {args->table, weight_rows, .slot_rows = args->slot_rows};
-    int32_t **by_rank[] = {&state.time, &state.edges, &state.least_out, &state.least_in};
-    int32_t **by_expert[] = {&state.read_time, &state.key, &state.from, &state.to,
-                             &state.moved_rows};
-    for (size_t at = 0; at < EPF_COUNT_OF(by_rank); at++)
-        *by_rank[at] = epf_take_words(workspace, args->table->ranks);
-    for (size_t at = 0; at < EPF_COUNT_OF(by_expert); at++)
-        *by_expert[at] = epf_take_words(workspace, args->table->experts);
-    epf_fill_words(state.read_time, args->table->experts, weight_rows);
-    return state;
-}
-
-static int32_t rows_at(const decode_state *state, int replica) {
-    return state->slot_rows[state->table->slot[replica]];
-}
-
-static int32_t time_at(const decode_state *state, int replica) {
-    return state->time[state->table->rank[replica]];
-}
-
-// What `rows` more, or fewer, add to the time of the replica's rank.
-static int32_t added_time(const decode_state *state, int expert, int replica, int32_t rows) {
-    int32_t before = rows_at(state, replica), after = before + rows;
-    int32_t read_time = state->read_time[expert];
-    return (after ? epf_max(after, read_time) : 0) - (before ? epf_max(before, read_time) : 0);
-}
-
-static void add_rows(const decode_state *state, int expert, int replica, int32_t rows) {
-    state->time[state->table->rank[replica]] += added_time(state, expert, replica, rows);
-    state->slot_rows[state->table->slot[replica]] += rows;
-}
-
-// The replica with the most rows in `start`.
-static int first_choice(const epf_replica_table *table, int expert, const int32_t *start) {
-    int first = table->first[expert];
-    int chosen = first + expert % epf_replicas_of(table, expert);
-    for (int replica = first; start && replica < table->first[expert + 1]; replica++)
-        if (start[table->slot[replica]] > start[table->slot[chosen]])
-            chosen = replica;
-    return chosen;
-}
-
-// A hot expert starts on as many replicas as it keeps bound by their products, which adds no time.
-static void place(const decode_state *state, int expert, int32_t rows, int chosen) {
-    int first = state->table->first[expert], count = epf_replicas_of(state->table, expert);
-    int parts = (int)epf_max(1, epf_min(count, rows / state->weight_rows));
-    for (int part = 0; part < parts; part++)
-        add_rows(state, expert, first + (chosen - first + part) % count,
-                 rows / parts + (part < rows % parts));
-}
-
-// The replica with rows on the busiest rank, or -1 if the expert has nothing to move.
-static int sender_of(const decode_state *state, int expert) {
-    const epf_replica_table *table = state->table;
-    int sender = -1;
-    if (epf_replicas_of(table, expert) < 2)
-        return -1;
-    for (int replica = table->first[expert]; replica < table->first[expert + 1]; replica++)
-        if (rows_at(state, replica) &&
-            (sender < 0 || time_at(state, replica) > time_at(state, sender)))
-            sender = replica;
-    return sender;
-}
-
-// Marks the ranks that are `edges` from a lighter one, and tells whether there are any. Marks that
-// this phase writes are never the ones that it looks for.
-static bool mark(const decode_state *state, int edges) {
-    const epf_replica_table *table = state->table;
-    bool marked = false;
-    for (int expert = 0; expert < table->experts; expert++) {
-        int from = sender_of(state, expert);
-        if (from < 0 || state->edges[table->rank[from]] < edges)
-            continue;
-        for (int to = table->first[expert]; to < table->first[expert + 1]; to++) {
-            int32_t lighter = time_at(state, from) - time_at(state, to);
-            bool leads_on = edges == 1
-                                ? lighter >= added_time(state, expert, to, rows_at(state, from))
-                                : lighter >= 0 && state->edges[table->rank[to]] == edges - 1;
-            if (to != from && leads_on) {
-                state->edges[table->rank[from]] = edges;
-                marked = true;
-            }
-        }
-    }
-    return marked;
-}
-
-// The larger of the two ranks' times after a move.
-static int32_t time_after(const decode_state *state, int expert, int from, int to, int32_t rows) {
-    return epf_max(time_at(state, from) + added_time(state, expert, from, -rows),
-                   time_at(state, to) + added_time(state, expert, to, rows));
-}
-
-// All of the sender's rows, or if that is better, the part that levels the two ranks.
-static int32_t rows_to_move(const decode_state *state, int expert, int from, int to) {
-    int32_t all = rows_at(state, from);
-    int32_t part =
-        epf_min(all - state->read_time[expert], (time_at(state, from) - time_at(state, to)) / 2);
-    bool splits =
-        part > 0 && all > state->weight_rows &&
-        time_after(state, expert, from, to, part) < time_after(state, expert, from, to, all);
-    return splits ? part : all;
-}
-
-// Finds the expert's best move, and gives the edges left after it; NONE without a move.
-static int32_t find_move(const decode_state *state, int expert, int from, int32_t busiest) {
-    const epf_replica_table *table = state->table;
-    int32_t fewest = NONE, lightest = NONE, time = time_at(state, from);
-    for (int to = table->first[expert]; to < table->first[expert + 1]; to++) {
-        if (time_at(state, to) >= time)
-            continue;
-        int32_t rows = rows_to_move(state, expert, from, to);
-        int32_t after = time_after(state, expert, from, to, rows);
-        int32_t edges = after < time                       ? 0
-                        : after == time && time == busiest ? state->edges[table->rank[to]]
-                                                           : NONE;
-        if (edges < fewest || (edges == fewest && time_at(state, to) < lightest)) {
-            fewest = edges;
-            lightest = time_at(state, to);
-            state->from[expert] = from;
-            state->to[expert] = to;
-            state->moved_rows[expert] = rows;
-        }
-    }
-    return fewest;
-}
-
-// Tells whether a rank of at least `wanted_time` proposed.
-static bool propose(const decode_state *state, int round, int32_t busiest, int32_t wanted_time) {
-    const epf_replica_table *table = state->table;
-    bool proposed = false;
-    epf_fill_words(state->least_out, table->ranks, NONE);
-    epf_fill_words(state->least_in, table->ranks, NONE);
-    for (int expert = 0; expert < table->experts; expert++) {
-        int from = sender_of(state, expert);
-        int32_t edges = from < 0 ? NONE : find_move(state, expert, from, busiest);
-        state->key[expert] = NONE;
-        if (edges == NONE)
-            continue;
-        int32_t time = time_at(state, from);
-        int32_t below = epf_min(epf_div_up(busiest - time, state->weight_rows), MAX_BELOW);
-        // An odd factor permutes the experts. It changes with the round, so that two senders do not
-        // keep meeting at one receiver.
-        uint32_t order = (uint32_t)expert * (2531u + 1082u * (uint32_t)round) % (1u << EXPERT_BITS);
-        int32_t key = (below << EDGE_BITS | edges) << EXPERT_BITS | (int32_t)order;
-        int32_t *out = &state->least_out[table->rank[from]];
-        int32_t *in = &state->least_in[table->rank[state->to[expert]]];
-        state->key[expert] = key;
-        *out = epf_min(*out, key);
-        *in = epf_min(*in, key);
-        proposed |= time >= wanted_time;
-    }
-    return proposed;
-}
-
-static void move(const decode_state *state) {
-    const epf_replica_table *table = state->table;
-    for (int expert = 0; expert < table->experts; expert++) {
-        int32_t key = state->key[expert];
-        if (key == NONE || key != state->least_out[table->rank[state->from[expert]]] ||
-            key != state->least_in[table->rank[state->to[expert]]])
-            continue;
-        add_rows(state, expert, state->from[expert], -state->moved_rows[expert]);
-        add_rows(state, expert, state->to[expert], state->moved_rows[expert]);
-    }
-}
-
-// With `all_ranks` it goes on while any rank can improve, and not only the busiest. Tells
-// whether any rows moved.
-static bool improve(const decode_state *state, epf_solve_args *args, int max_rounds,
-                    bool all_ranks) {
-    const epf_replica_table *table = state->table;
-    bool moved = false;
-    for (int edges = 1; args->rounds < max_rounds;) {
-        int32_t busiest = 0;
-        for (int rank = 0; rank < table->ranks; rank++)
-            busiest = epf_max(busiest, state->time[rank]);
-        if (edges == 1)
-            epf_fill_words(state->edges, table->ranks, NONE);
-        bool marked = mark(state, edges);
-        bool proposed = propose(state, args->rounds, busiest, all_ranks ? 0 : busiest);
-        args->rounds++;
-        args->phases += 2 + proposed;
-        if (proposed)
-            move(state);
-        else if (!marked)
-            break;
-        moved |= proposed;
-        edges = proposed ? 1 : edges + 1;
-    }
-    return moved;
-}
-
-bool epf_level_pairs(epf_solve_args *args, int max_rounds) {
-    int32_t *workspace = args->workspace;
-    decode_state state = take_state(args, 1, &workspace);
-    return improve(&state, args, max_rounds, true);
-}
 
 static epf_status check_weight_rows(int32_t weight_rows) {
     EPF_REQUIRE(weight_rows >= 1, "weight_rows is %d; it must be at least 1", weight_rows);
     return EPF_OK;
 }
 
-epf_status epf_solve_decode(epf_solve_args *args, int32_t weight_rows, const int32_t *start) {
-    const epf_replica_table *table = args->table;
+epf_status epf_begin_decode(epf_solve_args *args, int32_t weight_rows, const int32_t *start) {
     EPF_TRY(check_weight_rows(weight_rows));
     EPF_REQUIRE(start != args->slot_rows, "start is slot_rows; they must be two arrays");
-    EPF_TRY(epf_solve_begin(args, (int64_t)weight_rows * table->slots));
-    int32_t *workspace = args->workspace;
-    decode_state state = take_state(args, weight_rows, &workspace);
-    epf_fill_words(state.time, table->ranks, 0);
-    for (int expert = 0; expert < table->experts; expert++)
-        if (args->rows[expert] && epf_replicas_of(table, expert))
-            place(&state, expert, args->rows[expert], first_choice(table, expert, start));
-    args->phases++;
-    improve(&state, args, args->max_rounds, false);
+    return epf_solve_begin(args, (int64_t)weight_rows * args->table->slots);
+}
+
+epf_status epf_solve_decode(epf_solve_args *args, int32_t weight_rows, const int32_t *start) {
+    EPF_TRY(epf_begin_decode(args, weight_rows, start));
+    epf_decode_phases(args, weight_rows, start);
     return EPF_OK;
 }
 
@@ -279,7 +39,7 @@ epf_status epf_solve_fixed(epf_solve_args *args, int32_t weight_rows, int32_t st
     int64_t most_time = ((int64_t)weight_rows * table->slots + step_rows) * EPF_FIXED_SCALE;
     EPF_TRY(epf_solve_begin(args, most_time));
     int32_t *workspace = args->workspace;
-    decode_state state = take_state(args, weight_rows * EPF_FIXED_SCALE, &workspace);
+    decode_state state = take_decode_state(args, weight_rows * EPF_FIXED_SCALE, &workspace);
     int32_t *chosen = epf_take_words(&workspace, table->experts);
 
     int64_t total = 0;
@@ -287,7 +47,7 @@ epf_status epf_solve_fixed(epf_solve_args *args, int32_t weight_rows, int32_t st
     for (int expert = 0; expert < table->experts; expert++) {
         total += args->rows[expert];
         if (epf_replicas_of(table, expert))
-            place(&state, expert, 1, first_choice(table, expert, NULL));
+            place(&state, expert, 1, epf_first_choice(table, expert, NULL));
     }
     improve(&state, args, args->max_rounds, true);
     args->phases++;

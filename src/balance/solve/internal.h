@@ -23,15 +23,22 @@ EPF_INLINE int epf_replicas_of(const epf_replica_table *table, int expert) {
     return table->first[expert + 1] - table->first[expert];
 }
 
+// The replica with the most rows in `start`, which is [P] or NULL.
+EPF_INLINE int epf_first_choice(const epf_replica_table *table, int expert, const int32_t *start) {
+    int first = table->first[expert];
+    int chosen = first + expert % epf_replicas_of(table, expert);
+    for (int replica = first; start && replica < table->first[expert + 1]; replica++)
+        if (start[table->slot[replica]] > start[table->slot[chosen]])
+            chosen = replica;
+    return chosen;
+}
+
 // Checks that no rank's time can overflow, with `extra_time` beside the rows, and clears the
 // outputs.
 epf_status epf_solve_begin(epf_solve_args *args, int64_t extra_time);
+epf_status epf_begin_decode(epf_solve_args *args, int32_t weight_rows, const int32_t *start);
 
-// Decode's rounds with rows as the time, from `slot_rows` as they are and with each rank's rows in
-// the workspace's first R words, until `args->rounds` is `max_rounds`. Tells whether any moved.
-bool epf_level_pairs(epf_solve_args *args, int max_rounds);
-
-// epf_solve_split on checked arguments. Gives each rank's rows, in the workspace's first R words.
+// epf_split_phases, compiled once for the CPU.
 int32_t *epf_split_rows(epf_solve_args *args, int max_rounds);
 
 #endif

@@ -1,13 +1,14 @@
 // Balance within one step: how many of an expert's rows each of its replicas gets.
 //
 // The solvers use only integers and allocate nothing, so ranks that give them the same table and
-// the same counts get the same answer. They are written as *phases* for one CUDA block. A phase is
-// a loop whose iterations are independent: they read what earlier phases wrote, and meet only in
-// integer sums, minima and maxima, which no order changes. A barrier follows each phase.
+// the same counts get the same answer. Those that run in a step are made of the *phases* of
+// phases.h, which a kernel compiles too.
 #ifndef EPF_BALANCE_SOLVE_SOLVE_H
 #define EPF_BALANCE_SOLVE_SOLVE_H
 
 #include "core/common.h"
+
+EPF_BEGIN_C
 
 // Rounds that reach the documented balance on recorded loads.
 #define EPF_DECODE_ROUNDS 10
@@ -76,14 +77,44 @@ epf_status epf_solve_fixed(epf_solve_args *args, int32_t weight_rows, int32_t st
 // busiest rank has the fewest active experts possible.
 epf_status epf_solve_decode(epf_solve_args *args, int32_t weight_rows, const int32_t *start);
 
-// Prefill: lowers the busiest rank's rows, until it has proved them within 1/128 of the best split
+// ---- Decode's usual case, which one warp solves exactly ----
+
+#define EPF_MATCHING_RANKS 32
+#define EPF_MATCHING_EXPERTS 128 // with several replicas
+#define EPF_MATCHING_PATHS 128
+
+// An expert with several replicas. The rest of an array of them is zeros.
+typedef struct epf_movable {
+    uint32_t holders; // a bit for each rank
+    uint16_t expert;
+    uint16_t rank; // at which it starts
+} epf_movable;
+
+// Fills `movable`, [EPF_MATCHING_EXPERTS], from the fixed choice `start`. False if the table has
+// too many such experts or ranks, or a masked rank.
+bool epf_list_movable(const epf_replica_table *table, const int32_t *start, epf_movable *movable);
+
+// Whether splitting the expert could save its rank the time of a whole other expert.
+EPF_INLINE bool epf_is_hot(int32_t rows, int replicas, int32_t weight_rows) {
+    return replicas > 1 && rows >= 2 * weight_rows;
+}
+
+// The shared rule: a bipartite matching of experts to ranks if they can be listed and none is hot,
+// and otherwise epf_solve_decode. If no expert has more than `weight_rows`, the matching leaves the
+// busiest rank the fewest active experts possible. Its `rounds` count augmenting paths.
+epf_status epf_solve_shared(epf_solve_args *args, int32_t weight_rows, const int32_t *start);
+
+// ---- Prefill ----
+
+// Lowers the busiest rank's rows, until it has proved them within 1/128 of the best split
 // or whole rows allow no further step.
 epf_status epf_solve_split(epf_solve_args *args);
 
-// Prefill: splits for a few rounds, then copies experts of busy ranks into the spare slots of
+// Splits for a few rounds, then copies experts of busy ranks into the spare slots of
 // others, aiming at 1/128 above the mean. `max_rounds` limits the rounds of copying, and those of
 // taking copies back. Each copy takes more rows than it costs, and all together take more than that
 // cost off the busiest rank. Otherwise none is made, and the answer is epf_solve_split's.
 epf_status epf_solve_copies(epf_solve_args *args, const epf_copy_args *copies);
 
+EPF_END_C
 #endif

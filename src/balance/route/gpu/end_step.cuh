@@ -24,10 +24,14 @@ EPF_DEVICE void switch_if_due(const epf_balancer_memory &memory, bool forced) {
         __threadfence_system(); // acquires the staged tables
     if (!__syncthreads_or(due))
         return;
+    for (int layer = 0; layer < memory.layers; layer++) {
+        int words = memory.staged[layer] ? memory.table_words : 0;
+        const uint64_t *__restrict__ from = memory.staged_tables + layer * memory.table_words;
+        uint64_t *__restrict__ to = memory.tables + layer * memory.table_words;
 #pragma unroll 4
-    for (int at = threadIdx.x; at < memory.layers * memory.table_words; at += END_STEP_THREADS)
-        if (memory.staged[at / memory.table_words])
-            memory.tables[at] = memory.staged_tables[at];
+        for (int at = threadIdx.x; at < words; at += END_STEP_THREADS)
+            to[at] = from[at];
+    }
     __syncthreads();
     for (int layer = threadIdx.x; layer < memory.layers; layer += END_STEP_THREADS)
         memory.staged[layer] = 0;
