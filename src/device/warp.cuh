@@ -42,7 +42,7 @@ EPF_DEVICE int lowest_lane(lane_mask lanes) {
 
 // -1 if there is none.
 EPF_DEVICE int highest_lane(lane_mask lanes) {
-    return WARP - 1 - __clz((int)lanes);
+    return WARP - 1 - (WARP == 64 ? __clzll((long long)lanes) : __clz((int)lanes));
 }
 
 // ---- Collectives. Every lane of the warp must make each call. ----

@@ -17,7 +17,7 @@ struct lane_map {
 };
 
 EPF_DEVICE lane_map map_lanes(int topk) {
-    // Exact for numbers up to 32, and far shorter than an integer division.
+    // Exact for numbers up to 64, and far shorter than an integer division.
     float reciprocal = fast_reciprocal((float)topk);
     int token = (int)(((float)lane_id() + 0.5f) * reciprocal);
     return {(int)((WARP + 0.5f) * reciprocal), token, lane_id() - token * topk};

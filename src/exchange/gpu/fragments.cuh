@@ -24,15 +24,16 @@ struct fragment {
 template <epf_dtype FORM, int LOADS>
 constexpr int STORES = LOADS / ELEMENT_BYTES<FORM>;
 
-// A warp's vector of FP8 values spans this many scaling blocks, and so one UE8M0 word.
-constexpr int WARP_BLOCKS = WARP_VECTOR / EPF_FP8_BLOCK;
+// A warp's vector of FP8 values spans this many scaling blocks. A UE8M0 word has those of four.
+constexpr int WARP_BLOCKS = WARP_VECTOR / EPF_FP8_BLOCK, WORD_BLOCKS = 4;
 
 template <epf_dtype FORM, int LOADS>
 EPF_DEVICE int scales_in_part(const epf_payload *payload) {
     if (FORM == EPF_BYTE)
         return WARP;
-    return STORES<FORM, LOADS> *
-           (payload->quantization == EPF_QUANTIZE_FP8_UE8M0 ? 1 : WARP_BLOCKS);
+    return STORES<FORM, LOADS> * (payload->quantization == EPF_QUANTIZE_FP8_UE8M0
+                                      ? WARP_BLOCKS / WORD_BLOCKS
+                                      : WARP_BLOCKS);
 }
 
 // At least 1, so that an empty row still has a warp to handle its flag and metadata.
@@ -124,10 +125,10 @@ EPF_DEVICE fragment<STORES<FORM, LOADS>> encode_fragment(const epf_payload *payl
             uint32_t word = block * EPF_FP8_BLOCK < payload->hidden
                                 ? epf_ue8m0(__uint_as_float(encoded.scale))
                                 : 0;
-            word <<= lane_id() % WARP_BLOCKS * 8;
+            word <<= lane_id() % WORD_BLOCKS * 8;
             word |= warp_shuffle_xor(word, 1);
             word |= warp_shuffle_xor(word, 2);
-            encoded.scale = warp_shuffle(word, lane_id() * WARP_BLOCKS % WARP);
+            encoded.scale = warp_shuffle(word, lane_id() * WORD_BLOCKS % WARP);
         }
         return encoded;
     }

@@ -1,5 +1,5 @@
 // The usual kernel: a warp holds a token's row in registers. It serves up to WARP groups and up to
-// 32 experts a lane. Large batches are bound by instructions issued, so a warp stays for many
+// 1,024 experts. Large batches are bound by instructions issued, so a warp stays for many
 // tokens, keeping the bias and loading the next row while it works on this one.
 #ifndef EPF_GATE_GPU_IN_REGISTERS_CUH
 #define EPF_GATE_GPU_IN_REGISTERS_CUH
@@ -8,6 +8,7 @@
 #include "gate/gpu/select.cuh"
 
 constexpr int WARPS_PER_BLOCK = 4;
+constexpr int MOST_REGISTER_EXPERTS = TAG_MASK + 1;
 
 // Bounds the registers, and sizes the grid.
 EPF_INLINE constexpr int blocks_per_sm(int per_lane) {
@@ -169,6 +170,7 @@ EPF_DEVICE epf_gate_problem known_rule(epf_gate_problem problem) {
 template <int N, row_format FORMAT, rule_kind RULE, bool POSTS = false>
 EPF_DEVICE void gate_rows(const epf_gate_problem &given, int group_shift, warp_step step,
                           int32_t *posted_ids = NULL) {
+    static_assert(N * WARP <= MOST_REGISTER_EXPERTS);
     constexpr bool TAGGED = RULE == TAGGED_RULE;
     __shared__ merge_memory<N> memories[WARPS_PER_BLOCK];
     const epf_gate_problem problem = known_rule<RULE>(given);

@@ -7,7 +7,11 @@
 #include "gate/gpu/in_registers.cuh"
 
 // The experts that a lane holds. A table of kernels has a row for each, by `kernel_variant`.
+#if EPF_WARP == 64
+#define FOR_EACH_WIDTH(ROW) ROW(4) ROW(8) ROW(12) ROW(16)
+#else
 #define FOR_EACH_WIDTH(ROW) ROW(4) ROW(8) ROW(12) ROW(16) ROW(32)
+#endif
 
 enum kernel_variant {
     SIGMOID_32,

@@ -81,5 +81,5 @@ epf_status epf_gate_and_route_cuda(const epf_gate_problem *gate, const epf_balan
 epf_status epf_gate_and_route_cuda_preload(void) {
     EPF_TRY(epf_gate_cuda_preload());
     return epf_gpu_preload(EPF_KERNEL_LIST(kernels),
-                           block_tables_bytes(WARP * WARP, EPF_MAX_EXPERTS));
+                           block_tables_bytes(MOST_REGISTER_EXPERTS, EPF_MAX_EXPERTS));
 }

@@ -12,7 +12,9 @@ EPF_DEVICE int64_t token_slots_offset(const epf_sum *sum, int token) {
 
 constexpr int LIST_VECTORS = 2, LIST_BATCH = 8;
 constexpr int LIST_PART_BYTES = LIST_VECTORS * WARP_VECTOR;
-constexpr int LIST_ROOM = COPY_WARPS * (EPF_MAX_TOPK + 2) + LIST_BATCH;
+// A copy warp lists a row for each of its lanes, or one token's rows and addends.
+constexpr int LIST_ROOM =
+    COPY_WARPS * (WARP > EPF_MAX_TOPK + 2 ? WARP : EPF_MAX_TOPK + 2) + LIST_BATCH;
 
 static __shared__ struct {
     summand rows[LIST_ROOM];
