@@ -35,6 +35,12 @@ typedef struct epf_rule_table {
     const int32_t *first, *slot, *rank; // as in epf_replica_table
 } epf_rule_table;
 
+// A copier's spare slots, which take what an expert's replicas leave. Each array has `count`.
+typedef struct epf_copied_rows {
+    int32_t count;
+    const int32_t *experts, *slots, *rows;
+} epf_copied_rows;
+
 typedef struct epf_rule_call {
     epf_balancer_call ids; // without runs and cursors; T may be 0
     epf_replica_rule rule;
@@ -51,6 +57,7 @@ typedef struct epf_rule_call {
     int32_t *earlier;   // [E]: those of lower ranks
     int32_t *slot_rows; // [P]
     void *scratch;      // the back end's own
+    epf_copied_rows copies;
 } epf_rule_call;
 
 EPF_INLINE bool epf_any_rank_is_masked(const epf_rule_call *call) {
@@ -130,6 +137,10 @@ EPF_INLINE int32_t epf_slot_at(const epf_rule_call *call, const int32_t *slot_ro
     for (int replica = table->first[expert]; replica < table->first[expert + 1]; replica++)
         if ((position -= slot_rows[table->slot[replica]]) < 0)
             return table->slot[replica];
+    const epf_copied_rows *copies = &call->copies;
+    for (int spare = 0; spare < copies->count; spare++)
+        if (copies->experts[spare] == expert && (position -= copies->rows[spare]) < 0)
+            return copies->slots[spare];
     return epf_live_slot(call, expert);
 }
 

@@ -145,10 +145,12 @@ static epf_status read_gather(epf_call *step, const epf_handle *handle, const ep
     return epf_read_receipt(step, &receipt, &gather->receipt);
 }
 
-static epf_status run_stages(const epf_rule_backend *backend, epf_call *step,
-                             const epf_dispatch_request *gather, const epf_rule_call *call) {
+static epf_status run_stages(const epf_rule_backend *backend, const epf_rule_solver *solver,
+                             epf_call *step, const epf_dispatch_request *gather,
+                             const epf_rule_call *call) {
     EPF_TRY(step->low_latency ? epf_run_dispatch(step, gather) : epf_run_ht_prepare(step, gather));
-    EPF_TRY(backend->solve(call, step->stream));
+    EPF_TRY(solver ? solver->solve(solver->context, call, step->stream)
+                   : backend->solve(call, step->stream));
     return call->ids.tokens ? backend->map(call, step->stream) : EPF_OK;
 }
 
@@ -165,6 +167,7 @@ static epf_status share_and_route(const epf_balancer *balancer, const epf_rule_r
                                   epf_status status, epf_stream stream) {
     const epf_balancer_route_args *args = &request->args;
     const epf_rule_backend *backend = balancer->backend->rules;
+    const epf_rule_solver *solver = request->solver;
     uint64_t tag = epf_hash(epf_hash((uint64_t)args->rule, (uint64_t)args->layer),
                             (uint64_t)balancer->config.experts);
     const epf_handle handle = {.size = sizeof handle,
@@ -174,7 +177,7 @@ static epf_status share_and_route(const epf_balancer *balancer, const epf_rule_r
                                .sms = 1,
                                .memory = balancer->rule_memory.handle,
                                .memory_bytes = balancer->rule_memory.handle_bytes,
-                               .tag = tag};
+                               .tag = solver ? epf_hash(tag, solver->tag) : tag};
     bool at_once =
         backend->share_and_route && args->rule == EPF_RULE_SHARED && !args->group->network;
     epf_call step;
@@ -183,6 +186,7 @@ static epf_status share_and_route(const epf_balancer *balancer, const epf_rule_r
     EPF_TRY(epf_call_enter(&step, args->group, &handle, stream));
     if (status == EPF_OK) {
         call = epf_make_rule_call(balancer, args);
+        call.copies = solver ? solver->copies : call.copies;
         status = read_gather(&step, &handle, &call, &gather);
     }
     if (status == EPF_OK)
@@ -194,7 +198,7 @@ static epf_status share_and_route(const epf_balancer *balancer, const epf_rule_r
     else if (at_once)
         status = run_at_once(backend, &step, &call);
     else
-        status = run_stages(backend, &step, &gather, &call);
+        status = run_stages(backend, solver, &step, &gather, &call);
     return request->leaves_faults ? epf_call_leave_open(&step, status)
                                   : epf_call_leave(&step, status);
 }

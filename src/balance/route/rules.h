@@ -26,7 +26,20 @@ struct epf_rule_backend {
 
 extern const epf_rule_backend epf_rules_cpu;
 
+// A copier's, in place of the back end's `solve`. It writes `earlier`, `slot_rows` and `copies`.
+typedef struct epf_rule_solver {
+    epf_status (*solve)(void *context, const epf_rule_call *call, epf_stream stream);
+    void *context;
+    epf_copied_rows copies;
+    uint64_t tag; // ranks must agree on it
+} epf_rule_solver;
+
 // ---- step.c ----
+
+// epf_balancer_route with EPF_RULE_SPLIT. Unless `status` is EPF_OK, it only refuses its step.
+epf_status epf_route_with_solver(epf_balancer *balancer, const epf_balancer_route_args *args,
+                                 const epf_rule_solver *solver, epf_status status,
+                                 epf_stream stream);
 
 // epf_balancer_gate, or without a `gate` epf_balancer_route, as the start of a longer call: a step
 // that fails leaves its fault in the group. Unless `status` is EPF_OK, it only refuses its step.
@@ -38,7 +51,8 @@ epf_status epf_route_in_layer(epf_balancer *balancer, const epf_gate_args *gate,
 
 typedef struct epf_rule_request {
     epf_balancer_route_args args;
-    const epf_gate_problem *gate; // or NULL
+    const epf_gate_problem *gate;  // or NULL
+    const epf_rule_solver *solver; // or NULL
     bool leaves_faults;
 } epf_rule_request;
 

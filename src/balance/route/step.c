@@ -111,6 +111,12 @@ epf_status epf_route_in_layer(epf_balancer *balancer, const epf_gate_args *gate,
                status, stream);
 }
 
+epf_status epf_route_with_solver(epf_balancer *balancer, const epf_balancer_route_args *args,
+                                 const epf_rule_solver *solver, epf_status status,
+                                 epf_stream stream) {
+    return run(balancer, args, false, NULL, (epf_rule_request){.solver = solver}, status, stream);
+}
+
 epf_status epf_balancer_get_counts(const epf_balancer *balancer, const int32_t **counts) {
     EPF_REQUIRE(balancer, "balancer is NULL");
     EPF_REQUIRE(counts, "counts is NULL; it must point to where the address goes");
