@@ -6,6 +6,7 @@
 #include <epflow/balancer.h>
 #include <epflow/bootstrap.h>
 #include <epflow/convert.h>
+#include <epflow/copier.h>
 #include <epflow/core.h>
 #include <epflow/exchange.h>
 #include <epflow/experts.h>

@@ -9,6 +9,7 @@ typedef enum epf_fault_kind {
     EPF_FAULT_TIMEOUT,         // the ranks are in `silent`
     EPF_FAULT_ABORTED,         //
     EPF_FAULT_OTHER_CALL,      // rank; first: its signature; second: ours
+    EPF_FAULT_OTHER_COPIES,    //
     EPF_FAULT_OTHER_HANDLE,    // rank; first: its handle's step; second: ours
     EPF_FAULT_PEER_REFUSED,    // rank
     EPF_FAULT_PEER_UNROUTED,   // rank: its handle holds no routing

@@ -99,6 +99,10 @@ static epf_status report(const epf_group *group, epf_fault_kind kind) {
         return EPF_FAIL(EPF_ERROR_ABORTED, "a wait was aborted or interrupted" UNTIL_RESET);
     case EPF_FAULT_OTHER_CALL:
         return report_other_call(fault);
+    case EPF_FAULT_OTHER_COPIES:
+        return EPF_FAIL(EPF_ERROR_MISMATCH,
+                        "a copier's copies differ between the ranks, or name a slot that does not "
+                        "exist or a masked rank" UNTIL_RESET);
     case EPF_FAULT_OTHER_HANDLE:
         return EPF_FAIL(EPF_ERROR_MISMATCH,
                         "rank %d's handle holds the routing of step %" PRId64

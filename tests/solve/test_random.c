@@ -183,11 +183,11 @@ static void copies_are_valid_and_never_slower(void) {
         int most = 1 << random_between(&seed, 0, 21);
         random_rows(&seed, run.step.experts, most, random_float(&seed, 0, 12));
         int cost = most >> random_between(&seed, 0, 12);
-        int64_t early = trial_split(&run, 8), whole = trial_split(&run, EPF_SPLIT_ROUNDS);
+        int64_t whole = trial_split(&run, EPF_SPLIT_ROUNDS);
         int64_t time = trial_copies(&run, (int)random_between(&seed, 0, EPF_COPY_ROUNDS), cost);
         run.answer.copy_cost = 0;
-        int64_t saved = early - reference_busiest_time(&run.step, &run.answer, 1);
-        CHECK(trial_copies_made(&run) ? time <= early && saved > cost : time == whole);
+        int64_t saved = whole - reference_busiest_time(&run.step, &run.answer, 1);
+        CHECK(trial_copies_made(&run) ? time <= whole && saved > cost : time == whole);
         with_copies += trial_copies_made(&run) > 0;
         trial_close(&run);
     }

@@ -106,7 +106,7 @@ static void the_judge_finds_wrong_answers(void) {
         {{10, 15}, {-1, 4, -1}, {0, 5}, "comes from one"},
         {{10, 15}, {-1, 3, -1}, {0, 5}, "source"},
         {{10, 18}, {-1, 1, -1}, {0, 2}, "than it costs"},
-        {{5, 20}, {-1, 0, -1}, {0, 5}, "that it has"},
+        {{5, 20}, {-1, 2, -1}, {0, 5}, "that it has"},
     };
     for (size_t at = 0; at < EPF_COUNT_OF(answers); at++) {
         reference_answer answer = {answers[at].slot_rows, 1, answers[at].source_slot,

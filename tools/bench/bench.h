@@ -48,6 +48,7 @@ extern bool report_as_json;
 
 int bench_gate(int argc, char **argv);
 int bench_balance(int argc, char **argv);
+int bench_copies(int argc, char **argv);
 int bench_convert(int argc, char **argv);
 int bench_exchange(int argc, char **argv);
 int bench_layer(int argc, char **argv);

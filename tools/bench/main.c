@@ -13,6 +13,7 @@ static const struct command {
     {"convert", bench_convert, "conversions between top-k lists and dense maps"},
     {"plan", bench_plan, "the load-balancing planner"},
     {"balance", bench_balance, "rules that balance a single step"},
+    {"copies", bench_copies, "the choice of a step's copies of experts"},
     {"exchange", bench_exchange, "dispatch and combine"},
     {"layer", bench_layer, "a whole layer, from logits to output"},
     {"live", bench_live, "steps with and without live rebalancing"},

@@ -136,9 +136,12 @@ static const char *sum_copies(const reference_step *step, const reference_answer
             return "a copy goes to a masked rank, or comes from one";
         if (answer->spare_rows[at] <= answer->copy_cost)
             return "a copy has no more rows than it costs";
+        bool has_it = owner == rank;
+        for (int earlier = rank * answer->spare_slots; earlier < at; earlier++)
+            has_it = has_it || answer->source_slot[earlier] == slot;
+        if (has_it)
+            return "a rank gets a copy of a slot that it has";
         expert_sum *sum = &sums[step->slot_to_expert[slot]];
-        if (sum->latest_rank == rank + 1)
-            return "a rank gets a copy of an expert that it has";
         *sum = (expert_sum){sum->rows + answer->spare_rows[at], rank + 1};
     }
     return NULL;

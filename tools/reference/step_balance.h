@@ -24,8 +24,8 @@ typedef struct reference_answer {
     int copy_cost;
 } reference_answer;
 
-// NULL if every row is in a live slot that holds its expert and each copy is new to its rank and
-// has more rows than it costs. Otherwise the first fault.
+// NULL if every row is in a live slot that holds its expert and each copy is of a slot that is
+// new to its rank, and has more rows than it costs. Otherwise the first fault.
 const char *reference_answer_fault(const reference_step *step, const reference_answer *answer);
 
 // The busiest rank's time. A slot with rows takes at least `weight_rows`, and a copy adds its cost.

@@ -110,10 +110,10 @@ epf_status epf_solve_shared(epf_solve_args *args, int32_t weight_rows, const int
 // or whole rows allow no further step.
 epf_status epf_solve_split(epf_solve_args *args);
 
-// Splits for a few rounds, then copies experts of busy ranks into the spare slots of
-// others, aiming at 1/128 above the mean. `max_rounds` limits the rounds of copying, and those of
-// taking copies back. Each copy takes more rows than it costs, and all together take more than that
-// cost off the busiest rank. Otherwise none is made, and the answer is epf_solve_split's.
+// epf_solve_split, and then copies of busy ranks' slots into the spare slots of others, aiming at
+// 1/128 above the mean. `max_rounds` limits the rounds of copying, and those of taking copies back;
+// `rounds` and `phases` count only these. Each copy takes more rows than it costs, and all together
+// take more than that cost off the busiest rank. Otherwise none is made.
 epf_status epf_solve_copies(epf_solve_args *args, const epf_copy_args *copies);
 
 EPF_END_C

@@ -1,0 +1,1 @@
+epflow_sources(calls.c cpu.c create.c CUDA gpu/choose.cu gpu/transfers.cu)
