@@ -118,6 +118,7 @@ class Core:
         # have reason to want.
         self.limits_experts = sms > 0 and not _native.shares_gpu(native)
         self.server: Server | None = None
+        self.measured_counts = b""  # by the latest measure
         self._memory_terms: dict[tuple[int, int, int], tuple[int, int, int]] = {}
         # Compiled graphs are cached on disk, so the key holds all that their shapes depend on.
         sizes = f"{ranks} {nodes} {local_experts} {experts} {max_tokens}"
@@ -349,7 +350,10 @@ class Core:
 
     def measure(self, ids: Tensor, shape: Shape) -> tuple[int, bytes]:
         """Gives the capacity, and the local experts' counts as int32."""
-        return _native.measure(self.native, shape.with_capacity(0), None, ids=ids)
+        capacity, self.measured_counts = _native.measure(
+            self.native, shape.with_capacity(0), None, ids=ids
+        )
+        return capacity, self.measured_counts
 
     def prepare(
         self, ids: Tensor, weights: Tensor | None, *, low_latency: bool, layout: str,

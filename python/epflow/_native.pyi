@@ -291,3 +291,38 @@ def rebalancer_moves(rebalancer: _Balancer, /) -> bytes: ...
 def rebalancer_finish_moves(rebalancer: _Balancer, succeeded: bool, /) -> None: ...
 def rebalancer_state(rebalancer: _Balancer, /) -> tuple[Any, ...]: ...
 def rebalancer_check(rebalancer: _Balancer, /) -> None: ...
+
+class Copier: ...
+
+def copier_bytes(expert_bytes: int, spare_slots: int, /) -> int: ...
+def copier_create(
+    group: Group,
+    rank: int,
+    ranks: int,
+    allgather: Callable[[bytes], bytes],
+    expert_bytes: int,
+    spare_slots: int,
+    cost: int,
+    row_seconds: float,
+    /,
+) -> tuple[Copier, object, int, float]: ...
+def copier_route(
+    group: Group,
+    copier: Copier,
+    ids: _Array,
+    slots: _Array,
+    copies: _Array,
+    tag: int,
+    /,
+) -> None: ...
+def copier_transfer(
+    group: Group,
+    copier: Copier,
+    copies: _Array,
+    tensors: list[_Array],
+    spares: list[_Array] | None,
+    tag: int,
+    /,
+) -> Any: ...
+def copier_wait(group: Group, copier: Copier, copies: _Array, /) -> None: ...
+def move_spare_rows(rows: _Array, spare: _Array, offsets: _Array, returns: bool, /) -> None: ...

@@ -77,6 +77,11 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(before or getattr(module, "_forward_hooks", True))
 
 
+def has_forward_pre_hooks(module: nn.Module) -> bool:
+    """True if torch cannot tell."""
+    return bool(getattr(module, "_forward_pre_hooks", True))
+
+
 _modules: Any = _find("torch.nn.modules.module")
 
 

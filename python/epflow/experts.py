@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ._torch_private import is_fsdp_managed
+from ._torch_private import has_forward_pre_hooks, is_fsdp_managed
 from .activations import activate, gated_activation, is_hooked_for_backward
+from .balance.copied_pass import CopiedPass
 from .balance.layers import LiveLayers, own_part, plan_of
 from .ddp import watch_ddp
 from .errors import ArgumentError
@@ -67,7 +68,21 @@ class Experts(nn.Module):
                 bound = weights.shape[2] ** -0.5
                 local_part(weights)[local].uniform_(-bound, bound, generator=generator)
 
-    def forward(self, rows: Tensor, offsets: Tensor) -> Tensor:
+    def _to_copy(self) -> dict[str, Tensor]:
+        """This rank's weights, for a pass with `copies`."""
+        if has_forward_pre_hooks(self):
+            raise ArgumentError(
+                "the experts module has a forward pre-hook, as fully_shard adds, but copies reads "
+                "its weights before it is called; hook or shard the whole layer instead"
+            )
+        if self._sharded is not None:
+            return self._sharded.own_tensors(self, _NAMES)
+        return {name: getattr(self, name) for name in _NAMES}
+
+    def forward(self, rows: Tensor, offsets: Tensor, copied: CopiedPass | None = None) -> Tensor:
+        if copied is not None:
+            results: Tensor = copied.run(self._run, rows, offsets)
+            return results
         if self._sharded is not None:
             return self._sharded.run(self._run, self, _NAMES, 0, rows, offsets)
         weights = {"gate_up_proj": self.gate_up_proj, "down_proj": self.down_proj}

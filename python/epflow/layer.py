@@ -1,7 +1,7 @@
 """A whole expert-parallel layer."""
 
 from collections.abc import Callable
-from typing import Any, Literal, overload
+from typing import Any, Literal, cast, overload
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,8 @@ from ._tags import LayerTag
 from ._torch_private import has_forward_hooks, has_global_forward_hooks
 from ._whole_layer import Choices, can_be_sized, gated, run_layer, takes_plain
 from .activations import Activation, gated_activation
+from .balance.copied_pass import CopiedPass
+from .balance.copier import Copies, check_copies, copier_for, refuse_copies
 from .balance.layers import LiveLayers, Rebalance, is_wanted
 from .bias import BiasedLayer, check_update_rate
 from .errors import ArgumentError
@@ -56,6 +58,7 @@ class MoE(BiasedLayer):
         low_latency: bool = False,
         capacity: int | None = None,
         rebalance: Rebalance = False,
+        copies: Copies = False,
         tag: int | None = None,
         **gating: Any,
     ) -> None:
@@ -80,18 +83,24 @@ class MoE(BiasedLayer):
                 "position", those of the earliest tokens.
             rebalance: Replicates and moves experts as the load shifts: True, or a dict of options.
                 It makes this call collective, and `self.group` a group over slots.
+            copies: In high throughput, copies busy experts to idle ranks for each step: True, or a
+                dict of "spare_slots" and "cost". It makes this call collective.
             tag: Tells this layer from the group's others, so that ranks which call different layers
                 raise `errors.MismatchError`. None numbers layers in the order of construction.
             **gating: Keywords of `epflow.gate`, such as `score` and `renormalize`.
         """
         _check_experts(experts, intermediate, activation, rebalance)
+        mesh_rebalances = group.mesh is not None and is_wanted(rebalance)
+        wanted = check_copies(copies, mesh_rebalances=mesh_rebalances, activations=[activation])
+        if wanted and experts is not None:
+            refuse_copies("a module given as experts")
         check_update_rate(bias_update_rate, bias)
         check_dropping(capacity_factor, drop_policy)
         super().__init__(group, bias, bias_update_rate)
         # Kept, because a group over slots counts slots as its experts.
         self._routed_experts = group.experts
         choices = group.experts + group.identity_experts
-        self._live, self._sharded = None, None
+        self._live, self._sharded, given_group = None, None, group
         if group.mesh is not None:
             self._sharded = ShardedExperts(
                 group.mesh, rebalance, experts=group.experts, layers=1,
@@ -119,6 +128,7 @@ class MoE(BiasedLayer):
             )
         else:
             self.experts = adopt_experts(experts, group, self._sharded)
+        self._copier = copier_for(given_group, group, copies, [self.experts.parameters()])
         self.shared = shared
         no_logits = torch.zeros(0, choices, dtype=torch.float32, device=group.device)
         gate(no_logits, group.topk, **gating)  # refuses a bad rule now
@@ -159,7 +169,9 @@ class MoE(BiasedLayer):
         """
         group, live, sharded, tag = self.group, self._live, self._sharded, self._tag.for_call()
         tag = tag if sharded is None else sharded.begin_layer(0, tag)
-        choices, routing = None, None
+        choices, routing, copied = None, None, None
+        if self._copier is not None and not self.low_latency:
+            copied = CopiedPass(self._copier, self.capacity is not None)
         carried: dict[str, Any] = {}
         try:
             tokens, real, ids = _flatten_inputs(group, x, mask, ids)
@@ -168,22 +180,27 @@ class MoE(BiasedLayer):
             if tokens.dtype != logits.dtype:
                 tokens = tokens.to(logits.dtype)
             addend = None if self.shared is None else self.shared(tokens).to(tokens.dtype)
-            whole = self._whole_layer_experts(tokens, logits, addend)
+            whole = None if copied else self._whole_layer_experts(tokens, logits, addend)
             if whole is not None and ids is None and live is None and not return_routing:
                 choices = self._choices_by_logits(logits)
             if choices is None:
                 weights, ids, routing = self._gate(logits, real, ids, x.shape[:-1], return_routing)
                 ids, carried = (ids, {}) if live is None else live.route(ids, 0, counted=real)
                 ids = ids if sharded is None else sharded.route(ids, 0, real)
+                if copied is not None:
+                    ids = copied.route(ids, cast(Experts, self.experts)._to_copy(), tag)
                 choices = Choices(None, ids, weights)
             compares = self._overwrites is not None and self._overwrites.publish()
         except Exception:
+            group = group if copied is None else copied.refuse()
             group._core.refuse_dispatch(
                 None, low_latency=self.low_latency, sized=self.capacity is not None, sms=FOR_LAYER
             )
             raise
         if whole is None:
-            output, reports, results = self._run_steps(tokens, choices, addend, tag, carried)
+            output, reports, results = self._run_steps(
+                tokens, choices, addend, tag, carried, copied
+            )
         else:
             output, reports = run_layer(
                 group, tokens, choices, *whole, addend, carried.get("statistics"),
@@ -242,17 +259,19 @@ class MoE(BiasedLayer):
 
     def _run_steps(
         self, tokens: Tensor, choices: Choices, addend: Tensor | None, tag: int,
-        carried: dict[str, Any],
+        carried: dict[str, Any], copied: CopiedPass | None,
     ) -> tuple[Tensor, Tensor | None, Tensor]:  # fmt: skip
         """Gives the output, any gathered statistics, and the experts' results."""
-        group, sharded = self.group, self._sharded
+        group, sharded = self.group if copied is None else copied.group, self._sharded
         rows, handle = group.dispatch(
             tokens, choices.ids, choices.weights, low_latency=self.low_latency,
             capacity=self.capacity, sms=FOR_LAYER, record=self.training or sharded is not None,
             tag=tag, **carried,
         )  # fmt: skip
         try:
-            if sharded is None or self._has_own_experts:
+            if copied is not None:
+                results = self.experts(rows, handle.offsets, copied)
+            elif sharded is None or self._has_own_experts:
                 results = self.experts(rows, handle.offsets)
             else:
                 results = run_sharded(self.experts, sharded, rows, handle.offsets)
@@ -263,6 +282,8 @@ class MoE(BiasedLayer):
         identity = tokens if group.identity_experts else None
         addends = [] if addend is None else [addend]
         output = group.combine(results, handle, identity=identity, addends=addends)
+        if copied is not None:
+            copied.watch(output)
         return output, handle.receipt.get("statistics"), results
 
     def _gate(

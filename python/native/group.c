@@ -10,7 +10,7 @@ static void drop_owner(epy_group *group) {
         free(group);
 }
 
-static void drop_user(epy_group *group) {
+void epy_drop_user(epy_group *group) {
     if (atomic_fetch_sub_explicit(&group->users, 1, memory_order_acq_rel) == 1) {
         epf_group_destroy(group->group);
         drop_owner(group);
@@ -21,7 +21,7 @@ static void destroy_capsule(PyObject *capsule) {
     epy_group *group = PyCapsule_GetPointer(capsule, capsule_name);
     Py_CLEAR(group->dropped_id);
     if (!group->closed)
-        drop_user(group);
+        epy_drop_user(group);
     drop_owner(group); // NOLINT(clang-analyzer-unix.Malloc): the capsule is still an owner
 }
 
@@ -178,7 +178,7 @@ static PyObject *close_group(PyObject *module, PyObject *capsule) {
     if (!group->closed) {
         group->closed = true;
         PyThreadState *thread = PyEval_SaveThread();
-        drop_user(group);
+        epy_drop_user(group);
         PyEval_RestoreThread(thread);
     }
     Py_RETURN_NONE;
@@ -328,7 +328,7 @@ static void delete_arena_tensor(DLManagedTensor *tensor) {
     epy_group *group = tensor->manager_ctx;
     (void)epf_group_free(group->group, tensor->dl_tensor.data);
     free(tensor);
-    drop_user(group);
+    epy_drop_user(group);
 }
 
 // A consumer renames the capsule, and then calls the deleter itself.

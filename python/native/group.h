@@ -21,6 +21,9 @@ typedef struct epy_group {
     PyObject *dropped_id; // the message of an EPF_ERROR_EXPERT_ID that `check` has yet to raise
 } epy_group;
 
+// Counts one of its `users` out. Needs no GIL.
+void epy_drop_user(epy_group *group);
+
 // Gives the open group in `capsule`, or raises.
 epy_group *epy_group_of(PyObject *capsule);
 

@@ -2,10 +2,10 @@
 #include "native.h"
 
 static PyMethodDef *const function_lists[] = {
-    epy_activation_functions, epy_balancer_functions, epy_count_functions,
-    epy_deep_ep_functions,    epy_exchange_functions, epy_experts_functions,
-    epy_gate_functions,       epy_group_functions,    epy_info_functions,
-    epy_layer_functions,      epy_planner_functions,  epy_rebalancer_functions,
+    epy_activation_functions, epy_balancer_functions, epy_copier_functions,  epy_count_functions,
+    epy_deep_ep_functions,    epy_exchange_functions, epy_experts_functions, epy_gate_functions,
+    epy_group_functions,      epy_info_functions,     epy_layer_functions,   epy_planner_functions,
+    epy_rebalancer_functions,
 };
 
 // epflow.errors.BY_STATUS: a tuple whose first entry, at EPF_OK's place, is the base class.

@@ -20,6 +20,7 @@
 
 extern PyMethodDef epy_activation_functions[];
 extern PyMethodDef epy_balancer_functions[];
+extern PyMethodDef epy_copier_functions[];
 extern PyMethodDef epy_count_functions[];
 extern PyMethodDef epy_deep_ep_functions[];
 extern PyMethodDef epy_exchange_functions[];

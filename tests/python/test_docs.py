@@ -77,7 +77,7 @@ epf_group *group; epf_balancer *balancer; epf_rebalancer *rebalancer; epf_expert
 epf_routing routing; epf_receipt receipt;
 int rank, ranks, tokens, layers, first_layer, agreed_step, tensor_count;
 void *stream, *x, *y, *rows, *results, *ids, *weights, *logits, *bias, *counts, *slots, *plan;
-void *new_plans, *map, *probabilities, *reports;
+void *new_plans, *map, *probabilities, *reports, *copies;
 int cudaMalloc(void **, size_t);
 epf_status run_step(epf_group *);
 """

@@ -1,5 +1,6 @@
 """A transformers model's passes through dispatch, this rank's experts and combine."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -13,6 +14,8 @@ from .._core import FOR_LAYER
 from .._tags import LayerTag
 from .._whole_layer import Choices, can_be_sized, run_layer, takes_plain
 from ..activations import Activation
+from ..balance.copied_pass import CopiedPass
+from ..balance.copier import Copier
 from ..balance.layers import LiveLayers, own_part, plan_of
 from ..errors import ArgumentError
 from ..feed_forward import Weights
@@ -51,9 +54,10 @@ class Exchange:
 
     def __init__(
         self, group: Group, layers: list[Layer], live: LiveLayers | None,
-        sharded: ShardedExperts | None,
+        sharded: ShardedExperts | None, copier: Copier | None = None,
     ) -> None:  # fmt: skip
         self.group, self.layers, self.live, self.sharded = group, layers, live, sharded
+        self.copier = copier
         self.schedule: Schedule | None = None
         self.is_serving_alone = False
         self.recorders: list[Callable[[int, Tensor, Tensor | None], None]] = []
@@ -123,6 +127,7 @@ class Exchange:
         tag, low_latency = self._tags[index].for_call(), capacity is not None
         if sharded is not None:
             tag = sharded.begin_layer(index, tag + _ADAPTER_TAG * is_parametrized(layer.experts))
+        copied = None if self.copier is None or low_latency else CopiedPass(self.copier, False)
         try:
             real = self._real_tokens(x.shape[0])
             for record in self.recorders:
@@ -131,13 +136,20 @@ class Exchange:
             ids = ids if sharded is None else sharded.route(ids, index, real)
             compares = overwrites is not None and overwrites.publish()
             sent = x.to(dtype or layer.dtype)
-            whole = self._whole_layer_experts(layer, sent, ids, weights, capacity)
+            whole = None
+            if copied is None:
+                whole = self._whole_layer_experts(layer, sent, ids, weights, capacity)
+            else:
+                ids = copied.route(ids, self._own_tensors(layer), tag)
             choices = Choices(None, ids, widen_weights(weights))
         except Exception:
+            group = group if copied is None else copied.refuse()
             group._core.refuse_dispatch(None, low_latency=low_latency, sized=False, sms=FOR_LAYER)
             raise
         if whole is None:
-            output, reports, results = self._run_steps(index, sent, choices, capacity, tag, options)
+            output, reports, results = self._run_steps(
+                index, sent, choices, capacity, tag, options, copied
+            )
         else:
             statistics = options.get("statistics")
             output, reports = run_layer(
@@ -151,6 +163,11 @@ class Exchange:
         if compares and overwrites is not None:
             overwrites.compare()
         return output.to(x.dtype)
+
+    def _own_tensors(self, layer: Layer) -> dict[str, Tensor]:
+        if self.sharded is not None:
+            return self.sharded.own_tensors(layer.experts, layer.names)
+        return {name: getattr(layer.experts, name) for name in layer.names}
 
     def _whole_layer_experts(
         self, layer: Layer, x: Tensor, ids: Tensor, weights: Tensor, capacity: int | None
@@ -180,10 +197,7 @@ class Exchange:
             return None
         if layer.form is None and (not layer.may_fuse_plain() or is_parametrized(experts)):
             return None
-        if sharded is None:
-            own = {name: getattr(experts, name) for name in layer.names}
-        else:
-            own = sharded.own_tensors(experts, layer.names)
+        own = self._own_tensors(layer)
         if layer.form is not None:
             return layer.quantized_weights(layer.form, own, x.dtype), layer.gate.activation
         plain, tokens = layer.plain_weights(own), x.shape[0]
@@ -193,10 +207,10 @@ class Exchange:
 
     def _run_steps(
         self, index: int, x: Tensor, choices: Choices, capacity: int | None, tag: int,
-        options: dict[str, Any],
+        options: dict[str, Any], copied: CopiedPass | None,
     ) -> tuple[Tensor, Tensor | None, Tensor]:  # fmt: skip
         """Gives the output, any gathered statistics, and the experts' results."""
-        group, layer = self.group, self.layers[index]
+        group, layer = self.group if copied is None else copied.group, self.layers[index]
         if layer.is_llama4:
             options["receipt"] = [*options.get("receipt", ()), "row_weights"]
         rows, handle = group.dispatch(
@@ -207,11 +221,17 @@ class Exchange:
         try:
             if layer.is_llama4:
                 rows = rows * handle.row_weights[:, None].to(rows.dtype)
-            results = self._run_experts(index, rows, handle.offsets).to(rows.dtype)
+            if copied is None:
+                results = self._run_experts(index, rows, handle.offsets).to(rows.dtype)
+            else:
+                run = functools.partial(layer.run, ids=None)
+                results = copied.run(run, rows, handle.offsets).to(rows.dtype)
         except Exception:
             group._core.refuse_combine(handle)
             raise
         output = group.combine(results, handle, weighted=not layer.is_llama4)
+        if copied is not None:
+            copied.watch(output)
         return output, handle.receipt.get("statistics"), results
 
     def _run_experts(self, index: int, rows: Tensor, offsets: Tensor) -> Tensor:

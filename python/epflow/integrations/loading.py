@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..balance.copier import Copies, wants_copies
 from ..balance.layers import Rebalance, is_wanted
 from ..errors import ArgumentError
 from ..mesh.tensors import as_shard, own_range
@@ -209,6 +210,7 @@ def from_pretrained(
     model_class: Any = None,
     topk: int | None = None,
     rebalance: Rebalance = False,
+    copies: Copies = False,
     **keywords: Any,
 ) -> Any:
     """Gives what `parallelize(model, mesh)` would, reading no other rank's experts. Collective.
@@ -219,7 +221,7 @@ def from_pretrained(
         mesh: A DeviceMesh with a dimension "ep". The model goes to its device.
         model_class: Such as `AutoModelForSequenceClassification`. None is `AutoModelForCausalLM`,
             or for other kinds of model the class that the checkpoint names.
-        topk, rebalance: As for `parallelize`.
+        topk, rebalance, copies: As for `parallelize`.
         **keywords: `max_tokens`, `window_bytes`, `arena_bytes`, `invariant`, `sms`, `node`,
             `timeout` and `transport` go to the group, and all others, such as `dtype`, to
             transformers.
@@ -229,6 +231,7 @@ def from_pretrained(
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh is {mesh!r}; it must be a DeviceMesh with a dimension 'ep'")
     is_wanted(rebalance)  # refuses a wrong type before the long part
+    wants_copies(copies)
     load = _Load(mesh, mesh_device(mesh, None))
     for name in (each for each in _PLACING if keywords.pop(each, None) is not None):
         raise ArgumentError(f"{name} is given, but the mesh places the model; leave it out")
@@ -250,7 +253,7 @@ def from_pretrained(
     model = loaded[0] if keywords.get("output_loading_info") else loaded
     exchange = split_experts(
         model, mesh, loaded_split=load.read is not None, device=None, topk=topk,
-        rebalance=rebalance, **options,
+        rebalance=rebalance, copies=copies, **options,
     )  # fmt: skip
     assert exchange.sharded is not None
     data_parallel = exchange.sharded.data_parallel

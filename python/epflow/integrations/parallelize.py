@@ -13,6 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._deadline import DEFAULT_SECONDS
 from .._torch_private import ignore_in_ddp, uncompiled
+from ..balance.copier import Copies, check_copies, copier_for, refuse_copies, wants_copies
 from ..balance.layers import LiveLayers, Rebalance, fill_slots, is_wanted, own_part, plan_of
 from ..bootstrap import Peers, expert_group, resolve_device, to_bootstrap
 from ..ddp import watch_ddp
@@ -115,7 +116,7 @@ def mesh_device(mesh: DeviceMesh, device: torch.device | str | int | None) -> to
 
 def split_experts(
     model: nn.Module, peers: Peers, *, loaded_split: bool, device: torch.device | str | int | None,
-    topk: int | None, rebalance: Rebalance, **options: Any,
+    topk: int | None, rebalance: Rebalance, copies: Copies = False, **options: Any,
 ) -> Exchange:  # fmt: skip
     """All of `parallelize` for a transformers model, but making the copies equal."""
     mesh = peers if isinstance(peers, DeviceMesh) else None
@@ -129,6 +130,11 @@ def split_experts(
             for name in (WRAPPED, SAVED):
                 if any(map(is_experts, getattr(wrapper, name, nn.Module()).modules())):
                     refuse_plain_experts(wrapper)
+    if check_copies(
+        copies, mesh_rebalances=mesh is not None and is_wanted(rebalance),
+        activations=[getattr(layer.experts, "act_fn", None) for layer in layers],
+    ) and any(layer.needs_ids for layer in layers):  # fmt: skip
+        refuse_copies("experts that are followed by a norm of their own")
     topk = max(layer.topk() for layer in layers) if topk is None else topk
     options["max_statistics"] = max(options.get("max_statistics", 1), 1)
     options.setdefault("dtype", max((layer.dtype for layer in layers), key=lambda d: d.itemsize))
@@ -143,10 +149,12 @@ def split_experts(
         options["max_statistics"] = max(options["max_statistics"], len(live.rebalancer.report))
     hidden = max(layer.hidden for layer in layers)
     group = Group(peers, experts=slots, topk=topk, hidden=hidden, device=target, **options)
+    stacks = [layer.experts.parameters(recurse=False) for layer in layers]
+    copier = copier_for(group, group, copies, stacks)
     if sharded is not None:
         sharded.attach(group, model)
     _keep_own_experts(layers, group, sharded)
-    exchange = Exchange(group, layers, live, sharded)
+    exchange = Exchange(group, layers, live, sharded, copier)
     _route_through(exchange)
     if device is not None or mesh is not None:
         model.to(group.device)
@@ -193,6 +201,7 @@ def parallelize(
     max_tokens: int = 64,
     topk: int | None = None,
     rebalance: Rebalance = False,
+    copies: Copies = False,
     **options: Any,
 ) -> _Model:
     """Makes a loaded MoE model expert-parallel, in place, and returns it. Collective.
@@ -211,19 +220,21 @@ def parallelize(
         max_tokens: Passes of `generate` with at most this many tokens a rank use low latency.
         topk: The choices of a token, if the model's config does not tell.
         rebalance: Replicates and moves experts as the load shifts: True, or a dict of options.
+        copies: In prefill and training, copies busy experts to idle ranks for each layer and
+            step: True, or a dict of "spare_slots" and "cost". The ranks must be on one node.
         **options: More arguments of `Group`, such as `invariant` and `timeout`.
     """
     data_parallel = None
     if isinstance(process_group, DeviceMesh) and isinstance(model, DistributedDataParallel):
         raise ArgumentError("model is in DistributedDataParallel; on a mesh it needs none")
     if layers := sharded_experts(model):
-        if options or topk is not None or is_wanted(rebalance):
+        if options or topk is not None or is_wanted(rebalance) or wants_copies(copies):
             raise ArgumentError("model is expert-parallel already, and keeps its layers' options")
         data_parallel = _join_layers(model, process_group, layers)
     else:
         exchange = split_experts(
             model, process_group, loaded_split=False, device=device, topk=topk,
-            rebalance=rebalance, max_tokens=max_tokens, **options,
+            rebalance=rebalance, copies=copies, max_tokens=max_tokens, **options,
         )  # fmt: skip
         if exchange.sharded is not None:
             data_parallel = exchange.sharded.data_parallel
