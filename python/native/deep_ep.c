@@ -8,10 +8,15 @@
 
 // epflow.deep_ep views these as rows of int32.
 enum {
+    CHOICE_WORDS = 4,
     RECV_TOKEN_WORDS = 4,
     RECV_CHOICE_WORDS = 2,
     PEER_HEALTH_WORDS = 6
 };
+_Static_assert(sizeof(epf_choice) == CHOICE_WORDS * sizeof(int32_t) &&
+                   offsetof(epf_choice, expert) == 0 &&
+                   offsetof(epf_choice, ordinal) == sizeof(int16_t),
+               "a choice begins with its expert, as an int16");
 _Static_assert(sizeof(epf_recv_token) == RECV_TOKEN_WORDS * sizeof(int32_t) &&
                    offsetof(epf_recv_token, source) == 0 &&
                    offsetof(epf_recv_token, token) == sizeof(int32_t),
@@ -25,7 +30,7 @@ _Static_assert(sizeof(epf_peer_health) == PEER_HEALTH_WORDS * sizeof(int32_t) &&
                "a peer's health is (..., silent, masked)");
 
 // Gives how many received tokens a handle has room for, and the bytes into its memory at which they
-// and their choices begin.
+// and their choices begin, and the choices of the rank's own tokens.
 static PyObject *received_tables(PyObject *module, PyObject *const *objects, Py_ssize_t count,
                                  PyObject *kwnames) {
     epy_step_objects in;
@@ -43,8 +48,9 @@ static PyObject *received_tables(PyObject *module, PyObject *const *objects, Py_
         return epy_raise(status);
     const epf_route *route = &call.step.route;
     const char *memory = step.handle.memory;
-    return Py_BuildValue("inn", route->max_received, (const char *)route->recv_tokens - memory,
-                         (const char *)route->recv_choices - memory);
+    return Py_BuildValue("innn", route->max_received, (const char *)route->recv_tokens - memory,
+                         (const char *)route->recv_choices - memory,
+                         (const char *)route->choices - memory);
 }
 
 static epf_status copy_health(const epf_group *group, void *to, epf_stream stream) {

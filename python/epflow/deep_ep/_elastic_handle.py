@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import _native
 from ..group import Group
 from ._high_throughput import first_ids
+from ._runtime import is_capturing
 from ._streams import Streams
 from .config import round_up
 
@@ -60,10 +61,7 @@ class EPHandle:
 
     Attributes:
         do_expand, num_experts, expert_alignment, num_max_tokens_per_rank, num_sms: The dispatch's.
-        topk_idx: Its ids; a copy, unless `do_handle_copy` was off.
         num_unaligned_recv_tokens_per_expert: int32 [L], the local experts' true counts.
-        psum_num_recv_tokens_per_expert: int32 [L], the inclusive sums of the aligned counts. When
-            expanded, the end of each expert's true rows.
     """
 
     # These serve only DeepEP's forwarding between nodes.
@@ -74,23 +72,45 @@ class EPHandle:
     expert_alignment: int
     num_max_tokens_per_rank: int
     num_sms: int
-    topk_idx: Tensor
     num_unaligned_recv_tokens_per_expert: Tensor
-    psum_num_recv_tokens_per_expert: Tensor
 
     _plan: Plan
     _shape: tuple[int, ...]
     _memory: Tensor
     _source_offsets: Tensor
+    _expert_offsets: Tensor
+    _id_dtype: torch.dtype
     _packed_counts: bytes
     # Callers overwrite the received ids, so a cached dispatch gives them from this copy.
     _received_ids: Tensor | None = None
 
     def _read_by_calls(self) -> tuple[Tensor | None, ...]:
-        return self._memory, self.topk_idx, self._received_ids, self._source_offsets
+        return self._memory, vars(self).get("topk_idx"), self._received_ids, self._source_offsets
 
     def _counts(self) -> tuple[Tensor, Tensor]:
-        return self.num_unaligned_recv_tokens_per_expert, self.psum_num_recv_tokens_per_expert
+        return self.num_unaligned_recv_tokens_per_expert, self._expert_offsets
+
+    @derived
+    def topk_idx(self) -> Tensor:
+        """The dispatch's ids: its own tensor if `do_handle_copy` was off, and otherwise a copy."""
+        self._plan.streams.stay()
+        _, _, tokens, topk, *_ = self._shape
+        start = _native.received_tables(self._plan.group._native, self._shape, self._memory)[3]
+        choices = self._memory[start : start + 16 * tokens * topk].view(torch.int16)
+        ids = choices.view(tokens, topk, 8)[:, :, 0].to(self._id_dtype)
+        # What a capture computes is not there until a replay.
+        if not is_capturing():
+            self.topk_idx = ids
+        return ids
+
+    @derived
+    def psum_num_recv_tokens_per_expert(self) -> Tensor:
+        """int32 [L]: the inclusive sums of the aligned counts. When expanded, the end of each
+        expert's true rows."""
+        if not self.do_expand or self.expert_alignment == 1:
+            return self._expert_offsets[1:]
+        self._plan.streams.stay()
+        return self._expert_offsets[:-1] + self.num_unaligned_recv_tokens_per_expert
 
     @functools.cached_property
     def num_recv_tokens_per_expert_list(self) -> list[int]:
@@ -131,7 +151,7 @@ class EPHandle:
         are uninitialised.
         """
         native, memory, topk = self._plan.group._native, self._memory, self._shape[3]
-        room, tokens_at, choices_at = _native.received_tables(native, self._shape, memory)
+        room, tokens_at, choices_at, _ = _native.received_tables(native, self._shape, memory)
         count = min(tokens, room)
         origins = memory[tokens_at : tokens_at + 16 * count].view(torch.int32)
         choices = memory[choices_at : choices_at + 8 * count * topk].view(torch.int32)

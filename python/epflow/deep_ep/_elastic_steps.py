@@ -23,7 +23,7 @@ from ._high_throughput import (
     split_bias,
     split_rows,
 )
-from ._runtime import Runtime
+from ._runtime import Runtime, is_capturing
 
 Received: TypeAlias = tuple[Rows, Tensor | None, Tensor | None, EPHandle]
 
@@ -162,7 +162,12 @@ class Steps:
             true_counts = receipt["expert_counts"] = allocate((local,), (1,), torch.int32)
             offsets = receipt["expert_offsets"] = allocate((local + 1,), (1,), torch.int32)
             sources = receipt["source_offsets"] = allocate((group.ranks + 1,), (1,), torch.int32)
-            handle.topk_idx = ids.clone() if copies_ids else ids
+            # The handle's memory holds the ids too, so a copy is made only once it is read. One
+            # that a graph must refresh cannot wait for that.
+            if not copies_ids:
+                handle.topk_idx = ids
+            elif is_capturing():
+                handle.topk_idx = ids.clone()
         except Exception:
             _refuse(plan, "dispatch")
             raise
@@ -181,15 +186,13 @@ class Steps:
         if exact and out_ids is not None:
             handle._received_ids = out_ids.clone()
         handle._plan, handle._shape, handle._memory = plan, shape, memory
-        handle._source_offsets = sources
+        handle._source_offsets, handle._expert_offsets = sources, offsets
+        handle._id_dtype = ids.dtype
         handle.do_expand, handle.num_experts = expanded, group.experts
         handle.expert_alignment, handle.num_max_tokens_per_rank = alignment, max_tokens
         handle.num_sms = sms or self._sms
         handle._packed_counts = packed
         handle.num_unaligned_recv_tokens_per_expert = true_counts
-        handle.psum_num_recv_tokens_per_expert = (
-            offsets[:-1] + true_counts if expanded and alignment != 1 else offsets[1:]
-        )
         received = out if out_scales is None else (out, out_scales)
         return received, out_ids, receipt.get("row_weights"), handle
 
