@@ -1,5 +1,6 @@
 """`copies=` on the MoE layer and on transformers' models, held to the same without it."""
 
+import copy
 import functools
 
 import pytest
@@ -12,8 +13,10 @@ from torch.utils.checkpoint import checkpoint
 import epflow
 from epflow.balance.copier import Copier
 from mesh_cases import CLOSE, EXPERTS, mesh_of, on_mesh, pair, train_both, with_lora
+from quantized_models import write_checkpoints
 from reference_models import build
 from test_huggingface import parallel
+from test_quantized import load, logits_of
 
 HIDDEN, TOKENS = 16, 60
 CHEAP = {"cost": 1}
@@ -106,6 +109,23 @@ def training(peers, device, options):
 )
 def test_training_with_copies_equals_training_without(on_ranks, device, options):
     on_ranks(3, training, device, options)
+
+
+@counting_copies
+def compiled_or_cast(peers, device):
+    with group_on(peers, device) as group:
+        plain, copied = Model(group), copy.deepcopy(Model(group, copies=CHEAP))
+        inputs = [inputs_of(group, 0)]
+        torch.compiler.reset()
+        found = gradients_of(torch.compile(copied, backend="aot_eager"), inputs)
+        torch.testing.assert_close(found, gradients_of(plain, inputs), **CLOSE)
+        with torch.autocast(group.device.type, torch.bfloat16):
+            found, wanted = (gradients_of(each.layers[0], inputs) for each in (copied, plain))
+        torch.testing.assert_close(found, wanted, rtol=0.03, atol=1e-3)
+
+
+def test_copies_go_with_compile_autocast_and_deepcopy(on_ranks, device):
+    on_ranks(2, compiled_or_cast, device)
 
 
 @counting_copies
@@ -233,3 +253,18 @@ def generating(peers, device):
 
 def test_generate_copies_in_prefill(on_ranks, device):
     on_ranks(3, generating, device)
+
+
+@counting_copies
+def quantized(peers, device, folder):
+    plain, copied = (
+        logits_of(load(peers, folder, device, invariant=True, copies=each))
+        for each in (False, CHEAP)
+    )
+    assert torch.equal(copied, plain)
+
+
+@pytest.mark.nccl
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_quantised_experts_keep_their_bits(on_ranks, device, tmp_path, family):
+    on_ranks(4, quantized, device, write_checkpoints(tmp_path, family))
