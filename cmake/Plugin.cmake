@@ -16,7 +16,27 @@ function(epflow_plugin name)
         LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} INSTALL_RPATH_USE_LINK_PATH ON)
     install(TARGETS epflow-${name} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
     if(EPFLOW_PYTHON)
+        # Where pip puts NVIDIA's libraries, seen from the installed package.
+        set_target_properties(epflow-${name} PROPERTIES
+            INSTALL_RPATH "$ORIGIN/../nvidia/nccl/lib;$ORIGIN/../nvidia/nvshmem/lib")
         install(TARGETS epflow-${name} LIBRARY DESTINATION epflow COMPONENT python EXCLUDE_FROM_ALL)
     endif()
     set_property(GLOBAL APPEND PROPERTY EPFLOW_PLUGINS epflow-${name})
+endfunction()
+
+# For device code that a plug-in links. A kernel of 512 threads leaves each 128 registers, also in
+# the functions that it calls.
+function(epflow_compile_for_link target)
+    set_target_properties(${target} PROPERTIES CUDA_SEPARABLE_COMPILATION ON)
+    target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-maxrregcount=128>)
+endfunction()
+
+# epflow_link_plugin(NAME files...)
+# A transport whose files define src/exchange/gpu_initiated/net.cuh for the exchange's kernels.
+function(epflow_link_plugin name)
+    epflow_plugin(${name} ${ARGN} $<TARGET_OBJECTS:epflow_put_steps> ${EPFLOW_PLUGIN_GPU_SOURCES}
+                  ${PROJECT_SOURCE_DIR}/src/exchange/gpu/launch.c
+                  ${PROJECT_SOURCE_DIR}/src/comm/system.c)
+    epflow_compile_for_link(epflow-${name})
+    set_target_properties(epflow-${name} PROPERTIES CUDA_RESOLVE_DEVICE_SYMBOLS ON LINKER_LANGUAGE C)
 endfunction()

@@ -1,7 +1,7 @@
 add_library(epflow_check STATIC check.c)
 target_include_directories(epflow_check PUBLIC .)
 target_compile_definitions(epflow_check PRIVATE
-    DEFAULT_TEST_DATA="${PROJECT_SOURCE_DIR}/../shared/data")
+    DEFAULT_TEST_DATA="${PROJECT_SOURCE_DIR}/../shared/data" BUILD_FOLDER="${PROJECT_BINARY_DIR}")
 target_link_libraries(epflow_check PUBLIC epflow_support)
 
 # epflow_test_program(NAME SOURCES files... [LIBRARIES targets...])

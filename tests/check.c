@@ -46,6 +46,22 @@ void claim_nccl_host(int rank) {
     setenv("NCCL_IB_DISABLE", "1", 1);
 }
 
+void use_test_rma_plugin(void) {
+    static const char *const settings[][2] = {{"NCCL_MULTI_RANK_GPU_ENABLE", "1"},
+                                              {"NCCL_CUMEM_ENABLE", "1"},
+                                              {"NCCL_NET_PLUGIN", "none"},
+                                              {"NCCL_RAS_ENABLE", "0"},
+                                              {"NCCL_MNNVL_ENABLE", "0"},
+                                              {"NCCL_NVLS_ENABLE", "0"},
+                                              {"NCCL_MAX_CTAS", "2"}};
+    for (size_t at = 0; at < sizeof settings / sizeof *settings; at++)
+        setenv(settings[at][0], settings[at][1], 1);
+    char path[4096];
+    const char *folder = getenv("EPFLOW_PLUGIN_PATH");
+    snprintf(path, sizeof path, "%s/libepflow-test-rma.so", folder ? folder : BUILD_FOLDER);
+    setenv("NCCL_RMA_PLUGIN", path, 1);
+}
+
 void check_status(const char *file, int line, const char *call, epf_status got, epf_status wanted,
                   const char *words) {
     if (got != wanted)

@@ -36,6 +36,8 @@ const char *test_data_path(const char *name);
 // NCCL allows one rank for each GPU of a host, so this process claims a host of its own, and talks
 // to the others through sockets on the loopback device.
 void claim_nccl_host(int rank);
+// Has NCCL run GIN over tests/networks/rma_plugin.c, for ranks that share a GPU.
+void use_test_rma_plugin(void);
 
 void check_status(const char *file, int line, const char *call, epf_status got, epf_status wanted,
                   const char *words);

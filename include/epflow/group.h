@@ -22,10 +22,12 @@ typedef enum epf_transport {
     EPF_TRANSPORT_NCCL = 3,        ///< Send and receive, between GPUs.
     /// Put-with-signal from a kernel, between GPUs, a process each. For low latency alone, so
     /// `window_bytes` must be 0. All such groups of a process must span the same processes.
-    EPF_TRANSPORT_NVSHMEM = 4
+    EPF_TRANSPORT_NVSHMEM = 4,
+    /// NCCL's GPU-initiated networking (GIN): puts and signals from a kernel, between GPUs.
+    EPF_TRANSPORT_NCCL_GIN = 5
 } epf_transport;
 
-/// A short constant name: "auto", "peer_memory", "mpi", "nccl" or "nvshmem".
+/// A short constant name: "auto", "peer_memory", "mpi", "nccl", "nvshmem" or "nccl_gin".
 EPF_API const char *epf_transport_name(epf_transport transport);
 
 /// Loads what `transport` needs. If that is absent, fails with EPF_ERROR_UNAVAILABLE and a message

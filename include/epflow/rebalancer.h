@@ -63,7 +63,8 @@ typedef struct epf_rebalancer_config {
     /// The memory through which a rank's weights leave for peers. Default 16 MiB.
     size_t channel_bytes;
     double timeout_seconds; ///< Of each wait for a peer's weights. 0: 100.
-    /// Of the channel, as for a group but without NVSHMEM. A network carries all ranks' weights.
+    /// Of the channel, as for a group but without NVSHMEM or NCCL's GIN. A network carries all
+    /// ranks' weights.
     epf_transport transport;
     void *communicator;
     /// Optional: asked several times a second while a commit or a sum waits for a peer's weights on

@@ -84,8 +84,9 @@ class Group(Recovery):
             node: Ranks with the same non-zero value form a node. 0: the ranks of a host do.
             timeout: The deadline of each wait, in seconds. Unless it is below the default, ranks
                 have at least 30 minutes to come to this call, to `reset` and to `rejoin`.
-            transport: What carries rows between nodes: "peer_memory", "mpi", "nccl" or "nvshmem".
-                "auto" is peer memory on one host, and otherwise MPI on the CPU and NCCL on GPUs.
+            transport: What carries rows between nodes: "peer_memory", "mpi", "nccl", "nccl_gin" or
+                "nvshmem". "auto" is peer memory on one host, and otherwise MPI on the CPU and NCCL
+                on GPUs.
         """
         self._options = {name: value for name, value in locals().items() if name != "self"}
         self._variants = {}

@@ -110,7 +110,8 @@ static PyObject *create(PyObject *module, PyObject *const *objects, Py_ssize_t c
     static const char *const backends[] = {"cpu", "cuda", NULL};
     static const char *const dtypes[] = {"torch.float32", "torch.float16", "torch.bfloat16",
                                          "torch.float8_e4m3fn", NULL};
-    static const char *const transports[] = {"auto", "peer_memory", "mpi", "nccl", "nvshmem", NULL};
+    static const char *const transports[] = {"auto",    "peer_memory", "mpi", "nccl",
+                                             "nvshmem", "nccl_gin",    NULL};
     struct {
         PyObject *rank, *ranks, *allgather, *backend, *device, *experts, *identity_experts, *topk,
             *dtype, *hidden, *max_tokens, *window_bytes, *arena_bytes, *sms, *max_statistics, *node,

@@ -36,7 +36,7 @@ static PyObject *cuda_devices(PyObject *module, PyObject *unused) {
 static PyObject *transports(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
     PyObject *found = PyList_New(0);
-    for (epf_transport kind = EPF_TRANSPORT_MPI; found && kind <= EPF_TRANSPORT_NVSHMEM; kind++) {
+    for (epf_transport kind = EPF_TRANSPORT_MPI; found && kind <= EPF_TRANSPORT_NCCL_GIN; kind++) {
         const char *reason = epf_transport_load(kind) == EPF_OK ? NULL : epf_last_error();
         PyObject *entry = Py_BuildValue("sz", epf_transport_name(kind), reason);
         if (!entry || PyList_Append(found, entry) < 0)

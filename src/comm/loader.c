@@ -34,6 +34,9 @@ static const transport_info transports[] = {
     [EPF_TRANSPORT_NVSHMEM] = {"nvshmem", EPF_BACKEND_CUDA,
                                "install NVSHMEM (pip install nvidia-nvshmem-cu13) and build epflow "
                                "with CUDA and NVSHMEM_ROOT set to its folder"},
+    [EPF_TRANSPORT_NCCL_GIN] = {"nccl_gin", EPF_BACKEND_CUDA,
+                                "install NCCL 2.32 or later (pip install nvidia-nccl-cu13) and "
+                                "build epflow with CUDA and NCCL_ROOT set to its folder"},
 };
 
 static const epf_transport_ops *substitute;
@@ -98,10 +101,13 @@ static epf_status load_plugin(const char *name, const epf_transport_ops **ops) {
 epf_status epf_find_transport(epf_transport transport, const epf_transport_ops **ops) {
     const transport_info *info = &transports[transport];
     *ops = substitute;
-    if (*ops || load_plugin(info->name, ops) == EPF_OK)
-        return EPF_OK;
-    return EPF_FAIL(EPF_ERROR_UNAVAILABLE, "the %s transport is absent: %s (%s)", info->name,
-                    info->remedy, epf_last_error());
+    if (!*ops && load_plugin(info->name, ops) != EPF_OK)
+        return EPF_FAIL(EPF_ERROR_UNAVAILABLE, "the %s transport is absent: %s (%s)", info->name,
+                        info->remedy, epf_last_error());
+    const char *reason = (*ops)->why_unusable ? (*ops)->why_unusable() : NULL;
+    return reason ? EPF_FAIL(EPF_ERROR_UNAVAILABLE, "the %s transport is unusable: %s", info->name,
+                             reason)
+                  : EPF_OK;
 }
 
 epf_status epf_transport_load(epf_transport transport) {

@@ -7,6 +7,8 @@
 #include <errno.h>
 #include <pthread.h>
 
+EPF_BEGIN_C
+
 #define EPF_NS_PER_SECOND INT64_C(1000000000)
 #define EPF_NS_PER_MS INT64_C(1000000)
 
@@ -43,4 +45,5 @@ static inline epf_status epf_system_failure(const char *what) {
 // Closes `*descriptor` unless it is -1, and makes it so.
 void epf_close(int *descriptor);
 
+EPF_END_C
 #endif

@@ -85,6 +85,13 @@ typedef struct epf_transport_ops {
     bool one_sided;
     // A receive may be longer than its send. Only for a transport whose memory is the host's.
     bool allows_short_sends;
+    // Set if the exchange's own kernels drive the network (exchange/gpu_initiated/link.h). There
+    // are then no send batches, and `reset` must be given: it returns once this rank's puts and
+    // signals have landed.
+    const struct epf_link_ops *link;
+
+    // Optional: why the library that was found at run time will not do, or NULL if it will.
+    const char *(*why_unusable)(void);
 
     // Collective. `*state` is closed even after a failure, unless it is left NULL.
     epf_status (*open)(const epf_transport_ctx *ctx, void **state);

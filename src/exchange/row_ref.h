@@ -45,6 +45,13 @@ EPF_INLINE int epf_payload_bytes(const epf_payload *payload) {
     return payload->data_bytes + payload->scale_count * payload->scale_bytes;
 }
 
+// The same in a window, with the gap before the scales.
+EPF_INLINE int epf_window_row_bytes(const epf_payload *payload) {
+    return payload->scale_count
+               ? payload->scales_offset + payload->scale_count * payload->scale_bytes
+               : payload->data_bytes;
+}
+
 // Whether the step's received array has a row for each received token, and not for each choice.
 EPF_INLINE bool epf_rows_are_recv_tokens(const epf_step *step) {
     return step->by_recv_token || step->route.layout == EPF_LAYOUT_BY_TOKEN;

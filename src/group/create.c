@@ -166,6 +166,8 @@ static epf_status connect_nodes(const connection *work) {
 
 static epf_status share_memory(const connection *work) {
     epf_group *group = work->group;
+    if (group->has_link)
+        return EPF_OK;
     return epf_peer_memory_create(work->session, epf_memory_kind_of(&group->device),
                                   group->network ? work->topology->nodes : NULL,
                                   (size_t)group->comm.offsets.end,

@@ -35,6 +35,7 @@ struct epf_group {
     epf_peer_memory *memory;
     epf_network *network; // NULL if all ranks share memory
     epf_transport network_transport;
+    bool has_link; // kernels drive the network
     int64_t network_bytes;
     char *dummy_buffer; // takes what is written for the ranks of other nodes
     epf_arena *arena;
@@ -46,6 +47,9 @@ struct epf_group {
     bool plain_copies;
     bool pads_messages; // as under graph capture
 };
+
+// Constant in a build without a GPU runtime, which therefore links none of what it guards.
+#define EPF_HAS_LINK(group) (EPF_WITH_CUDA && (group)->has_link)
 
 // The handle's `sms` for a layer's exchange, beside which the layer itself runs nothing. A block
 // waits for the same block of its peers, so two groups' exchanges on two streams would deadlock if

@@ -69,9 +69,12 @@ epf_status epf_exchange_init(epf_group *group);
 void epf_exchange_reset(epf_group *group);
 
 // Collective. Widens the group's window if its rounds need that, replaces its back end, and sets
-// its `network` and the fields after it. The network is to be destroyed even after a failure.
+// its `network` and the fields after it, and with a link also its `memory`. The network is to be
+// destroyed even after a failure.
 epf_status epf_network_create(epf_bootstrap_session *session, epf_group *group,
                               epf_transport transport, const int32_t *nodes);
+// The network's part of epf_group_start_at.
+epf_status epf_network_start(epf_group *group);
 // Collective, with no rank's work running.
 epf_status epf_network_reset(epf_bootstrap_session *session, epf_network *network);
 // Local. NULL is ignored.

@@ -9,14 +9,15 @@ epf_status epf_group_start_at(epf_group *group, uint64_t first_step) {
     const epf_state state = {.counters[0].step = first_step - 1, .first_step = first_step};
     epf_progress progress[EPF_MAX_RANKS];
     for (int rank = 0; rank < comm->ranks; rank++) {
-        // This rank fills its own windows for other nodes, so nobody's reads need waiting for.
-        bool internode = group->network && !group->memory->segments[rank];
-        progress[rank] = (epf_progress){.finished = internode ? INT64_MAX : first_step - 1};
+        // This rank fills its own windows from messages, so nobody's reads need waiting for.
+        bool staged = group->network && !group->has_link && !group->memory->segments[rank];
+        progress[rank] = (epf_progress){.finished = staged ? INT64_MAX : first_step - 1};
     }
     EPF_TRY(epf_device_copy(&group->device, comm->segment, NULL, (size_t)comm->offsets.nodes));
     EPF_TRY(epf_device_copy(&group->device, comm->segment, &state, sizeof state));
     EPF_TRY(epf_device_copy(&group->device, comm->segment + comm->offsets.progress, progress,
                             (size_t)comm->ranks * sizeof *progress));
+    EPF_TRY(epf_network_start(group));
     epf_exchange_reset(group);
     memset(group->monitor->faults, 0, sizeof group->monitor->faults);
     memset(group->monitor->silent, 0, sizeof group->monitor->silent);
@@ -69,8 +70,13 @@ static epf_status reset(epf_bootstrap_session *session, epf_group *group, uint64
                             rank);
         first_step = all[rank].next_step > first_step ? all[rank].next_step : first_step;
     }
+    // Puts may be under way yet, and must land before the flags are cleared.
+    if (group->has_link) {
+        __atomic_store_n(&group->monitor->aborted, 0, __ATOMIC_RELAXED);
+        EPF_TRY(epf_network_reset(session, group->network));
+    }
     EPF_TRY(epf_agree(session, epf_group_start_at(group, first_step)));
-    return group->network ? epf_network_reset(session, group->network) : EPF_OK;
+    return group->network && !group->has_link ? epf_network_reset(session, group->network) : EPF_OK;
 }
 
 epf_status epf_group_reset_to(epf_group *group, const epf_bootstrap *bootstrap, uint64_t step) {

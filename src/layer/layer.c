@@ -36,8 +36,9 @@ static epf_status dispatch_and_run_shared(epf_call *call, const epf_layer_plan *
 // A step that fails, as by a time-out, does not end this: it leaves zero counts and no routing, so
 // the experts do nothing, and combine writes zeros and keeps this rank in step.
 static epf_status run(epf_call *call, const epf_layer_plan *plan) {
-    if (EPF_IS_GPU(call->group->config.backend) && call->low_latency && !call->step.network &&
-        plan->routed.rows > 0 && plan->routed.experts > 0)
+    if (EPF_IS_GPU(call->group->config.backend) && call->low_latency &&
+        (!call->step.network || call->group->has_link) && plan->routed.rows > 0 &&
+        plan->routed.experts > 0)
         return epf_run_fused_layer(call, plan);
     epf_status status = dispatch_and_run_shared(call, plan);
     if (status == EPF_OK)

@@ -264,6 +264,13 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
     return leave(cudaSuccess);
 }
 
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, void *nodes, size_t *count) {
+    *count = 0;
+    for (const emulated_operation *at = graph->first; at; at = at->next)
+        ++*count;
+    return nodes ? cudaErrorInvalidValue : cudaSuccess;
+}
+
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
     enter(NULL);
     refer(&graph, NULL);

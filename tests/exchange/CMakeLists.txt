@@ -8,7 +8,7 @@ epflow_test_program(exchange SOURCES ways.c LIBRARIES exchange_suite)
 # An entry for each way, so that one whose transport is missing shows as skipped. The entry
 # exchange_ways.BACKEND fails if these lists differ from ways.c.
 set(cpu_ways threads lockstep processes loopback padded one_sided)
-set(cuda_ways lockstep concurrent processes loopback nccl nvshmem)
+set(cuda_ways lockstep concurrent processes loopback nccl nccl_gin nccl_gin_threads nvshmem)
 foreach(backend cpu cuda)
     list(JOIN ${backend}_ways "\nway " listed)
     epflow_add_test(exchange_ways.${backend} test_exchange ${backend} list)

@@ -108,7 +108,7 @@ static void graph_replay(void) {
         test_shape shape = quiet_shape(&team, me.regime);
         if (at < 2)
             set_tokens(&shape, at + 1);
-        else if (me.way->transport) // captured steps are sized by max_tokens
+        else if (me.way->transport && !me.way->gpu_initiated) // padded to max_tokens
             for (int rank = 0; rank < TOKEN_COUNTS; rank++)
                 shape.tokens[rank] = epf_min(shape.tokens[rank], team.config.max_tokens);
         shape.capacity = ample_capacity(&team, &shape);

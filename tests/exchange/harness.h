@@ -43,6 +43,7 @@ typedef struct test_way {
     epf_transport transport;
     bool pads;              // messages, as under graph capture
     bool one_sided;         // and so for low latency alone
+    bool gpu_initiated;     // the kernels drive the network
     bool keeps_peers;       // a worker runs with no other count of ranks than its first
     const char *leaves_out; // names of cases, each with a space on both sides
     // Optional: comes first in each worker.
@@ -60,10 +61,11 @@ enum case_traits {
     LOW_LATENCY = 1,     // runs with me.regime set to it
     HIGH_THROUGHPUT = 2, // likewise
     EACH_REGIME = LOW_LATENCY | HIGH_THROUGHPUT,
-    WHOLE_CALLS = 4,  // makes calls that have no halves, or that wait: not in lockstep
-    NETWORK = 16,     // only for a way that has one
-    PEER_MEMORY = 32, // only for a way that has none
-    ONE_WAY = 8       // the way makes no difference, so only the back end's first one runs it
+    WHOLE_CALLS = 4,    // makes calls that have no halves, or that wait: not in lockstep
+    NETWORK = 16,       // only for a way that has one
+    PEER_MEMORY = 32,   // only for a way that has none
+    GPU_INITIATED = 64, // only for a way whose kernels drive its network
+    ONE_WAY = 8         // the way makes no difference, so only the back end's first one runs it
 };
 
 typedef struct exchange_case {
@@ -82,7 +84,7 @@ typedef struct exchange_case {
 
 // Each ends with an entry that has no name.
 extern const exchange_case random_cases[], edge_cases[], order_cases[], size_cases[],
-    backward_cases[], fault_cases[], argument_cases[], node_cases[];
+    backward_cases[], fault_cases[], argument_cases[], node_cases[], link_cases[];
 
 // ---- member.c ----
 

@@ -30,7 +30,7 @@
 
 static const exchange_case *const case_lists[] = {random_cases,   edge_cases, order_cases,
                                                   backward_cases, size_cases, fault_cases,
-                                                  argument_cases, node_cases};
+                                                  argument_cases, node_cases, link_cases};
 
 typedef struct command_line {
     char *arguments[2]; // for run_cases: the program and the back end
@@ -284,6 +284,7 @@ static bool is_left_out(const test_way *way, const exchange_case *test) {
     char name[80];
     snprintf(name, sizeof name, " %s ", test->name);
     return test->traits & (way->transport ? PEER_MEMORY : NETWORK) ||
+           (test->traits & GPU_INITIATED && !way->gpu_initiated) ||
            (way->leaves_out && strstr(way->leaves_out, name));
 }
 

@@ -42,6 +42,12 @@ static void own_nccl_host(int worker) {
     claim_nccl_host(worker);
 }
 
+static void gin_on_own_host(int worker) {
+    skip_without(EPF_TRANSPORT_NCCL_GIN);
+    claim_nccl_host(worker);
+    use_test_rma_plugin();
+}
+
 // The workers share a GPU, so NVSHMEM's puts become copies, and it needs no network card.
 static void local_nvshmem(int worker) {
     (void)worker;
@@ -75,6 +81,12 @@ const test_way ways[] = {
      .leaves_out = " graph_replay one_deadline_for_all_layers "},
     {"nccl", EPF_BACKEND_CUDA, .processes = 4, .shares_sms = true, .effort = 5, .deadline = 5,
      LOCAL_BOOTSTRAP, .transport = EPF_TRANSPORT_NCCL, .set_up = own_nccl_host},
+    {"nccl_gin", EPF_BACKEND_CUDA, .processes = 4, .shares_sms = true, .effort = 5, .deadline = 5,
+     LOCAL_BOOTSTRAP, .transport = EPF_TRANSPORT_NCCL_GIN, .set_up = gin_on_own_host,
+     .gpu_initiated = true},
+    {"nccl_gin_threads", EPF_BACKEND_CUDA, .shares_sms = true, .effort = 10, .deadline = 5,
+     LOCAL_BOOTSTRAP, .transport = EPF_TRANSPORT_NCCL_GIN, .set_up = gin_on_own_host,
+     .gpu_initiated = true},
     {"nvshmem", EPF_BACKEND_CUDA, .processes = 4, .shares_sms = true, .effort = 5, .deadline = 5,
      LOCAL_BOOTSTRAP, .transport = EPF_TRANSPORT_NVSHMEM, .set_up = local_nvshmem,
      .one_sided = true, .keeps_peers = true},

@@ -84,6 +84,17 @@ void device_capture_begin(epf_stream stream) {
     CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
 }
 
+size_t device_capture_count(epf_stream stream) {
+    size_t nodes = 0;
+#if EPF_WITH_CUDA
+    cudaGraph_t graph = NULL;
+#endif
+    CUDA(cudaStreamEndCapture(stream, &graph));
+    CUDA(cudaGraphGetNodes(graph, NULL, &nodes));
+    CUDA(cudaGraphDestroy(graph));
+    return nodes;
+}
+
 device_graph *device_capture_end(epf_stream stream) {
     device_graph *launchable = NULL;
 #if EPF_WITH_CUDA

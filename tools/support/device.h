@@ -22,6 +22,8 @@ void device_fill(epf_backend backend, void *to, int byte, size_t bytes, epf_stre
 typedef struct device_graph device_graph;
 void device_capture_begin(epf_stream stream);
 device_graph *device_capture_end(epf_stream stream);
+// Ends a capture without running it, and gives its number of launches, copies and fills.
+size_t device_capture_count(epf_stream stream);
 void device_graph_launch(device_graph *graph, epf_stream stream);
 void device_graph_destroy(device_graph *graph);
 

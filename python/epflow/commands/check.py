@@ -47,8 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--device", choices=["cpu", "cuda"], help="default: cuda if torch finds a GPU"
     )
     parser.add_argument(
-        "--transport", choices=["auto", "peer_memory", "mpi", "nccl", "nvshmem"], default="auto",
-        help="what carries rows between nodes (default: auto)",
+        "--transport", choices=["auto", "peer_memory", "mpi", "nccl", "nccl_gin", "nvshmem"],
+        default="auto", help="what carries rows between nodes (default: auto)",
     )  # fmt: skip
     parser.add_argument(
         "--ranks-per-node", type=_count, default=0, metavar="N",

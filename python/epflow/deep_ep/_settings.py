@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..errors import ArgumentError
 
 PREFIX = "EPFLOW_DEEP_EP_"
-_TRANSPORTS = ("auto", "peer_memory", "mpi", "nccl", "nvshmem")
+_TRANSPORTS = ("auto", "peer_memory", "mpi", "nccl", "nccl_gin", "nvshmem")
 # vLLM never waits on the host, and captures graphs of up to so many tokens.
 _UNEXPANDED_TOKENS = 512
 # SGLang decodes with its prefill's M. Expanded rows for that many tokens take about as much memory

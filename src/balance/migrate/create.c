@@ -171,8 +171,10 @@ static epf_status read_config(epf_rebalancer *self, const epf_rebalancer_config 
     EPF_TRY(read_policy(self));
     EPF_TRY(allocate_tables(self));
     EPF_TRY(make_balancer(self, shape));
-    EPF_REQUIRE(self->config.transport != EPF_TRANSPORT_NVSHMEM,
-                "transport is nvshmem, which carries no weights; use nccl beside it");
+    epf_transport transport = self->config.transport;
+    EPF_REQUIRE(transport != EPF_TRANSPORT_NVSHMEM && transport != EPF_TRANSPORT_NCCL_GIN,
+                "transport is %s, which carries no weights; use nccl beside it",
+                epf_transport_name(transport));
     return epf_require_transport(self->config.transport, shape.backend);
 }
 

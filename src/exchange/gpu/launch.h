@@ -8,6 +8,7 @@
 EPF_BEGIN_C
 
 #define EPF_BLOCK_THREADS 512
+#define EPF_BLOCK_WARPS (EPF_BLOCK_THREADS / 32) // at most
 
 // A kernel's instances, for unaligned and aligned rows, and for each dtype in the order of
 // epf_form_index.

@@ -2,6 +2,7 @@
 #include "exchange/host_staged/network.h"
 
 #include "comm/loader.h"
+#include "exchange/gpu_initiated/backend.h"
 #include "group/parts.h"
 
 #include <stdlib.h>
@@ -39,7 +40,7 @@ static void count_wait(const epf_transport_ctx *ctx, int peer, int64_t began) {
 
 // ---- Creation ----
 
-static epf_node_map map_at(const int32_t *tables, int ranks, epf_node_map map) {
+epf_node_map epf_node_map_at(const int32_t *tables, int ranks, epf_node_map map) {
     map.node_of = tables;
     map.index_of = map.node_of + ranks;
     map.ranks_by_node = map.index_of + ranks;
@@ -68,7 +69,7 @@ static void build_node_map(epf_network *network, const epf_comm *comm, const int
                 (int32_t)epf_max(network->most_shared_relay_slots, relay_slots);
     }
     epf_node_map *map = &network->map;
-    *map = map_at(network->tables, ranks, *map);
+    *map = epf_node_map_at(network->tables, ranks, *map);
     map->node = nodes[comm->rank];
     map->node_size = epf_node_size(map, map->node);
     map->index = index_of[comm->rank];
@@ -123,7 +124,7 @@ static epf_status init_memory(epf_network *network, layout at) {
     group->dummy_buffer = memory;
     group->network_bytes = at.end;
     epf_stage_args *args = &network->base_args;
-    args->map = map_at((int32_t *)(memory + at.tables), group->comm.ranks, network->map);
+    args->map = epf_node_map_at((int32_t *)(memory + at.tables), group->comm.ranks, network->map);
     args->async_error = &network->mirror->async_error;
     args->open_result = &network->mirror->open_result;
     args->scratch = memory + at.scratch;
@@ -135,6 +136,8 @@ static epf_status init_memory(epf_network *network, layout at) {
                                           at.second_set};
     args->layout.memory = memory + at.rounds;
     args->layout.sizes = (int32_t *)(memory + at.sizes);
+    args->layout.size_rounds = EPF_BATCH_ROUNDS;
+    args->layout.channels = 1;
     args->outward = args->homeward = -1;
     EPF_TRY(epf_device_copy(&group->device, memory, NULL, sizeof(epf_state)));
     return epf_device_copy(&group->device, memory + at.tables, network->tables,
@@ -151,7 +154,9 @@ static epf_status begin(epf_group *group, epf_transport transport, const int32_t
     network->local = group->backend;
     network->backend = EPF_IS_GPU(group->device.backend) ? &epf_cuda_network : &epf_cpu_network;
     EPF_TRY(epf_find_transport(transport, &network->ops));
-    EPF_REQUIRE(!network->ops->one_sided || comm->window_bytes == 0,
+    const epf_link_ops *link = network->ops->link;
+    group->has_link = link;
+    EPF_REQUIRE(!(link ? !link->rounds : network->ops->one_sided) || comm->window_bytes == 0,
                 "window_bytes is %zu; the %s transport is for low latency, so it must be 0",
                 group->config.window_bytes, epf_transport_name(transport));
     build_node_map(network, comm, nodes);
@@ -167,7 +172,8 @@ static epf_status begin(epf_group *group, epf_transport transport, const int32_t
         .device = group->config.device,
         .nodes = network->tables,
         .communicator = group->config.communicator,
-        .memory_bytes = lay_out(network, comm).end,
+        .memory_bytes =
+            EPF_HAS_LINK(group) ? epf_link_segment_bytes(group) : lay_out(network, comm).end,
         .timeout_ns = &group->monitor->timeout_ns,
         .aborted = &group->monitor->aborted,
         .async_error = &network->mirror->async_error,
@@ -188,13 +194,22 @@ epf_status epf_network_create(epf_bootstrap_session *session, epf_group *group,
     network->ctx.session = session;
     epf_status status = network->ops->open(&network->ctx, &network->state);
     network->ctx.session = NULL;
+    network->exchange = *network->local;
+    group->backend = &network->exchange;
+    if (EPF_HAS_LINK(group)) {
+        epf_link_set_steps(&network->exchange);
+        EPF_TRY(session->transport_failed ? status : epf_agree(session, status));
+        return epf_link_connect(session, group);
+    }
     if (status == EPF_OK)
         status = init_memory(network, lay_out(network, &group->comm));
-    network->exchange = *network->local;
     epf_network_set_ll_steps(&network->exchange);
     epf_network_set_ht_steps(&network->exchange);
-    group->backend = &network->exchange;
     return session->transport_failed ? status : epf_agree(session, status);
+}
+
+epf_status epf_network_start(epf_group *group) {
+    return EPF_HAS_LINK(group) ? epf_link_start(group) : EPF_OK;
 }
 
 // ---- Reset and end ----

@@ -6,7 +6,7 @@
 
 #include "comm/bootstrap.h"
 #include "comm/segment.h"
-#include "exchange/host_staged/stage_args.h"
+#include "exchange/gpu_initiated/link.h"
 #include "group/group.h"
 
 // What the host reads of the back end's work, once it has waited for the stream.
@@ -50,7 +50,16 @@ struct epf_network {
     epf_message sends[2 * EPF_MAX_RANKS], receives[2 * EPF_MAX_RANKS];
     epf_send_batch batch;
     bool under_way;
+
+    // With a transport that has a link, in place of all that serves messages.
+    epf_link link;
+    int32_t refused_steps; // that the peers have not been told are finished
 };
+
+// ---- network.c ----
+
+// `map`, with its arrays in a copy of a network's `tables`.
+epf_node_map epf_node_map_at(const int32_t *tables, int ranks, epf_node_map map);
 
 // ---- batch.c ----
 
@@ -85,6 +94,8 @@ int64_t epf_max_body_bytes(const epf_comm *comm, bool invariant);
 // ---- rounds.c ----
 
 void epf_network_set_ht_steps(epf_exchange_backend *backend);
+// For rounds that a kernel runs: lays out the largest that fit, for as many channels as fit.
+void epf_plan_channels(const epf_step *step, epf_stage_args *args);
 // The least window with which every step fits.
 int64_t epf_least_network_window(const epf_network *network, const epf_comm *comm);
 

@@ -86,7 +86,8 @@ EPF_STAGE epf_items epf_own_tokens(const epf_stage_ctx *ctx, int rounds) {
 }
 
 EPF_STAGE int32_t *epf_size_of(const epf_stage_args *args, int buffer, int64_t round) {
-    return args->layout.sizes + (int64_t)buffer * EPF_BATCH_ROUNDS + round % EPF_BATCH_ROUNDS;
+    int64_t rounds = args->layout.size_rounds;
+    return args->layout.sizes + buffer * rounds + round % rounds;
 }
 
 // For each choice, the index of its forwarding header in the round, or -1 if it has none. The

@@ -6,6 +6,9 @@
 #include "exchange/api.h"
 #include "exchange/host_staged/network.h"
 
+// Small enough that a channel has several rounds to overlap, at a few thousand tokens a rank.
+#define CHANNEL_MESSAGE_BYTES (512 << 10)
+
 typedef struct ht_step {
     epf_step step;
     epf_stage_args args;
@@ -92,20 +95,20 @@ int64_t epf_least_network_window(const epf_network *network, const epf_comm *com
     return least;
 }
 
-static void plan_rounds(ht_step *work, needs need) {
-    int64_t window = work->step.comm.window_bytes;
+// Lays out rounds of at most about `message_bytes` a message, for each of the layout's channels.
+// Gives how many of them take `most_tokens`.
+static int32_t lay_out_rounds(const epf_comm *comm, needs need, int64_t most_tokens,
+                              int64_t message_bytes, epf_stage_args *args) {
+    epf_round_layout *layout = &args->layout;
+    int64_t window = comm->window_bytes / layout->channels;
     int64_t buffer = window / ((int64_t)EPF_NODE_BUFFERS * EPF_ROW_ALIGNMENT) * EPF_ROW_ALIGNMENT;
     int64_t room =
         (window / 2 - prefix_bytes_of(need)) / (need.buffers * (need.outward + need.homeward));
     if (need.buffered)
         room = epf_min(room, (buffer - need.buffered_prefixes) / need.buffered);
-    int64_t preferred =
-        work->network->backend->message_bytes / epf_max(epf_max(need.outward, need.homeward), 1);
-    epf_rounds rounds = epf_plan_rounds(work->most_tokens, 1, epf_min(room, preferred + 1));
+    int64_t preferred = message_bytes / epf_max(epf_max(need.outward, need.homeward), 1);
+    epf_rounds rounds = epf_plan_rounds(most_tokens, 1, epf_min(room, preferred + 1));
 
-    epf_stage_args *args = &work->args;
-    epf_round_layout *layout = &args->layout;
-    work->rounds = rounds.count;
     args->prefix_bytes = need.prefix_bytes;
     args->header_bytes = need.header_bytes;
     layout->tokens = rounds.tokens;
@@ -117,6 +120,37 @@ static void plan_rounds(ht_step *work, needs need) {
     // Buffers no larger than they need to be stay in the caches.
     layout->node_buffer_bytes =
         epf_round_up(need.buffered_prefixes + rounds.tokens * need.buffered, EPF_ROW_ALIGNMENT);
+    return rounds.count;
+}
+
+static needs needs_of(const epf_step *step, const epf_stage_args *args) {
+    int topk = step->route.topk;
+    if (step->kind == EPF_STEP_HT_PREPARE)
+        return meta_needs(&step->comm, topk);
+    if (step->kind == EPF_STEP_HT_DISPATCH)
+        return dispatch_needs(step->network, &step->comm, topk, args->payload.wire_bytes);
+    return combine_needs(step->network, &step->comm, topk, args->sum.wire_bytes,
+                         args->sum.invariant);
+}
+
+static int32_t record_bytes(const epf_step *step, const epf_stage_args *args) {
+    return step->kind == EPF_STEP_HT_PREPARE ? (int32_t)epf_meta_bytes(step->route.topk)
+                                             : args->header_bytes + args->payload.wire_bytes;
+}
+
+static void plan_rounds(ht_step *work) {
+    epf_stage_args *args = &work->args;
+    work->rounds = lay_out_rounds(&work->step.comm, needs_of(&work->step, args), work->most_tokens,
+                                  work->network->backend->message_bytes, args);
+    args->record_bytes = record_bytes(&work->step, args);
+}
+
+void epf_plan_channels(const epf_step *step, epf_stage_args *args) {
+    needs need = needs_of(step, args);
+    args->layout.channels =
+        (int32_t)epf_min(step->comm.window_bytes / window_for_one_token(need), step->blocks);
+    lay_out_rounds(&step->comm, need, INT32_MAX, CHANNEL_MESSAGE_BYTES, args);
+    args->record_bytes = record_bytes(step, args);
 }
 
 static epf_status run(ht_step *work, epf_stage stage, int round, int64_t items) {
@@ -186,8 +220,7 @@ static epf_status exchange_metadata(ht_step *work, const epf_receipt *receipt) {
     epf_network *network = work->network;
     const epf_comm *comm = &work->step.comm;
     epf_stage_args *args = &work->args;
-    plan_rounds(work, meta_needs(comm, work->step.route.topk));
-    args->record_bytes = (int32_t)epf_meta_bytes(work->step.route.topk);
+    plan_rounds(work);
     EPF_TRY(network->backend->reply(&work->step, args, work->stream));
     for (int round = 0; round < work->rounds; round++) {
         EPF_TRY(run(work, EPF_STAGE_WRITE_METADATA, round, work->step.route.tokens + 1));
@@ -350,9 +383,7 @@ static epf_status dispatch(const epf_step *step, const epf_payload *payload, epf
     EPF_TRY(open_step(&work, step, NULL, &payload->zero_copy, stream, &succeeded));
     work.args.payload = *payload;
     if (succeeded) {
-        plan_rounds(&work, dispatch_needs(work.network, &step->comm, step->route.topk,
-                                          payload->wire_bytes));
-        work.args.record_bytes = work.args.header_bytes + payload->wire_bytes;
+        plan_rounds(&work);
         EPF_TRY(run_batches(&work, dispatch_batch));
         EPF_TRY(work.network->backend->zero_gaps(&work.step, &work.args, stream));
     }
@@ -365,9 +396,7 @@ static epf_status combine(const epf_step *step, const epf_sum *sum, epf_stream s
     EPF_TRY(open_step(&work, step, NULL, &sum->zero_copy, stream, &succeeded));
     work.args.sum = *sum;
     if (succeeded) {
-        plan_rounds(&work, combine_needs(work.network, &step->comm, step->route.topk,
-                                         sum->wire_bytes, sum->invariant));
-        work.args.record_bytes = work.args.header_bytes;
+        plan_rounds(&work);
         EPF_TRY(run_batches(&work, combine_batch));
         // A zero-copy input returns to the caller only when every relay has finished reading it.
         if (sum->verbatim)

@@ -104,7 +104,9 @@ typedef struct epf_round_layout {
     char *memory;
     int64_t outward_bytes, homeward_bytes;
     int64_t node_buffer_bytes; // of one of the EPF_NODE_BUFFERS in the segment's window
-    int32_t *sizes;            // [buffers][EPF_BATCH_ROUNDS]: each round's forwarding headers
+    int32_t *sizes;            // [buffers][size_rounds]: each round's forwarding headers
+    int32_t size_rounds;
+    int32_t channels; // rounds that are under way side by side, each with buffers of its own
     int32_t buffers;
     int32_t tokens; // of each source, in a round
 } epf_round_layout;
@@ -140,7 +142,8 @@ typedef struct epf_stage_args {
 
 EPF_INLINE char *epf_buffer_set(const epf_round_layout *layout, int round) {
     return layout->memory +
-           (round & 1) * (layout->buffers * (layout->outward_bytes + layout->homeward_bytes));
+           round % (2 * layout->channels) *
+               (layout->buffers * (layout->outward_bytes + layout->homeward_bytes));
 }
 
 EPF_INLINE char *epf_outward_buffer(const epf_round_layout *layout, int round, int buffer) {
@@ -159,7 +162,8 @@ EPF_INLINE char *epf_node_segment(const epf_comm *comm, int rank) {
 
 EPF_INLINE char *epf_node_buffer(const epf_comm *comm, const epf_stage_args *args, int rank) {
     return epf_node_segment(comm, rank) + comm->offsets.window +
-           args->round % EPF_NODE_BUFFERS * args->layout.node_buffer_bytes;
+           args->round % (EPF_NODE_BUFFERS * args->layout.channels) *
+               args->layout.node_buffer_bytes;
 }
 
 // A round of metadata goes straight to each rank: within the node, into its window.

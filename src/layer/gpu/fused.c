@@ -1,5 +1,5 @@
-// A low-latency layer among GPUs that map each other's memory. Its steps are those of the parts, so
-// a peer cannot tell which way a rank takes.
+// A low-latency layer whose kernels reach the peers themselves. Its steps are those of the parts,
+// so a peer cannot tell which way a rank takes.
 #include "layer/gpu/launch.h"
 #include "layer/plan.h"
 
@@ -31,8 +31,8 @@ static epf_early_sends plan_early_sends(const epf_call *call, const epf_layer_pl
     int32_t lead = forced ? 1 : (int32_t)epf_div_up(3 * (ffn->sms - blocks) / 4, first_tiles);
     bool pays = link_bytes >= LEAST_EARLY_BYTES &&
                 2 * epf_min(ffn->experts, tokens * topk) >= 3 * (int64_t)lead;
-    bool possible =
-        experts->uses_wgmma && experts->pdl && call->step.uses_pdl && layer->sum.aligned;
+    bool possible = experts->uses_wgmma && experts->pdl && call->step.uses_pdl &&
+                    layer->sum.aligned && !call->step.network;
     if (!possible || blocks == 0 || !(pays || forced))
         return (epf_early_sends){0};
     ffn->sms -= blocks;

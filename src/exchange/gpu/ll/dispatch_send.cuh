@@ -18,6 +18,15 @@ struct send_plan {
     part_iter iter;
 };
 
+static inline send_plan plan_send(const epf_step *step, const epf_payload *payload) {
+    // Every dtype's part has the same number of elements.
+    int parts = payload->quantization
+                    ? parts_of_row<EPF_BFLOAT16, SEND_LOADS<EPF_BFLOAT16>>(payload)
+                    : parts_of_row<EPF_BYTE, SEND_LOADS<EPF_BYTE>>(payload);
+    return {split_tokens(step, (int)epf_min(step->comm.ranks, step->route.topk)),
+            WARP / step->route.topk, plan_iter(COPY_WARPS, parts)};
+}
+
 static __shared__ struct {
     dispatch_window window; // from this rank's first slot on
     bool routed;
@@ -244,7 +253,7 @@ struct ll_dispatch_send {
         auto puts = [&] {
             link.put(rank, metadata_place(), step->routes ? epf_meta_bytes(step->route.topk) : 0);
             link.put_row(rank, send_shared.window.rows, window_offset(), send_slot(),
-                         epf_payload_bytes(payload), payload->data_bytes > 0);
+                         epf_window_row_bytes(payload), payload->data_bytes > 0);
         };
         if (sends) {
             release_fence();

@@ -43,12 +43,7 @@ epf_status epf_cuda_ll_dispatch_send(const epf_step *step, const epf_routing *gi
     const epf_comm *comm = &step->comm;
     epf_routing routing = *given;
     EPF_TRY(epf_cuda_list_map(step, &routing, stream));
-    // Every dtype's part has the same number of elements.
-    int parts = payload->quantization
-                    ? parts_of_row<EPF_BFLOAT16, SEND_LOADS<EPF_BFLOAT16>>(payload)
-                    : parts_of_row<EPF_BYTE, SEND_LOADS<EPF_BYTE>>(payload);
-    send_plan plan = {split_tokens(step, (int)epf_min(comm->ranks, step->route.topk)),
-                      WARP / step->route.topk, plan_iter(COPY_WARPS, parts)};
+    send_plan plan = plan_send(step, payload);
     const void *arguments[] = {&plan, step, &routing, payload};
     return epf_launch_pdl(kernels.send_rows[epf_payload_form_index(payload)][payload->aligned],
                           step, plan.split.blocks,

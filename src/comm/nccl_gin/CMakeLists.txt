@@ -1,0 +1,17 @@
+if(NOT EPFLOW_WITH_CUDA)
+    return()
+endif()
+# ../nccl has looked for NCCL.
+if(NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
+    file(STRINGS ${NCCL_INCLUDE_DIR}/nccl.h lines REGEX "^#define NCCL_M(AJ|IN)OR ")
+    string(REGEX MATCHALL "[0-9]+" parts "${lines}")
+    list(JOIN parts "." found)
+endif()
+if(NOT found VERSION_GREATER_EQUAL 2.32 OR CUDAToolkit_VERSION VERSION_LESS 12.2)
+    message(STATUS "No NCCL 2.32 or later (set NCCL_ROOT), or no CUDA 12.2 or later: building "
+                   "without the nccl_gin transport")
+    return()
+endif()
+epflow_link_plugin(nccl_gin transport.cu net.cu $<TARGET_OBJECTS:epflow_put_rounds>)
+target_include_directories(epflow-nccl_gin SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+target_link_libraries(epflow-nccl_gin PRIVATE ${NCCL_LIBRARY})
