@@ -57,6 +57,13 @@ typedef struct epf_plan_args {
     /// later layers' outputs unwritten.
     bool (*interrupted)(void *context);
     void *interrupted_context;
+
+    /// Plans for decode steps in which all ranks together have this many choices, T x K. An
+    /// expert's load then counts as its expected time in such a step, where reading its weights
+    /// takes 1. That spreads the spare slots over more experts, for EPF_RULE_FIXED and
+    /// EPF_RULE_SHARED to choose from. 0: plans for rows.
+    int32_t decode_rows;
+    int32_t weight_rows; ///< As in epf_balancer_config.
 } epf_plan_args;
 
 /// Plans each layer. A refused call writes nothing.
@@ -73,6 +80,7 @@ typedef struct epf_plan_measure_args {
     const int32_t *slot_to_expert; ///< [layers, slots]; EPF_NO_EXPERT marks an empty slot.
     double *balance;    ///< [layers], or NULL. Infinite if an expert has no live replica.
     double *rank_loads; ///< [layers, ranks], or NULL; in the unit of `loads`.
+    int32_t decode_rows, weight_rows; ///< As in epf_plan_args. `rank_loads` are then times.
 } epf_plan_measure_args;
 
 /// Measures any plan under `loads`, such as the one in force, to see what a new one would gain.

@@ -11,7 +11,6 @@
 #include <stdlib.h>
 
 #define GUARD_IDS 64
-#define FIXED_ROUNDS 1024
 
 epf_balancer_config rule_config(int experts, int slots, int ranks, uint64_t *seed) {
     static const int weight_rows[] = {1, 4, 144, 144};
@@ -92,7 +91,7 @@ static int32_t *solve(const rule_step *step, epf_replica_rule rule, const int32_
                                      config->slot_to_expert, rows ? step->masked : NULL, memory,
                                      &table));
     epf_solve_args args = {&table, rows ? rows : no_loads,
-                           !rows                    ? FIXED_ROUNDS
+                           !rows                    ? EPF_FIXED_ROUNDS
                            : rule == EPF_RULE_SPLIT ? EPF_SPLIT_ROUNDS
                                                     : EPF_DECODE_ROUNDS,
                            reference_alloc((int64_t)epf_solve_workspace_words(&table), 4),

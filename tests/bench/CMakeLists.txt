@@ -9,7 +9,9 @@ add_dependencies(test_bench_recorded epflow-bench)
 
 epflow_test_program(bench_balance SOURCES test_balance.c command.c)
 add_dependencies(test_bench_balance epflow-bench)
-epflow_add_test(bench_balance.cpu test_bench_balance cpu random_loads refusals)
+epflow_add_test(bench_balance.cpu test_bench_balance cpu random_loads
+                layers_are_timed_under_each_rule refusals)
+epflow_add_test(bench_balance.cuda test_bench_balance cuda kernels)
 epflow_add_test(bench_balance_recorded.cpu test_bench_balance cpu recorded_decode recorded_prefill)
 
 # It exits with an error unless the library and the plain exchange agree.

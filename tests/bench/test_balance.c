@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#define TINY_LAYER "--timed-steps 1 --hidden 32 --intermediate 32 --weights bf16"
 #define RECORDED "loads/deepseek-v3_%s.json"
 
 __attribute__((format(printf, 1, 2))) static const char *balance(const char *format, ...) {
@@ -54,9 +55,29 @@ static void random_loads(void) {
     CHECK(field(object, "copies") == 0);
 }
 
+static void layers_are_timed_under_each_rule(void) {
+    const char *object =
+        balance("--ranks 4 --slots 264 --tokens 4 --steps 1 --every 4 " TINY_LAYER);
+    CHECK(field(object, "layer_us") > 0 && field(object, "fixed_layer_us") > 0 &&
+          field(object, "round_robin_layer_us") > 0 && field(object, "unbalanced_layer_us") > 0);
+    object = balance("--regime ht --ranks 16 --slots 256 --tokens 16 --every 4 " TINY_LAYER);
+    CHECK(field(object, "copies") > 0 && field(object, "split_layer_us") > 0 &&
+          field(object, "layer_us") > 0);
+}
+
+// The command compares each answer with the CPU's.
+static void kernels(void) {
+    const char *object = balance(
+        "--backend cuda --ranks 3 --slots 300 --tokens 9 --steps 2 --every 4 --timed-steps 0");
+    CHECK(field(object, "solve_us") > 0 && strstr(object, "fixed_route_us"));
+    object = balance("--backend cuda --regime ht --ranks 3 --tokens 9 --every 4 --timed-steps 0");
+    CHECK(field(object, "split_us") > 0 && strstr(object, "route_us"));
+}
+
 static void refusals(void) {
     static const char *const refused[][2] = {
-        {"--backend cuda", "no CUDA kernels"},
+        {"--regime ht --objective decode", "needs --regime ll"},
+        {"--backend cuda --ranks 33 --timed-steps 1", "at most 32 ranks"},
         {"--slots 255", "255"},
         {"--loads /dev/null", "cannot read '/dev/null'"},
         {"--regime ht --ranks 1024 --tokens 1000000", "rows a step"}};
@@ -96,7 +117,8 @@ static void recorded_prefill(void) {
 }
 
 int main(int argc, char **argv) {
-    static const test_case cases[] = {CASE(random_loads), CASE(refusals), CASE(recorded_decode),
-                                      CASE(recorded_prefill)};
+    static const test_case cases[] = {CASE(random_loads),    CASE(layers_are_timed_under_each_rule),
+                                      CASE(kernels),         CASE(refusals),
+                                      CASE(recorded_decode), CASE(recorded_prefill)};
     return run_cases(argc, argv, cases, EPF_COUNT_OF(cases));
 }

@@ -33,4 +33,17 @@ epf_status epf_plan_check_ids(const epf_plan_shape *shape, const int32_t *plan, 
 // Scales one layer's loads so that the mean live rank carries 1, or leaves them all zero.
 void epf_plan_scale_loads(const epf_plan_shape *shape, const double *loads, double *scaled);
 
+// ---- decode.c ----
+
+typedef struct epf_plan_objective {
+    int32_t decode_rows, weight_rows; // no decode_rows: the loads themselves
+} epf_plan_objective;
+
+epf_status epf_plan_read_objective(int32_t decode_rows, int32_t weight_rows,
+                                   epf_plan_objective *objective);
+
+// Gives what is to be levelled in a layer: `loads`, or `times` [experts], which it then fills.
+const double *epf_plan_weigh_loads(const epf_plan_shape *shape, epf_plan_objective objective,
+                                   const double *loads, double *times);
+
 #endif

@@ -34,9 +34,12 @@ static double rank_load(const epf_plan_shape *shape, const int32_t *plan, const 
 }
 
 static void measure_layer(const epf_plan_measure_args *args, const epf_plan_shape *shape,
-                          int64_t layer, int32_t *replicas, double *scaled) {
+                          epf_plan_objective objective, int64_t layer, int32_t *replicas,
+                          double *scaled) {
+    double times[EPF_MAX_EXPERTS];
     const int32_t *plan = args->slot_to_expert + layer * shape->slots;
-    const double *loads = args->loads + layer * shape->experts;
+    const double *loads =
+        epf_plan_weigh_loads(shape, objective, args->loads + layer * shape->experts, times);
     double balance = count_replicas(shape, plan, replicas) ? 1 : INFINITY;
     epf_plan_scale_loads(shape, loads, scaled);
     for (int32_t rank = 0; rank < shape->ranks; rank++) {
@@ -54,6 +57,8 @@ epf_status epf_plan_measure(const epf_plan_measure_args *caller_args) {
     EPF_TRY(epf_read_struct(&args, sizeof args, caller_args, "epf_plan_measure_args"));
     epf_plan_shape shape = {args.layers, args.experts, args.slots, args.ranks, args.dead_ranks};
     EPF_TRY(epf_plan_check_inputs(&shape, args.loads));
+    epf_plan_objective objective;
+    EPF_TRY(epf_plan_read_objective(args.decode_rows, args.weight_rows, &objective));
     if (args.layers == 0)
         return EPF_OK;
     EPF_REQUIRE(args.slot_to_expert, "slot_to_expert is NULL; it must hold [layers, slots]");
@@ -63,7 +68,7 @@ epf_status epf_plan_measure(const epf_plan_measure_args *caller_args) {
     if (!scaled)
         return EPF_FAIL(EPF_ERROR_MEMORY, "no memory to measure %d experts", args.experts);
     for (int32_t layer = 0; layer < args.layers; layer++)
-        measure_layer(&args, &shape, layer, (int32_t *)(scaled + args.experts), scaled);
+        measure_layer(&args, &shape, objective, layer, (int32_t *)(scaled + args.experts), scaled);
     free(scaled);
     return EPF_OK;
 }

@@ -103,10 +103,13 @@ static void repair_previous(epf_placement *plan, double free_bound, best_plan *b
         try_other_nodes(plan, best);
 }
 
-static void plan_layer(const epf_plan_args *args, const epf_plan_shape *shape, epf_placement *plan,
-                       int64_t layer) {
-    epf_placement_begin(plan, shape, args->loads + layer * args->experts,
-                        args->previous ? args->previous + layer * args->slots : NULL);
+static void plan_layer(const epf_plan_args *args, const epf_plan_shape *shape,
+                       epf_plan_objective objective, epf_placement *plan, int64_t layer) {
+    double times[EPF_MAX_EXPERTS];
+    epf_placement_begin(
+        plan, shape,
+        epf_plan_weigh_loads(shape, objective, args->loads + layer * args->experts, times),
+        args->previous ? args->previous + layer * args->slots : NULL);
     best_plan best = {.peak = INFINITY,
                       .max_moved =
                           args->limit_moves ? epf_min(args->max_moved, plan->slots) : plan->slots,
@@ -160,6 +163,8 @@ epf_status epf_plan(const epf_plan_args *caller_args) {
     epf_plan_shape shape = {args.layers, args.experts, args.slots, args.ranks, args.dead_ranks};
     EPF_TRY(epf_plan_check_inputs(&shape, args.loads));
     EPF_TRY(normalize_groups(&args));
+    epf_plan_objective objective;
+    EPF_TRY(epf_plan_read_objective(args.decode_rows, args.weight_rows, &objective));
     EPF_REQUIRE(args.max_moved >= 0, "max_moved is %d; it must not be negative", args.max_moved);
     EPF_REQUIRE(args.limit_moves || args.max_moved == 0,
                 "max_moved is %d, but limit_moves is not set", args.max_moved);
@@ -174,7 +179,7 @@ epf_status epf_plan(const epf_plan_args *caller_args) {
     EPF_TRY(epf_placement_create(&plan, &shape, args.groups, args.nodes));
     int32_t layer = 0;
     do
-        plan_layer(&args, &shape, &plan, layer++);
+        plan_layer(&args, &shape, objective, &plan, layer++);
     while (layer < args.layers &&
            !(args.interrupted && args.interrupted(args.interrupted_context)));
     epf_placement_destroy(&plan);

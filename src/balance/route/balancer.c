@@ -4,10 +4,6 @@
 #include <stdlib.h>
 
 #define MAX_WINDOW (1 << 20)
-// A Hopper GPU reads an expert in the time that it multiplies about this many rows by it.
-#define DEFAULT_WEIGHT_ROWS 144
-// The fixed choice's times for all slots then fit 32 bits.
-#define MAX_WEIGHT_ROWS 2048
 
 typedef uint64_t __attribute__((may_alias)) word;
 
@@ -19,7 +15,7 @@ static void fill_defaults(epf_balancer_config *config) {
     config->ranks_alike = config->ranks_alike ? config->ranks_alike : 1;
     config->window = config->window ? config->window : 100;
     config->decay = config->decay != 0 ? config->decay : 0.95;
-    config->weight_rows = config->weight_rows ? config->weight_rows : DEFAULT_WEIGHT_ROWS;
+    config->weight_rows = config->weight_rows ? config->weight_rows : EPF_DEFAULT_WEIGHT_ROWS;
 }
 
 static epf_status check_divides_ranks(const char *name, int value, int ranks) {
@@ -43,7 +39,7 @@ static epf_status check_config(const epf_balancer_config *config) {
     EPF_TRY(epf_require_range("window", config->window, 1, MAX_WINDOW));
     EPF_REQUIRE(config->decay > 0 && config->decay <= 1,
                 "decay is %g; it must be above 0 and at most 1", config->decay);
-    EPF_TRY(epf_require_range("weight_rows", config->weight_rows, 1, MAX_WEIGHT_ROWS));
+    EPF_TRY(epf_require_range("weight_rows", config->weight_rows, 1, EPF_MAX_WEIGHT_ROWS));
     return epf_require_device(&(epf_device){.backend = config->backend, .index = config->device});
 }
 

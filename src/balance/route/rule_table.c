@@ -5,11 +5,6 @@
 
 #include <stdlib.h>
 
-#define FIXED_ROUNDS 1024
-#define LOAD_UNITS (1 << 24) // that a layer's expected loads sum to, as integers
-// Larger steps use all replicas anyway, and would overflow the solver's times.
-#define MOST_STEP_ROWS (1 << 22)
-
 size_t epf_rule_table_bytes(const epf_balancer_config *config) {
     size_t words = (size_t)config->slots +
                    epf_replica_table_words(config->experts, config->slots, config->ranks);
@@ -54,7 +49,7 @@ epf_status epf_build_rule_table(const epf_balancer *balancer, int layer, const i
     epf_replica_table replicas;
     EPF_TRY(epf_replica_table_build(config->experts, config->slots, config->ranks, plan, NULL,
                                     (int32_t *)table.first, &replicas));
-    epf_solve_args args = {&replicas, expected + 1, FIXED_ROUNDS,
+    epf_solve_args args = {&replicas, expected + 1, EPF_FIXED_ROUNDS,
                            .workspace =
                                malloc(epf_solve_workspace_words(&replicas) * sizeof(int32_t)),
                            .slot_rows = (int32_t *)table.shares};
@@ -76,15 +71,6 @@ epf_status epf_build_rule_table(const epf_balancer *balancer, int layer, const i
     return EPF_OK;
 }
 
-static void note_expected(const double *rows, int experts, int32_t *expected) {
-    double total = 0;
-    for (int expert = 0; expert < experts; expert++)
-        total += rows[expert];
-    expected[0] = total < MOST_STEP_ROWS ? (int32_t)(total + 0.5) : MOST_STEP_ROWS;
-    for (int expert = 0; expert < experts; expert++)
-        expected[1 + expert] = total > 0 ? (int32_t)(rows[expert] / total * LOAD_UNITS) : 0;
-}
-
 epf_status epf_balancer_expect(epf_balancer *balancer, int32_t first_layer, int32_t layers,
                                const double *rows) {
     EPF_REQUIRE(balancer, "balancer is NULL");
@@ -97,7 +83,8 @@ epf_status epf_balancer_expect(epf_balancer *balancer, int32_t first_layer, int3
                     first_layer + (int)(at / experts), (int)(at % experts));
     pthread_mutex_lock(&balancer->lock);
     for (int64_t at = 0; at < layers; at++)
-        note_expected(rows + at * experts, (int)experts, expected_of(balancer, first_layer + at));
+        epf_scale_expected_rows(rows + at * experts, (int)experts,
+                                expected_of(balancer, first_layer + at));
     pthread_mutex_unlock(&balancer->lock);
     return EPF_OK;
 }

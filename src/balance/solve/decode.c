@@ -3,6 +3,10 @@
 
 #include "core/status.h"
 
+#define LOAD_UNITS (1 << 24) // that a layer's expected loads sum to, as integers
+// Larger steps use all replicas anyway, and would overflow the fixed choice's times.
+#define MOST_STEP_ROWS (1 << 22)
+
 static epf_status check_weight_rows(int32_t weight_rows) {
     EPF_REQUIRE(weight_rows >= 1, "weight_rows is %d; it must be at least 1", weight_rows);
     return EPF_OK;
@@ -18,6 +22,15 @@ epf_status epf_solve_decode(epf_solve_args *args, int32_t weight_rows, const int
     EPF_TRY(epf_begin_decode(args, weight_rows, start));
     epf_decode_phases(args, weight_rows, start);
     return EPF_OK;
+}
+
+void epf_scale_expected_rows(const double *rows, int experts, int32_t *scaled) {
+    double total = 0;
+    for (int expert = 0; expert < experts; expert++)
+        total += rows[expert];
+    scaled[0] = total < MOST_STEP_ROWS ? (int32_t)(total + 0.5) : MOST_STEP_ROWS;
+    for (int expert = 0; expert < experts; expert++)
+        scaled[1 + expert] = total > 0 ? (int32_t)(rows[expert] / total * LOAD_UNITS) : 0;
 }
 
 // The part of `read_time` to charge an expert that expects x rows. It is active with the chance

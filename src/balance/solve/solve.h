@@ -12,8 +12,14 @@ EPF_BEGIN_C
 
 // Rounds that reach the documented balance on recorded loads.
 #define EPF_DECODE_ROUNDS 10
+#define EPF_FIXED_ROUNDS 1024
 #define EPF_SPLIT_ROUNDS 256
 #define EPF_COPY_ROUNDS 16
+
+// A Hopper GPU reads an expert in the time that it multiplies about this many rows by it.
+#define EPF_DEFAULT_WEIGHT_ROWS 144
+// The fixed choice's times for all slots then fit 32 bits.
+#define EPF_MAX_WEIGHT_ROWS 2048
 
 #define EPF_MAX_SPARE_SLOTS 64
 // epf_solve_fixed counts rows in units of 1 / EPF_FIXED_SCALE.
@@ -70,6 +76,10 @@ epf_status epf_replica_table_build(int experts, int slots, int ranks, const int3
 // With a `step_rows` of 0 the choice is for steps of any size. Each expert gets one slot, and if
 // the solver ends before `max_rounds`, no such choice has fewer experts on its busiest rank.
 epf_status epf_solve_fixed(epf_solve_args *args, int32_t weight_rows, int32_t step_rows);
+
+// From each expert's expected rows to epf_solve_fixed's arguments: `scaled` [1 + E] gets the step's
+// rows, and then the loads.
+void epf_scale_expected_rows(const double *rows, int experts, int32_t *scaled);
 
 // Decode with the step's counts shared: lowers the busiest rank's time. Where only the active set
 // is shared, `rows` are 0 or 1. `start` is [P]: epf_solve_fixed's answer, which saves rounds, or
