@@ -71,6 +71,8 @@ typedef struct epf_rebalancer_config {
     /// the host, from the calling thread. True acts as epf_rebalancer_abort.
     bool (*interrupted)(void *context);
     void *interrupted_context;
+    /// Plans for decode steps with this many choices of all ranks, as in epf_plan. 0: for rows.
+    int64_t decode_rows;
 } epf_rebalancer_config;
 
 /// Allocates all that the rebalancer uses on the device. Collective, as epf_group_create is.

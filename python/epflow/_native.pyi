@@ -87,13 +87,26 @@ def plan(
     bound: _Array,
     moved: _Array,
     grouped: _Array,
+    decode_rows: int,
+    weight_rows: int,
 ) -> None: ...
 def measure_plan(
     loads: _Array,
     dead_ranks: _Array,
     slot_to_expert: _Array,
+    decode_rows: int,
+    weight_rows: int,
     balance: _Array,
     rank_loads: _Array,
+    /,
+) -> None: ...
+def simulate_decode(
+    loads: _Array,
+    dead_ranks: _Array,
+    slot_to_expert: _Array,
+    decode_rows: int,
+    weight_rows: int,
+    results: _Array,
     /,
 ) -> None: ...
 def planner_limits() -> tuple[int, int, int]: ...
@@ -238,9 +251,15 @@ def balancer_route(
     real_tokens: _Array | None,
     pin: _Array | None,
     repeat: bool,
-    ids: _Array,
+    ids: _Array | None,
+    group: Group | None,
+    rule: str,
+    low_latency: bool,
     /,
 ) -> None: ...
+def balancer_resolve_rule(
+    balancer: _Balancer, group: Group | None, rule: str, low_latency: bool, /
+) -> str: ...
 def balancer_gate(
     balancer: _Balancer,
     layer: int,
@@ -263,6 +282,7 @@ def balancer_read(
     allgather: _Allgather,
     /,
 ) -> None: ...
+def balancer_expect(balancer: _Balancer, first_layer: int, rows: _Array, /) -> None: ...
 def balancer_stage(balancer: _Balancer, first_layer: int, plans: _Array, /) -> None: ...
 def balancer_switch(balancer: _Balancer, step: int | None, /) -> None: ...
 def balancer_state(balancer: _Balancer, /) -> tuple[int, int, int, bool]: ...

@@ -16,6 +16,7 @@ from .activations import Activation, gated_activation
 from .balance.copied_pass import CopiedPass
 from .balance.copier import Copies, check_copies, copier_for, refuse_copies
 from .balance.layers import LiveLayers, Rebalance, is_wanted
+from .balance.slots import choose_slots, refuse_layer
 from .bias import BiasedLayer, check_update_rate
 from .errors import ArgumentError
 from .experts import Experts, adopt_experts, run_sharded
@@ -115,8 +116,8 @@ class MoE(BiasedLayer):
                 identity_experts=group.identity_experts, device=group.device,
                 timeout=group._deadline.seconds,
             )  # fmt: skip
-            rebalancer = self._live.rebalancer
-            group = group._over_slots(rebalancer.slots, len(rebalancer.report))
+            group = group._over_slots(self._live.rebalancer.slots, self._live.statistics)
+            self._live.attach(group)
         self.group, self.gating = group, gating
         self.low_latency, self.capacity = low_latency, capacity
         self.capacity_factor, self.drop_policy = capacity_factor, drop_policy
@@ -173,6 +174,7 @@ class MoE(BiasedLayer):
         if self._copier is not None and not self.low_latency:
             copied = CopiedPass(self._copier, self.capacity is not None)
         carried: dict[str, Any] = {}
+        low_latency, sized = bool(self.low_latency), self.capacity is not None
         try:
             tokens, real, ids = _flatten_inputs(group, x, mask, ids)
             logits = self.router(tokens)
@@ -185,18 +187,18 @@ class MoE(BiasedLayer):
                 choices = self._choices_by_logits(logits)
             if choices is None:
                 weights, ids, routing = self._gate(logits, real, ids, x.shape[:-1], return_routing)
-                ids, carried = (ids, {}) if live is None else live.route(ids, 0, counted=real)
                 ids = ids if sharded is None else sharded.route(ids, 0, real)
-                if copied is not None:
-                    ids = copied.route(ids, cast(Experts, self.experts)._to_copy(), tag)
                 choices = Choices(None, ids, weights)
             compares = self._overwrites is not None and self._overwrites.publish()
         except Exception:
-            group = group if copied is None else copied.refuse()
-            group._core.refuse_dispatch(
-                None, low_latency=self.low_latency, sized=self.capacity is not None, sms=FOR_LAYER
-            )
+            refuse_layer(group, live, copied, low_latency, sized)
             raise
+        if ids is not None and (live is not None or copied is not None):
+            slots, carried = choose_slots(
+                live, copied, ids, 0, real, lambda: cast(Experts, self.experts)._to_copy(), tag,
+                low_latency, sized,
+            )  # fmt: skip
+            choices = Choices(None, slots, choices.weights)
         if whole is None:
             output, reports, results = self._run_steps(
                 tokens, choices, addend, tag, carried, copied

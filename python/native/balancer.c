@@ -2,6 +2,7 @@
 #include "balancer.h"
 
 #include "balance/migrate/rebalancer.h"
+#include "balance/route/rules.h"
 #include "group.h"
 
 #include <stdlib.h>
@@ -129,6 +130,7 @@ epf_balancer_config epy_read_balancer_config(epy_call *call, const epy_balancer_
         .preference = epy_choice(call, in->prefer, "prefer", preferences),
         .window = (int32_t)epy_integer(call, in->window, "window", 1, INT32_MAX),
         .decay = epy_number(call, in->decay, "decay"),
+        .weight_rows = epy_integer(call, in->weight_rows, "weight_rows", 1, EPF_MAX_WEIGHT_ROWS),
     };
     // The library would read 0 as its default.
     if (config.decay == 0)
@@ -205,21 +207,92 @@ static epf_balancer_route_args read_route(epy_call *call, const epy_balancer *se
     };
 }
 
+// In the order of epf_replica_rule.
+static const char *const rule_names[] = {"round_robin", "auto", "fixed", "shared", "split", NULL};
+
+typedef struct rule_objects {
+    PyObject *group, *rule, *low_latency;
+} rule_objects;
+
+// Gives the group, or NULL for None. These decide which step a refusal uses up, so they come first.
+static epy_group *read_rule(epy_call *call, const rule_objects *in, epf_balancer_route_args *args) {
+    args->rule = epy_choice(call, in->rule, "replica_rule", rule_names);
+    args->regime = epy_flag(call, in->low_latency) ? EPF_LOW_LATENCY : EPF_HIGH_THROUGHPUT;
+    if (call->failed || in->group == Py_None)
+        return NULL;
+    epy_group *group = epy_group_of(in->group);
+    call->failed = !group;
+    args->group = group ? group->group : NULL;
+    return group;
+}
+
+static PyObject *balancer_resolve_rule(PyObject *module, PyObject *const *objects,
+                                       Py_ssize_t count) {
+    struct {
+        PyObject *balancer;
+        rule_objects rule;
+    } in;
+    epy_call call;
+    epf_balancer_route_args args = {0};
+    (void)module;
+    epy_balancer *self = epy_begin_balancer(&call, &in, sizeof in, objects, count, false);
+    if (!self)
+        return NULL;
+    read_rule(&call, &in.rule, &args);
+    if (call.failed)
+        return epy_end(&call, EPF_OK);
+    if (args.rule == EPF_RULE_AUTO)
+        args.rule = epf_automatic_rule(self->balancer, args.group, args.regime);
+    return PyUnicode_FromString(rule_names[args.rule]);
+}
+
+// It may wait for the peers, so it holds the group and the balancer without the GIL. Arguments that
+// were refused here still go to the library, which then uses up the step.
+static PyObject *route_in_group(epy_call *call, epy_balancer *self, PyObject *capsule,
+                                epf_balancer_route_args *args) {
+    const bool refused = call->failed;
+    epy_exception refusal = epy_save_exception();
+    call->failed = false;
+    epf_stream stream = epy_stream(call);
+    // Python code may have run, so another thread may have closed either or be using it.
+    epy_group *group = call->failed ? NULL : epy_idle_group_of(capsule);
+    if (group && (self->closed || self->busy))
+        epy_fail(call, epy_error_class(EPF_ERROR_ARGUMENT), "another thread has the balancer");
+    epf_status status = EPF_OK;
+    args->topk = refused ? 0 : args->topk;
+    if (group && !call->failed) {
+        self->busy = true;
+        EPY_WAITING(group, status = epf_balancer_route(self->balancer, args, stream));
+        self->busy = false;
+    }
+    epy_restore_exception(refusal);
+    call->failed = call->failed || refused || !group;
+    return epy_end(call, status);
+}
+
 static PyObject *balancer_route(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
     struct {
         route_objects route;
         PyObject *ids;
+        rule_objects rule;
     } in;
     epy_call call;
+    epf_balancer_route_args by_rule = {0};
     (void)module;
     epy_balancer *self = epy_begin_balancer(&call, &in, sizeof in, objects, count, true);
     if (!self)
         return NULL;
+    const epy_group *group = read_rule(&call, &in.rule, &by_rule);
     epy_array ids = EPY_ARRAY(&call, in.ids, "ids", EPY_IDS, EPY_ANY, EPY_ANY);
     epf_balancer_route_args args =
         read_route(&call, self, &in.route, ids.dtype, ids.shape[0], ids.shape[1]);
     args.ids = ids.data;
     args.ids_stride = ids.row_stride;
+    args.group = by_rule.group;
+    args.rule = by_rule.rule;
+    args.regime = by_rule.regime;
+    if (group)
+        return route_in_group(&call, self, in.rule.group, &args);
     epf_stream stream = epy_stream(&call);
     return epy_end(&call, call.failed ? EPF_OK : epf_balancer_route(self->balancer, &args, stream));
 }
@@ -316,6 +389,24 @@ static PyObject *balancer_read(PyObject *module, PyObject *const *objects, Py_ss
     EPY_RETURN_WITHOUT_GIL(&call, self, false, epf_balancer_get_loads(self->balancer, &loads));
 }
 
+static PyObject *balancer_expect(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+    struct {
+        PyObject *balancer, *first_layer, *rows;
+    } in;
+    epy_call call;
+    (void)module;
+    epy_balancer *self = epy_begin_balancer(&call, &in, sizeof in, objects, count, false);
+    if (!self)
+        return NULL;
+    epy_expect_host_arrays(&call);
+    int32_t first = (int32_t)epy_integer(&call, in.first_layer, "first_layer", 0, self->layers - 1);
+    epy_array rows =
+        EPY_ARRAY(&call, in.rows, "rows", EPY_FLOAT64 | EPY_DENSE, EPY_ANY, self->experts);
+    int32_t layers = (int32_t)(rows.shape[0] < INT32_MAX ? rows.shape[0] : INT32_MAX);
+    EPY_RETURN_WITHOUT_GIL(&call, self, false,
+                           epf_balancer_expect(self->balancer, first, layers, rows.data));
+}
+
 static PyObject *balancer_stage(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
     struct {
         PyObject *balancer, *first_layer, *plans;
@@ -375,6 +466,8 @@ PyMethodDef epy_balancer_functions[] = {
     EPY_FUNCTION(balancer_end_step),
     EPY_FUNCTION(balancer_set_counting),
     EPY_FUNCTION(balancer_read),
+    EPY_FUNCTION(balancer_resolve_rule),
+    EPY_FUNCTION(balancer_expect),
     EPY_FUNCTION(balancer_stage),
     EPY_FUNCTION(balancer_switch),
     {"balancer_close", balancer_close, METH_O, NULL},

@@ -26,11 +26,11 @@ typedef struct epy_balancer {
 // The fields of epf_balancer_config, but for the place among the ranks.
 typedef struct epy_balancer_objects {
     PyObject *backend, *device, *layers, *experts, *identity_experts, *slots, *nodes, *ranks_alike,
-        *prefer, *window, *decay, *plan;
+        *prefer, *window, *decay, *plan, *weight_rows;
 } epy_balancer_objects;
 #define EPY_BALANCER_KEYWORDS                                                                      \
     "backend device layers experts identity_experts slots nodes ranks_alike prefer window decay "  \
-    "plan"
+    "plan weight_rows"
 
 epf_balancer_config epy_read_balancer_config(epy_call *call, const epy_balancer_objects *in);
 

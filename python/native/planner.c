@@ -1,6 +1,7 @@
 // The load-balancing planner. The library checks the sizes, so that its messages are the ones seen.
 #include "native.h"
 
+#include "balance/planner/simulate.h"
 #include "comm/system.h"
 
 // Taking the GIL can cost more than planning a small layer does.
@@ -33,10 +34,11 @@ static PyObject *plan(PyObject *module, PyObject *const *objects, Py_ssize_t cou
                       PyObject *kwnames) {
     struct {
         PyObject *loads, *dead_ranks, *groups, *nodes, *previous, *max_moved, *slot_to_expert,
-            *balance, *bound, *moved, *grouped;
+            *balance, *bound, *moved, *grouped, *decode_rows, *weight_rows;
     } in;
-    static epy_keywords keywords = {.names = "dead_ranks groups nodes previous max_moved "
-                                             "slot_to_expert balance bound moved grouped"};
+    static epy_keywords keywords = {
+        .names = "dead_ranks groups nodes previous max_moved "
+                 "slot_to_expert balance bound moved grouped decode_rows weight_rows"};
     epy_call call;
     (void)module;
     if (!epy_begin_keywords(&call, &in, sizeof in, &keywords, objects, count, kwnames))
@@ -72,6 +74,8 @@ static PyObject *plan(PyObject *module, PyObject *const *objects, Py_ssize_t cou
         .grouped = EPY_ARRAY(&call, in.grouped, "grouped", EPY_BYTE | output, layers).data,
         .interrupted = interrupted,
         .interrupted_context = &(int64_t){epf_now_ns()},
+        .decode_rows = (int32_t)epy_integer(&call, in.decode_rows, "decode_rows", 0, INT32_MAX),
+        .weight_rows = (int32_t)epy_integer(&call, in.weight_rows, "weight_rows", 1, INT32_MAX),
     };
     if (call.failed)
         return epy_end(&call, EPF_OK);
@@ -81,9 +85,33 @@ static PyObject *plan(PyObject *module, PyObject *const *objects, Py_ssize_t cou
     return epy_end(&call, status);
 }
 
+typedef struct measure_objects {
+    PyObject *loads, *dead_ranks, *slot_to_expert, *decode_rows, *weight_rows;
+} measure_objects;
+
+static epf_plan_measure_args read_measured(epy_call *call, const measure_objects *in) {
+    epy_array loads = read_loads(call, in->loads);
+    epy_array dead = EPY_ARRAY(call, in->dead_ranks, "dead_ranks", EPY_BYTE | EPY_DENSE, EPY_ANY);
+    epy_array slots = EPY_ARRAY(call, in->slot_to_expert, "slot_to_expert", EPY_INT32 | EPY_DENSE,
+                                loads.shape[0], EPY_ANY);
+    return (epf_plan_measure_args){
+        .size = sizeof(epf_plan_measure_args),
+        .layers = (int32_t)loads.shape[0],
+        .experts = (int32_t)loads.shape[1],
+        .slots = (int32_t)slots.shape[1],
+        .ranks = (int32_t)dead.shape[0],
+        .loads = loads.data,
+        .dead_ranks = dead.data,
+        .slot_to_expert = slots.data,
+        .decode_rows = (int32_t)epy_integer(call, in->decode_rows, "decode_rows", 0, INT32_MAX),
+        .weight_rows = (int32_t)epy_integer(call, in->weight_rows, "weight_rows", 1, INT32_MAX),
+    };
+}
+
 static PyObject *measure_plan(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
     struct {
-        PyObject *loads, *dead_ranks, *slot_to_expert, *balance, *rank_loads;
+        measure_objects plan;
+        PyObject *balance, *rank_loads;
     } in;
     epy_call call;
     (void)module;
@@ -91,25 +119,27 @@ static PyObject *measure_plan(PyObject *module, PyObject *const *objects, Py_ssi
         return NULL;
 
     const unsigned output = EPY_FLOAT64 | EPY_WRITTEN | EPY_DENSE;
-    epy_array loads = read_loads(&call, in.loads);
-    int64_t layers = loads.shape[0];
-    epy_array dead = EPY_ARRAY(&call, in.dead_ranks, "dead_ranks", EPY_BYTE | EPY_DENSE, EPY_ANY);
-    epy_array slots = EPY_ARRAY(&call, in.slot_to_expert, "slot_to_expert", EPY_INT32 | EPY_DENSE,
-                                layers, EPY_ANY);
-    epf_plan_measure_args args = {
-        .size = sizeof args,
-        .layers = (int32_t)layers,
-        .experts = (int32_t)loads.shape[1],
-        .slots = (int32_t)slots.shape[1],
-        .ranks = (int32_t)dead.shape[0],
-        .loads = loads.data,
-        .dead_ranks = dead.data,
-        .slot_to_expert = slots.data,
-        .balance = EPY_ARRAY(&call, in.balance, "balance", output, layers).data,
-        .rank_loads =
-            EPY_ARRAY(&call, in.rank_loads, "rank_loads", output, layers, dead.shape[0]).data,
-    };
+    epf_plan_measure_args args = read_measured(&call, &in.plan);
+    args.balance = EPY_ARRAY(&call, in.balance, "balance", output, args.layers).data;
+    args.rank_loads =
+        EPY_ARRAY(&call, in.rank_loads, "rank_loads", output, args.layers, args.ranks).data;
     return epy_end(&call, call.failed ? EPF_OK : epf_plan_measure(&args));
+}
+
+static PyObject *simulate_decode(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+    struct {
+        measure_objects plan;
+        PyObject *results;
+    } in;
+    epy_call call;
+    (void)module;
+    if (!epy_begin(&call, &in, sizeof in, objects, count))
+        return NULL;
+
+    epf_plan_measure_args args = read_measured(&call, &in.plan);
+    epy_array results = EPY_ARRAY(&call, in.results, "results",
+                                  EPY_FLOAT64 | EPY_WRITTEN | EPY_DENSE, args.layers, 2);
+    return epy_end(&call, call.failed ? EPF_OK : epf_simulate_decode(&args, results.data));
 }
 
 static PyObject *planner_limits(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
@@ -117,5 +147,8 @@ static PyObject *planner_limits(PyObject *module, PyObject *const *objects, Py_s
     return Py_BuildValue("iii", EPF_MAX_EXPERTS, EPF_PLAN_MAX_SLOTS, EPF_MAX_RANKS);
 }
 
-PyMethodDef epy_planner_functions[] = {
-    EPY_KEYWORD_FUNCTION(plan), EPY_FUNCTION(measure_plan), EPY_FUNCTION(planner_limits), {0}};
+PyMethodDef epy_planner_functions[] = {EPY_KEYWORD_FUNCTION(plan),
+                                       EPY_FUNCTION(measure_plan),
+                                       EPY_FUNCTION(simulate_decode),
+                                       EPY_FUNCTION(planner_limits),
+                                       {0}};

@@ -50,12 +50,12 @@ static PyObject *rebalancer_create(PyObject *module, PyObject *const *objects, P
         epy_balancer_objects shape;
         PyObject *resumed_plan, *staging_slots, *groups, *source, *interval, *layers_at_once,
             *max_moved, *min_gain, *decayed, *installs_only, *handle_steps, *channel_bytes,
-            *timeout;
+            *timeout, *decode_rows;
     } in;
     static epy_keywords keywords = {
         .names = EPY_BALANCER_KEYWORDS
         " resumed_plan staging_slots groups source interval layers_at_once max_moved min_gain"
-        " decayed installs_only handle_steps channel_bytes timeout"};
+        " decayed installs_only handle_steps channel_bytes timeout decode_rows"};
     epy_call call;
     epf_bootstrap bootstrap;
     (void)module;
@@ -80,6 +80,7 @@ static PyObject *rebalancer_create(PyObject *module, PyObject *const *objects, P
         .max_moved = in.max_moved == Py_None
                          ? 0
                          : (int32_t)epy_integer(&call, in.max_moved, "max_moved", 1, INT32_MAX),
+        .decode_rows = epy_integer(&call, in.decode_rows, "decode_rows", 0, INT32_MAX),
         .min_gain = epy_number(&call, in.min_gain, "min_gain"),
         .decayed = epy_flag(&call, in.decayed),
         .installs_only = epy_flag(&call, in.installs_only),

@@ -160,6 +160,43 @@ static void measuring_a_given_plan(void) {
         CHECK_FAILS(epf_plan(&args), EPF_ERROR_ARGUMENT, words);                                   \
     } while (0)
 
+// For rows, expert 0 takes most spare slots. In a small step it is read once, however hot it is.
+static void decode_spreads_the_spare_slots(void) {
+    const double loads[] = {1000, 100, 100, 100, 100, 100, 100, 100};
+    int32_t plan[12];
+    double balance, times[4];
+    epf_plan_args args = {.size = sizeof args,
+                          .layers = 1,
+                          .experts = 8,
+                          .slots = 12,
+                          .ranks = 4,
+                          .loads = loads,
+                          .slot_to_expert = plan,
+                          .balance = &balance};
+    // At 1,700 choices its rows take seven times as long as its reading.
+    const int32_t rows[] = {0, 170, 1700};
+    for (size_t at = 0; at < EPF_COUNT_OF(rows); at++) {
+        args.decode_rows = rows[at];
+        CHECK_OK(epf_plan(&args));
+        int count = 0;
+        for (int slot = 0; slot < 12; slot++)
+            count += plan[slot] == 0;
+        CHECK_THAT((count <= 2) == (rows[at] == 170), "expert 0 has %d replicas for %d rows", count,
+                   rows[at]);
+    }
+
+    args.decode_rows = 170;
+    CHECK_OK(epf_plan(&args));
+    CHECK(balance < 1.01);
+    CHECK_OK(epf_plan_measure(&(epf_plan_measure_args){sizeof(epf_plan_measure_args), 1, 8, 12, 4,
+                                                       loads, .slot_to_expert = plan,
+                                                       .rank_loads = times, .decode_rows = 170}));
+    for (int rank = 0; rank < 4; rank++)
+        CHECK(times[rank] > 1.99 && times[rank] <= 2);
+    args.decode_rows = -1;
+    CHECK_FAILS(epf_plan(&args), EPF_ERROR_ARGUMENT, "decode_rows is -1");
+}
+
 static void refusals_name_the_place(void) {
     double loads[8] = {0};
     int32_t plan[8] = {0};
@@ -215,6 +252,7 @@ int main(int argc, char **argv) {
                                       CASE(a_dead_rank_moves_only_what_it_lost),
                                       CASE(a_good_plan_is_left_alone),
                                       CASE(measuring_a_given_plan),
+                                      CASE(decode_spreads_the_spare_slots),
                                       CASE(refusals_name_the_place),
                                       CASE(an_interruption_ends_the_call_after_a_layer),
                                       CASE(the_largest_shapes)};

@@ -1,5 +1,6 @@
 """Counting load and choosing replicas, on the step's path."""
 
+import contextlib
 import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -12,14 +13,16 @@ from .. import _native
 from .._checks import require_dimensions, require_size
 from .._deadline import Deadline
 from ..bootstrap import Bootstrap, Peers, allgather_for, resolve_device, to_bootstrap
-from ..errors import ArgumentError
+from ..errors import ArgumentError, Error
 from ..gating import gate
-from .planner import Array, Floats, Plan, _as_plan
+from ..group import Group
+from .planner import WEIGHT_ROWS, Array, Floats, Plan, _as_loads, _as_plan
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 Preference = Literal["none", "node", "rank"]
+ReplicaRule = Literal["round_robin", "auto", "fixed", "shared", "split"]
 
 # Gating's keywords, in the order in which the extension reads them after `k`.
 _RULE = (
@@ -50,6 +53,12 @@ class BalancerState:
 def _close(native: object, held: list[object]) -> None:
     _native.balancer_close(native)
     held.clear()
+
+
+def _native_of(group: Group | None) -> "_native.Group | None":
+    if group is not None and not isinstance(group, Group):
+        raise TypeError(f"group is a {type(group).__name__}; it must be an epflow.Group or None")
+    return None if group is None else group._core.native
 
 
 class Router:
@@ -94,8 +103,11 @@ class Router:
         pin: Tensor | None = None,
         repeat: bool = False,
         out: Tensor | None = None,
+        replica_rule: ReplicaRule = "round_robin",
+        group: Group | None = None,
+        low_latency: bool = False,
     ) -> Tensor:
-        """Counts `ids`, [T, K], and gives the slots of their replicas, chosen round-robin.
+        """Counts `ids`, [T, K], and gives the slots of their replicas.
 
         Args:
             real_tokens: int32 [1]. Rows from this one on add no load, and get -1.
@@ -103,15 +115,34 @@ class Router:
             repeat: Chooses as the call that wrote `pin` did, or without one as the layer's latest
                 call, and counts nothing.
             out: Where to put the slots; it may be `ids`.
+            replica_rule: See docs/balancing.md. "shared" and "split" share the ranks' counts, and
+                "auto" may: the call is then collective, as a dispatch of `group` is.
+            group: The one that will take the slots. Only "round_robin" chooses its masked ranks.
+            low_latency: As in the dispatch that follows.
         """
-        require_dimensions("ids", ids, 2, "[tokens, k]")
-        out = ids.new_empty(ids.shape) if out is None else out
-        _native.balancer_route(self._native, layer, out, real_tokens, pin, repeat, ids)
+        by_rule = (_native_of(group), replica_rule, low_latency)
+        try:
+            if group is not None and group._core.server is not None:
+                group._core.server.pause()
+            require_dimensions("ids", ids, 2, "[tokens, k]")
+            out = ids.new_empty(ids.shape) if out is None else out
+        except Exception:
+            self._refuse_route(group, replica_rule, low_latency)
+            raise
+        _native.balancer_route(self._native, layer, out, real_tokens, pin, repeat, ids, *by_rule)
         return out
+
+    def _refuse_route(self, group: Group | None, rule: ReplicaRule, low_latency: bool) -> None:
+        """Uses up the step in which the peers share their counts, if there is one."""
+        with contextlib.suppress(Error, TypeError):
+            by_rule = (_native_of(group), rule, low_latency)
+            _native.balancer_route(self._native, 0, None, None, None, False, None, *by_rule)
 
     def count(self, ids: Tensor, layer: int = 0, *, real_tokens: Tensor | None = None) -> None:
         """Adds `ids` to the step's load, and chooses nothing."""
-        _native.balancer_route(self._native, layer, None, real_tokens, None, False, ids)
+        _native.balancer_route(
+            self._native, layer, None, real_tokens, None, False, ids, None, "round_robin", False
+        )
 
     def gate(
         self,
@@ -122,20 +153,30 @@ class Router:
         real_tokens: Tensor | None = None,
         pin: Tensor | None = None,
         repeat: bool = False,
+        replica_rule: ReplicaRule = "round_robin",
+        group: Group | None = None,
+        low_latency: bool = False,
         **rule: Any,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """`epflow.gate` with the keywords `rule`, then `route`. Returns `(weights, ids, slots)`.
 
-        Where no gradient is needed, a decoding batch takes one kernel.
+        With round robin, and where no gradient is needed, a decoding batch takes one kernel.
         """
         given = {**_GATE_DEFAULTS, **rule}
         plain = rule.keys() <= _GATE_DEFAULTS.keys() and given["ids"] is None
         learns = any(
             getattr(each, "requires_grad", False) for each in (logits, given["expert_scale"])
         )
-        if not plain or (learns and torch.is_grad_enabled()):
-            weights, ids = gate(logits, k, **rule)
-            slots = self.route(ids, layer, real_tokens=real_tokens, pin=pin, repeat=repeat)
+        if not plain or replica_rule != "round_robin" or (learns and torch.is_grad_enabled()):
+            try:
+                weights, ids = gate(logits, k, **rule)
+            except Exception:
+                self._refuse_route(group, replica_rule, low_latency)
+                raise
+            slots = self.route(
+                ids, layer, real_tokens=real_tokens, pin=pin, repeat=repeat,
+                replica_rule=replica_rule, group=group, low_latency=low_latency,
+            )  # fmt: skip
             return weights, ids, slots
         tokens, experts = require_dimensions("logits", logits, 2, "[tokens, experts]").shape
         sizes = (tokens, min(require_size("k", k, 1), experts))  # the extension refuses more
@@ -195,6 +236,7 @@ class Balancer(Router):
         identity_experts: int = 0,
         window: int = 100,
         decay: float = 0.95,
+        weight_rows: int = WEIGHT_ROWS,
         device: torch.device | str | int | None = None,
     ) -> None:
         """Local. The arguments are the fields of epf_balancer_config.
@@ -206,6 +248,7 @@ class Balancer(Router):
             prefer: Replicas on this "node", or on this "rank", where there are any.
             window: The counted steps that the window sums.
             decay: A counted step multiplies the decayed load by this.
+            weight_rows: The rows whose products take as long as reading their expert's weights.
         """
         device = resolve_device(device)
         table = None if plan is None else _as_plan(plan, "plan", experts)
@@ -215,6 +258,7 @@ class Balancer(Router):
             rank, ranks, backend=device.type, device=device.index or 0, layers=layers,
             experts=experts, identity_experts=identity_experts, slots=slots, nodes=nodes,
             ranks_alike=ranks_alike, prefer=prefer, window=window, decay=decay, plan=table,
+            weight_rows=weight_rows,
         )  # fmt: skip
         super().__init__(native, device, layers, experts, slots)
 
@@ -228,6 +272,10 @@ class Balancer(Router):
         `gathered`, int32 [layers, ranks, E], holds all ranks' counts, whose sum then counts.
         """
         _native.balancer_end_step(self._native, gathered)
+
+    def expect(self, rows: Array, first_layer: int = 0) -> None:
+        """Tells the fixed rule of each expert's rows in a usual step, for plans staged later."""
+        _native.balancer_expect(self._native, first_layer, _as_loads(rows))
 
     def stage(self, plan: Array | Plan, first_layer: int = 0) -> None:
         """Holds plans ready for the layers from `first_layer` on. A slot of -1 takes no tokens."""

@@ -10,7 +10,7 @@ import secrets
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, cast, get_args
 
 import torch
 from torch import Tensor, nn
@@ -18,18 +18,20 @@ from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from .. import _followers, _step_gather
+from .. import _followers, _native, _step_gather
 from .._checks import require_device
 from .._deadline import DEFAULT_SECONDS
 from .._ops import _define
-from .._torch_private import is_in_backward
+from .._torch_private import is_in_backward, on_failed_trace
 from ..bootstrap import Peers
 from ..errors import MESH_ADVICE, ArgumentError, Error, MismatchError
 from ..group import Group
+from ..handle import HIGH_THROUGHPUT, LOW_LATENCY
 from ..marks import group_of_experts
+from .balancer import ReplicaRule
 from .rebalancer import ByLayer, Rebalancer
 
-# True, or keywords of `Rebalancer` and "background".
+# True, or keywords of `Rebalancer`, "background" and "replica_rule".
 Rebalance: TypeAlias = bool | Mapping[str, Any]
 
 _MARK = "_epflow_live"
@@ -38,6 +40,7 @@ SLOTS_KEY = "slot_experts"
 # Optimizers whose step for an element depends on that element alone.
 _ELEMENTWISE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
 _SET_BY_THE_MODEL = ("process_group", "experts", "layers", "identity_experts", "device")
+_RULES_THAT_SHARE = ("shared", "split")
 _ENDED = (
     "a pass in eval() with gradients enabled has ended background rebalancing, since a backward "
     "pass may follow; experts now move only in epflow.commit_rebalancing. Serve under "
@@ -78,9 +81,20 @@ class LiveLayers:
         # For each layer, all its experts by the parameter's name.
         self._host: list[dict[str, Tensor]] = []
         self._background = bool(options.pop("background", True))
+        self._rule: ReplicaRule = options.pop("replica_rule", "auto")
+        if self._rule not in get_args(ReplicaRule):
+            raise ArgumentError(
+                f"rebalance's replica_rule is {self._rule!r}; it must be one of "
+                f"{list(get_args(ReplicaRule))}"
+            )
         self._has_timeout = "timeout" in options
         self.rebalancer = Rebalancer(peers, **sizes, **{"timeout": timeout, **options})
         self.identity = _draw_identity(self.rebalancer)
+        if self._rule == "auto" and not self.rebalancer.has_replicas:
+            self._rule = "round_robin"
+        # The group over slots, and by `low_latency` the rule that the layers take in it.
+        self._attached: Group | None = None
+        self._rules: dict[bool, ReplicaRule] = {False: "round_robin", True: "round_robin"}
         self.modules: list[nn.Module] = []
         self._key = str(next(self._serials))
         self.by_key[self._key] = self
@@ -98,6 +112,21 @@ class LiveLayers:
         with torch.inference_mode(False):
             self._zero_cursors = self.rebalancer.report.new_zeros(self.rebalancer.experts)
         _followers.register(self)
+
+    @property
+    def statistics(self) -> int:
+        """The `max_statistics` that the layers need of their group."""
+        counts = 0 if self._rule in ("round_robin", "fixed") else self.rebalancer.experts
+        return max(len(self.rebalancer.report), counts)
+
+    def attach(self, group: Group) -> None:
+        """`group` has the rebalancer's slots as its experts."""
+        self._attached = group
+        for low_latency in self._rules:
+            rule = _native.balancer_resolve_rule(
+                self.rebalancer._native, group._core.native, self._rule, low_latency
+            )
+            self._rules[low_latency] = cast(ReplicaRule, rule)
 
     @property
     def _group(self) -> Group:
@@ -197,33 +226,80 @@ class LiveLayers:
         self._background = False
         self.stop()
 
+    def refuse(self, low_latency: bool, sized: bool | None) -> None:
+        """Uses up a layer's steps, in place of `route` and all that follows it.
+
+        The layer's dispatch is `sized` if it has a capacity. None leaves it to the caller.
+        """
+        if is_compiling():
+            empty = torch.empty(0, device=self.rebalancer.device)
+            torch.ops.epflow.refuse_live(empty, self._key, low_latency, sized)
+        else:
+            self.refuse_now(low_latency, sized)
+
+    def refuse_now(self, low_latency: bool, sized: bool | None, has_shared: bool = False) -> None:
+        if self._attached is None:
+            return
+        core, regime = self._attached._core, LOW_LATENCY if low_latency else HIGH_THROUGHPUT
+        if self._rules[low_latency] in _RULES_THAT_SHARE and not has_shared:
+            core.refuse_now("prepare", regime)
+        if sized is not None:
+            core.refuse_now("layer" if low_latency or sized else "measure", regime)
+
     def route(
-        self, ids: Tensor, layer: int, counted: Tensor | None = None
-    ) -> tuple[Tensor, dict[str, Any]]:
-        """Gives the slots, and more keywords for their dispatch.
+        self, ids: Tensor, layer: int, counted: Tensor | None = None, low_latency: bool = False,
+        sized: bool | None = False,
+    ) -> tuple[Tensor, dict[str, Any]]:  # fmt: skip
+        """Gives the slots, and more keywords for their dispatch. If it raises, it has refused.
 
         `counted`, bool [T], marks the tokens that count as load. The others get slots too.
         """
-        require_device(ids.device, counted=counted)
-        if counted is not None and (counted.dtype != torch.bool or counted.shape != ids.shape[:1]):
-            raise ArgumentError(
-                f"counted is {counted.dtype} {list(counted.shape)}; it must be torch.bool "
-                f"[{ids.shape[0]}], one for each token"
-            )
+        try:
+            _check_counted(ids, counted)
+        except Exception:
+            self.refuse(low_latency, sized)
+            raise
         learns = self.modules[layer].training or torch.is_grad_enabled()
+        step = (layer, learns, low_latency, sized)
         if is_compiling():
-            slots: Tensor = torch.ops.epflow.choose_slots(ids, counted, self._key, layer, learns)
+            slots: Tensor = torch.ops.epflow.choose_slots(ids, counted, self._key, *step)
         else:
-            slots = self._choose_slots(ids, counted, layer, learns)
+            slots = self._choose_slots(ids, counted, *step)
         if learns or layer < len(self.modules) - 1:
             return slots, {}
         return slots, {"statistics": self.rebalancer.report, "receipt": ["statistics"]}
 
     def _choose_slots(
-        self, ids: Tensor, counted: Tensor | None, layer: int, learns: bool
-    ) -> Tensor:
-        rebalancer = self.rebalancer
-        load = ids if counted is None else ids.where(counted[:, None], -1)
+        self, ids: Tensor, counted: Tensor | None, layer: int, learns: bool, low_latency: bool,
+        sized: bool | None,
+    ) -> Tensor:  # fmt: skip
+        rebalancer, rule = self.rebalancer, self._rules[low_latency]
+        counts_apart = learns or counted is not None
+        try:
+            load = ids if counted is None else ids.where(counted[:, None], -1)
+            self._begin_layer(layer, learns)
+            if rule == "round_robin" and not learns:
+                slots = rebalancer.route(load, layer)
+                if counted is None:
+                    return slots
+                # Only counted tokens advance the cursors, so replicas share the real load evenly.
+                return slots.where(counted[:, None], rebalancer.route(ids, layer, repeat=True))
+            if counts_apart and not is_in_backward():
+                rebalancer.count(load, layer)
+        except Exception:
+            self.refuse(low_latency, sized)
+            raise
+        try:
+            # Round-robin cursors start from 0, so a recomputed pass chooses alike at any time.
+            return rebalancer.route(
+                ids, layer, pin=self._zero_cursors, repeat=counts_apart, replica_rule=rule,
+                group=self._attached, low_latency=low_latency,
+            )  # fmt: skip
+        except Exception:
+            self.refuse_now(low_latency, sized, has_shared=True)
+            raise
+
+    def _begin_layer(self, layer: int, learns: bool) -> None:
         if self._needs_load:
             raise MismatchError(
                 "weights were loaded after a failed step in which the plan may have changed; call "
@@ -235,20 +311,12 @@ class LiveLayers:
             if evaluates:
                 warnings.warn(_ENDED, RuntimeWarning, stacklevel=2)
             self._hook_gradients(layer)
-            if not is_in_backward():
-                rebalancer.count(load, layer)
-            # Round-robin cursors start from 0, so a recomputed pass chooses alike at any time.
-            return rebalancer.route(ids, layer, pin=self._zero_cursors, repeat=True)
+            return
         if self._addresses is not None and self._addresses[layer] != self._addresses_of(layer):
             self.stop()
         if self._background and self._addresses is None:
             self.start()
         self._reporting |= layer == len(self.modules) - 1
-        slots = rebalancer.route(load, layer)
-        if counted is None:
-            return slots
-        # Only counted tokens advance the cursors, so that replicas share the real load evenly.
-        return slots.where(counted[:, None], rebalancer.route(ids, layer, repeat=True))
 
     def end_layer(self, layer: int, reports: Tensor | None, results: Tensor) -> None:
         """Follows the layer's combine. `reports` are the statistics that its dispatch gathered."""
@@ -356,10 +424,36 @@ def _with_state(parameter: nn.Parameter, optimizers: tuple[Optimizer, ...]) -> I
             yield value
 
 
-def _choose_slots(
-    ids: Tensor, counted: Tensor | None, key: str, layer: int, learns: bool
-) -> Tensor:
-    return LiveLayers.by_key[key]._choose_slots(ids, counted, layer, learns)
+def _check_counted(ids: Tensor, counted: Tensor | None) -> None:
+    require_device(ids.device, counted=counted)
+    if counted is not None and (counted.dtype != torch.bool or counted.shape != ids.shape[:1]):
+        raise ArgumentError(
+            f"counted is {counted.dtype} {list(counted.shape)}; it must be torch.bool "
+            f"[{ids.shape[0]}], one for each token"
+        )
+
+
+def _choose_slots(ids: Tensor, counted: Tensor | None, key: str, *step: Any) -> Tensor:
+    return LiveLayers.by_key[key]._choose_slots(ids, counted, *step)
+
+
+def _refuse(empty: Tensor, key: str, low_latency: bool, sized: bool | None) -> Tensor:
+    LiveLayers.by_key[key].refuse_now(low_latency, sized)
+    return empty.new_empty(0)
+
+
+def _refuse_shapes(empty: Tensor, key: str, low_latency: bool, sized: bool | None) -> Tensor:
+    """If the trace fails, none of its graph runs, and the peers wait in this layer's steps."""
+    on_failed_trace(lambda: LiveLayers.by_key[key].refuse_now(low_latency, sized))
+    return empty.new_empty(0)
+
+
+def _slot_shapes(
+    ids: Tensor, counted: Tensor | None, key: str, layer: int, learns: bool, low_latency: bool,
+    sized: bool | None,
+) -> Tensor:  # fmt: skip
+    _refuse_shapes(ids, key, low_latency, sized)
+    return ids.new_empty(ids.shape)
 
 
 def _end_step(results: Tensor, reports: Tensor | None, key: str) -> Tensor:
@@ -369,9 +463,15 @@ def _end_step(results: Tensor, reports: Tensor | None, key: str) -> Tensor:
 
 
 _define(
-    "choose_slots(Tensor ids, Tensor? counted, str key, int layer, bool learns) -> Tensor",
+    "choose_slots(Tensor ids, Tensor? counted, str key, int layer, bool learns, bool low_latency,"
+    " bool? sized) -> Tensor",
     _choose_slots,
-    lambda ids, *rest: ids.new_empty(ids.shape),
+    _slot_shapes,
+)
+_define(
+    "refuse_live(Tensor empty, str key, bool low_latency, bool? sized) -> Tensor",
+    _refuse,
+    _refuse_shapes,
 )
 _define(
     "end_step(Tensor results, Tensor? reports, str key) -> Tensor",

@@ -20,6 +20,8 @@ from .. import _native
 from ..errors import ArgumentError
 
 MAX_EXPERTS, MAX_SLOTS, MAX_RANKS = _native.planner_limits()
+# A Hopper GPU reads an expert in the time that it multiplies about this many rows by it.
+WEIGHT_ROWS = 144
 
 Array: TypeAlias = Any  # a NumPy array or a tensor; as an argument, nested lists too
 Floats: TypeAlias = NDArray[np.float64]
@@ -62,7 +64,7 @@ class Measurement:
     balance: Array
     """[layers]; infinite where an expert has no live replica."""
     rank_loads: Array
-    """[layers, ranks], in the unit of the loads."""
+    """[layers, ranks], in the unit of the loads; with `decode_rows`, of reading an expert."""
 
 
 def plan(
@@ -75,6 +77,8 @@ def plan(
     previous: Array | Plan | None = None,
     max_moved: float | None = None,
     dead_ranks: Iterable[int] = (),
+    decode_rows: int = 0,
+    weight_rows: int = WEIGHT_ROWS,
 ) -> Plan:
     """Chooses each expert's replicas and their slots, for `loads` [layers, experts].
 
@@ -86,6 +90,10 @@ def plan(
     and at most the share `max_moved` of each layer's slots changes. That limit yields only to
     filling empty slots and restoring experts without a live replica. `dead_ranks` lists the
     numbers of ranks that must stay empty.
+
+    With `decode_rows`, the choices (tokens times top-k) of all ranks in a decode step, it levels
+    the ranks' expected times in such a step, not their rows. An expert takes as long as
+    `weight_rows` rows if it gets any, or else as long as its rows if they are more.
     """
     table = _as_loads(loads)
     layers, experts = table.shape
@@ -102,6 +110,7 @@ def plan(
     _native.plan(
         table, dead_ranks=dead, groups=groups, nodes=nodes, previous=old, max_moved=limit,
         slot_to_expert=ids, balance=balance, bound=bound, moved=moved, grouped=grouped,
+        decode_rows=decode_rows, weight_rows=weight_rows,
     )  # fmt: skip
     if groups > 1 and nodes > 1 and not grouped.all():
         _warn_of_groups(groups, nodes, layers - np.count_nonzero(grouped), layers)
@@ -119,14 +128,20 @@ def plan(
 
 
 def measure(
-    loads: Array, slot_to_expert: Array | Plan, ranks: int, *, dead_ranks: Iterable[int] = ()
+    loads: Array,
+    slot_to_expert: Array | Plan,
+    ranks: int,
+    *,
+    dead_ranks: Iterable[int] = (),
+    decode_rows: int = 0,
+    weight_rows: int = WEIGHT_ROWS,
 ) -> Measurement:
     """Measures any plan under `loads`, such as the one in force, to see what a new one gains."""
     table = _as_loads(loads)
     ids = _as_plan(slot_to_expert, "slot_to_expert", table.shape[1])
     dead = _as_mask(dead_ranks, ranks)
     balance, rank_loads = np.empty(len(table)), np.empty((len(table), len(dead)))
-    _native.measure_plan(table, dead, ids, balance, rank_loads)
+    _native.measure_plan(table, dead, ids, decode_rows, weight_rows, balance, rank_loads)
     return Measurement(_like(loads, balance), _like(loads, rank_loads))
 
 

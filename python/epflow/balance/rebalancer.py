@@ -17,7 +17,7 @@ from ..bootstrap import Peers, allgather_for, allgather_for_creation, resolve_de
 from ..errors import ArgumentError
 from .balancer import Preference, Router
 from .first_plan import read_first_plan
-from .planner import Array, Plan, _as_mask, _as_plan, _slots_in_share
+from .planner import WEIGHT_ROWS, Array, Plan, _as_mask, _as_plan, _slots_in_share
 
 Source = Literal["peers", "host", "caller"]
 # For each layer, the tensors that its experts consist of. Dimension 0 counts experts or slots.
@@ -99,6 +99,8 @@ class Rebalancer(Router):
         layers_at_once: int = 4,
         decay: float | None = None,
         installs_only: bool = False,
+        decode_rows: int = 0,
+        weight_rows: int = WEIGHT_ROWS,
         groups: int = 1,
         nodes: int = 1,
         ranks_alike: int = 1,
@@ -124,6 +126,7 @@ class Rebalancer(Router):
                 least one slot a rank.
             min_gain: The least share of the heaviest rank's load that a new plan must take off.
             decay: Plans from the load that decays by this at each step, not from the window.
+            decode_rows: Plans for decode steps with this many choices of all ranks, as in `plan`.
             timeout: The deadline of each wait, in seconds. Unless it is below the default, ranks
                 have at least 30 minutes to come to a collective call.
         """
@@ -157,6 +160,7 @@ class Rebalancer(Router):
             interval=window if interval is None else interval, layers_at_once=layers_at_once,
             max_moved=limit, min_gain=min_gain, installs_only=installs_only,
             handle_steps=handle_steps, channel_bytes=channel_bytes, timeout=timeout,
+            decode_rows=decode_rows, weight_rows=weight_rows,
         )  # fmt: skip
         super().__init__(native, device, layers, experts, all_slots)
         self._deadline = deadline

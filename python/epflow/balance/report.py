@@ -8,7 +8,7 @@ import numpy as np
 
 from .charts import Series, balance_chart, heat_map, rank_chart
 from .planner import Floats
-from .study import Study, sweep_spare_slots
+from .study import Study, Sweep, sweep_spare_slots
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
@@ -16,6 +16,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 def report_page(study: Study, source: str) -> str:
     """`source` names the files that the loads came from."""
     style = resources.files(__package__).joinpath("report.css").read_text("utf-8")
+    sweep = sweep_spare_slots(study)
     notes = "".join(f'<p class="note">Note: {escape(note)}.</p>' for note in study.notes)
     return f"""<!doctype html>
 <html lang="en">
@@ -31,7 +32,8 @@ def report_page(study: Study, source: str) -> str:
 <p class="faint">{escape(source)}<br>{study.shape}</p>
 {_summary(study)}
 {notes}
-{_spare_slots(study)}
+{_spare_slots(study, sweep)}
+{_decode(study, sweep)}
 {_rank_loads(study)}
 {_expert_loads(study)}
 {_layers(study)}
@@ -69,14 +71,16 @@ def _summary(study: Study) -> str:
         for name, value, about in cards
     )
     change = f"{abs(1 - after / before):.1%} {'more' if after > before + 1e-9 else 'less'}"
+    load = "Load here is the expected time in decode." if study.deployment.decode_rows else ""
     return f"""<dl>{items}</dl>
 <p><b>Balance</b> is the heaviest rank's load over the mean, averaged over layers; 1 is perfect.
 Every rank waits for the heaviest, which under this plan carries <b>{change}</b> than before.
-That holds for the recorded traffic: other traffic, or a single small batch, is less even.</p>"""
+That holds for the recorded traffic: other traffic, or a single small batch, is less even.
+{load}</p>"""
 
 
-def _spare_slots(study: Study) -> str:
-    sweep, experts = sweep_spare_slots(study), study.loads.shape[1]
+def _spare_slots(study: Study, sweep: Sweep) -> str:
+    experts = study.loads.shape[1]
     spare = [slots - experts for slots in sweep.slots]
     series = [Series("balance", "after", sweep.free)]
     advice = ""
@@ -98,11 +102,35 @@ def _spare_slots(study: Study) -> str:
     ]
     names = ["slots", "spare", "expert memory", *(one.name for one in series)]
     return f"""<h2>Are spare slots worth their memory?</h2>
-<p>A spare slot holds one more copy of a busy expert.
+<p>A spare slot holds one more copy of a busy expert. In prefill and training, a rank's time follows
+its rows.
 <b>{cost if spare[enough] else "Plans without spare slots"}</b> come within 1% of the best balance
 below. Each point is a plan from scratch.{advice}{sample}</p>
 {balance_chart(spare, series, "spare slots", study.deployment.slots - experts)}
 {_table(names, rows, sweep.slots.index(study.deployment.slots))}"""
+
+
+def _decode(study: Study, sweep: Sweep) -> str:
+    experts, chosen = study.loads.shape[1], sweep.slots.index(study.deployment.slots)
+    spare = [slots - experts for slots in sweep.slots]
+    series = [
+        Series("shared rule", "after", sweep.shared),
+        Series("round robin", "before", sweep.round_robin),
+    ]
+
+    def change(values: Sequence[float]) -> str:
+        ratio = values[chosen] / values[0]
+        return f"<b>{abs(1 - ratio):.1%} {'longer' if ratio > 1 + 1e-9 else 'less'}</b>"
+
+    rows = zip(sweep.slots, spare, sweep.shared, sweep.round_robin, strict=True)
+    return f"""<h2>What do they gain in decode?</h2>
+<p>In decode a rank's time is that of reading the experts which got any token. Round robin, which
+spreads an expert's tokens over its replicas, has them all read. The shared rule picks among them.
+Beside a plan with {spare[0]} spare slots, the busiest rank under yours takes {change(sweep.shared)}
+with the shared rule, and {change(sweep.round_robin)} with round robin. Each point is the busiest
+rank's time over the mean without replicas, in random steps of {sweep.decode_rows} choices.</p>
+{balance_chart(spare, series, "spare slots", spare[chosen])}
+{_table(["slots", "spare", *(one.name for one in series)], rows, chosen)}"""
 
 
 def _before_and_after(before: Floats, after: Floats, x_name: str) -> str:

@@ -6,11 +6,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .. import _native
 from .formats.loads import Loads
 from .formats.plans import plan_in_order
-from .planner import MAX_SLOTS, Floats, GroupsIgnoredWarning, Ids, Measurement, Plan, measure, plan
+from .planner import (
+    MAX_SLOTS,
+    WEIGHT_ROWS,
+    Floats,
+    GroupsIgnoredWarning,
+    Ids,
+    Measurement,
+    Plan,
+    measure,
+    plan,
+)
 
 _MOST_SWEPT_LAYERS = 128
+_MOST_SIMULATED_LAYERS = 16
+_MOST_SIMULATED_ROWS = 1 << 20
 _SWEPT_STEPS = (0, 1, 2, 3, 4, 6, 8)
 
 
@@ -20,6 +33,8 @@ class Deployment:
     ranks: int
     groups: int
     nodes: int
+    decode_rows: int = 0
+    """Of the decode step that is planned for; 0 plans for rows."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +68,8 @@ class Study:
         text += f"on {deployment.ranks} ranks"
         if self.plan.grouped.all():
             text += f"; {deployment.groups} groups kept on {deployment.nodes} nodes"
+        if deployment.decode_rows:
+            text += f"; planned for decode steps of {deployment.decode_rows} choices"
         return text
 
 
@@ -64,6 +81,10 @@ class Sweep:
     layers: int
     free: list[float]
     grouped: list[float] | None
+    decode_rows: int
+    shared: list[float]
+    """In random decode steps of `decode_rows` choices, under the shared rule."""
+    round_robin: list[float]
 
 
 def make_study(
@@ -82,6 +103,7 @@ def make_study(
             nodes=deployment.nodes,
             previous=old,
             max_moved=max_moved,
+            decode_rows=deployment.decode_rows,
         )
     if previous is None:
         old = plan_in_order(len(layers), max(experts, deployment.ranks), experts)
@@ -94,8 +116,8 @@ def make_study(
         layers=layers,
         loads=loads,
         has_previous=previous is not None,
-        before=measure(loads, old, deployment.ranks),
-        after=measure(loads, made, deployment.ranks),
+        before=measure(loads, old, deployment.ranks, decode_rows=deployment.decode_rows),
+        after=measure(loads, made, deployment.ranks, decode_rows=deployment.decode_rows),
         plan=made,
         full_plan=full_plan,
         notes=recording.notes + [str(warning.message) for warning in caught],
@@ -112,11 +134,34 @@ def sweep_spare_slots(study: Study) -> Sweep:
     slots = sorted({count for count in tried if count <= most} | {deployment.slots})
     loads = study.loads[:: math.ceil(len(study.loads) / _MOST_SWEPT_LAYERS)]
 
-    def balances(groups: int, nodes: int) -> list[float]:
-        plans = (
-            plan(loads, count, deployment.ranks, groups=groups, nodes=nodes) for count in slots
-        )
-        return [float(np.mean(made.balance)) for made in plans]
+    ranks, planned_rows = deployment.ranks, deployment.decode_rows
 
-    grouped = balances(deployment.groups, deployment.nodes) if study.plan.grouped.any() else None
-    return Sweep(slots, len(loads), balances(1, 1), grouped)
+    def plans(groups: int, nodes: int) -> list[Plan]:
+        return [
+            plan(loads, count, ranks, groups=groups, nodes=nodes, decode_rows=planned_rows)
+            for count in slots
+        ]
+
+    def balances(made: list[Plan]) -> list[float]:
+        return [float(np.mean(measure(loads, each, ranks).balance)) for each in made]
+
+    free = plans(1, 1)
+    grouped = plans(deployment.groups, deployment.nodes) if study.plan.grouped.any() else None
+    # Two rows an expert is a batch at which the choice of replicas matters most.
+    decode_rows = min(planned_rows or 2 * experts, _MOST_SIMULATED_ROWS)
+    decode = [_simulate_decode(loads, each, ranks, decode_rows) for each in grouped or free]
+    return Sweep(
+        slots, len(loads), balances(free), balances(grouped) if grouped else None, decode_rows,
+        [shared for shared, _ in decode], [round_robin for _, round_robin in decode],
+    )  # fmt: skip
+
+
+def _simulate_decode(loads: Floats, made: Plan, ranks: int, rows: int) -> tuple[float, float]:
+    """The mean balance under the shared rule, and under round robin."""
+    every = math.ceil(len(loads) / _MOST_SIMULATED_LAYERS)
+    sample = np.ascontiguousarray(loads[::every], np.float64)
+    ids = np.ascontiguousarray(made.slot_to_expert[::every], np.int32)
+    results = np.empty((len(sample), 2))
+    _native.simulate_decode(sample, np.zeros(ranks, np.uint8), ids, rows, WEIGHT_ROWS, results)
+    shared, round_robin = results.mean(axis=0).tolist()
+    return shared, round_robin

@@ -41,6 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ranks", metavar="R", type=int, required=True, help="ranks that share the slots")
     add("--groups", metavar="G", type=int, default=1, help="expert groups, each kept on one node")
     add("--nodes", metavar="N", type=int, default=1, help="nodes that share the ranks")
+    add(
+        "--decode-rows",
+        metavar="N",
+        type=int,
+        default=0,
+        help="plan for decode steps with N choices (tokens times top-k) of all ranks, not for rows",
+    )
     add("--previous", metavar="PLAN", type=Path, help="the plan in force, in any of the formats")
     add(
         "--max-moved",
@@ -62,7 +69,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     _check_options(options)
     _check_outputs(options)
-    deployment = Deployment(options.slots, options.ranks, options.groups, options.nodes)
+    deployment = Deployment(
+        options.slots, options.ranks, options.groups, options.nodes, options.decode_rows
+    )
     in_force = read_plan(options.previous, deployment.ranks) if options.previous else None
     recorded_under: RecordedUnder = options.recorded_under
     if path := _recording_plan(options):
@@ -93,6 +102,8 @@ def _recording_plan(options: argparse.Namespace) -> Path | None:
 
 def _check_options(options: argparse.Namespace) -> None:
     require_equal_ranks(options.slots, options.ranks, "--slots", "--ranks")
+    if not 0 <= options.decode_rows < 1 << 31:
+        raise ArgumentError(f"--decode-rows is {options.decode_rows}; it counts a step's choices")
     if options.max_moved is not None and not options.previous:
         raise ArgumentError("--max-moved needs --previous, the plan to count the moves from")
     if options.max_moved is not None and not 0 <= options.max_moved <= 1:

@@ -17,6 +17,7 @@ from ..activations import Activation
 from ..balance.copied_pass import CopiedPass
 from ..balance.copier import Copier
 from ..balance.layers import LiveLayers, own_part, plan_of
+from ..balance.slots import choose_slots, refuse_layer
 from ..errors import ArgumentError
 from ..feed_forward import Weights
 from ..group import Group
@@ -132,20 +133,23 @@ class Exchange:
             real = self._real_tokens(x.shape[0])
             for record in self.recorders:
                 record(index, ids, real)
-            ids, options = (ids, {}) if live is None else live.route(ids, index, real)
             ids = ids if sharded is None else sharded.route(ids, index, real)
             compares = overwrites is not None and overwrites.publish()
             sent = x.to(dtype or layer.dtype)
             whole = None
             if copied is None:
                 whole = self._whole_layer_experts(layer, sent, ids, weights, capacity)
-            else:
-                ids = copied.route(ids, self._own_tensors(layer), tag)
             choices = Choices(None, ids, widen_weights(weights))
         except Exception:
-            group = group if copied is None else copied.refuse()
-            group._core.refuse_dispatch(None, low_latency=low_latency, sized=False, sms=FOR_LAYER)
+            refuse_layer(group, live, copied, low_latency, sized=False)
             raise
+        options: dict[str, Any] = {}
+        if live is not None or copied is not None:
+            slots, options = choose_slots(
+                live, copied, ids, index, real, lambda: self._own_tensors(layer), tag, low_latency,
+                sized=False,
+            )  # fmt: skip
+            choices = Choices(None, slots, choices.weights)
         if whole is None:
             output, reports, results = self._run_steps(
                 index, sent, choices, capacity, tag, options, copied

@@ -146,13 +146,15 @@ def split_experts(
     elif is_wanted(rebalance):
         live = _make_live(layers, peers, rebalance, target, options.get("timeout", DEFAULT_SECONDS))
         slots = live.rebalancer.slots
-        options["max_statistics"] = max(options["max_statistics"], len(live.rebalancer.report))
+        options["max_statistics"] = max(options["max_statistics"], live.statistics)
     hidden = max(layer.hidden for layer in layers)
     group = Group(peers, experts=slots, topk=topk, hidden=hidden, device=target, **options)
     stacks = [layer.experts.parameters(recurse=False) for layer in layers]
     copier = copier_for(group, group, copies, stacks)
     if sharded is not None:
         sharded.attach(group, model)
+    if live is not None:
+        live.attach(group)
     _keep_own_experts(layers, group, sharded)
     exchange = Exchange(group, layers, live, sharded, copier)
     _route_through(exchange)

@@ -169,6 +169,7 @@ static epf_status read_config(epf_rebalancer *self, const epf_rebalancer_config 
     EPF_TRY(epf_read_struct(&shape, sizeof shape, self->config.balancer, "config.balancer"));
     EPF_TRY(read_layout(self, &shape, bootstrap->ranks));
     EPF_TRY(read_policy(self));
+    EPF_TRY(epf_require_range("decode_rows", self->config.decode_rows, 0, INT32_MAX));
     EPF_TRY(allocate_tables(self));
     EPF_TRY(make_balancer(self, shape));
     epf_transport transport = self->config.transport;
@@ -215,6 +216,8 @@ static epf_status require_same_config(const epf_rebalancer *self, epf_bootstrap_
         {"nodes", shape->nodes},
         {"window", shape->window},
         {"decay", shape->decay},
+        {"weight_rows", (double)shape->weight_rows},
+        {"decode_rows", (double)config->decode_rows},
         {"staging_slots", config->staging_slots},
         {"groups", config->groups},
         {"source", config->source},

@@ -93,6 +93,20 @@ static epf_status sum_loads(epf_rebalancer *self, epf_status *read) {
     return EPF_OK;
 }
 
+// The fixed rule is to favour steps of `decode_rows`, or else the mean step.
+static epf_status expect_loads(epf_rebalancer *self, int32_t layer, const double *loads) {
+    const epf_rebalancer_config *config = &self->config;
+    double total = 0, *rows = self->all_layers;
+    for (int expert = 0; expert < self->layout.experts; expert++)
+        total += loads[expert];
+    double factor = config->decayed ? 1 - config->balancer->decay : 1.0 / config->balancer->window;
+    if (config->decode_rows && total > 0)
+        factor = (double)config->decode_rows / total;
+    for (int expert = 0; expert < self->layout.experts; expert++)
+        rows[expert] = loads[expert] * factor;
+    return epf_balancer_expect(self->balancer, layer, 1, rows);
+}
+
 static epf_status plan_layer(epf_rebalancer *self, sweep_state *work, int32_t at) {
     const epf_slot_layout *layout = &self->layout;
     epf_layer_batch *batch = &self->batch;
@@ -101,7 +115,9 @@ static epf_status plan_layer(epf_rebalancer *self, sweep_state *work, int32_t at
     bool whole =
         epf_remove_staging_slots(layout, epf_plan_in_force(self, batch->first_layer + at), target);
     double found = 0, planned = 0;
-    int32_t moved = 0;
+    int32_t moved = 0, decode_rows = (int32_t)self->config.decode_rows;
+    int32_t weight_rows = (int32_t)self->config.balancer->weight_rows;
+    EPF_TRY(expect_loads(self, batch->first_layer + at, loads));
     EPF_TRY(epf_plan_measure(&(epf_plan_measure_args){.size = sizeof(epf_plan_measure_args),
                                                       .layers = 1,
                                                       .experts = layout->experts,
@@ -110,7 +126,9 @@ static epf_status plan_layer(epf_rebalancer *self, sweep_state *work, int32_t at
                                                       .loads = loads,
                                                       .dead_ranks = self->dead,
                                                       .slot_to_expert = target,
-                                                      .balance = &found}));
+                                                      .balance = &found,
+                                                      .decode_rows = decode_rows,
+                                                      .weight_rows = weight_rows}));
     EPF_TRY(epf_plan(&(epf_plan_args){.size = sizeof(epf_plan_args),
                                       .layers = 1,
                                       .experts = layout->experts,
@@ -125,7 +143,9 @@ static epf_status plan_layer(epf_rebalancer *self, sweep_state *work, int32_t at
                                       .limit_moves = true,
                                       .slot_to_expert = batch->candidate,
                                       .balance = &planned,
-                                      .moved = &moved}));
+                                      .moved = &moved,
+                                      .decode_rows = decode_rows,
+                                      .weight_rows = weight_rows}));
     bool keeps = whole && planned > found * (1 - self->config.min_gain);
     if (!keeps)
         memcpy(target, batch->candidate, (size_t)layout->serving * sizeof *target);

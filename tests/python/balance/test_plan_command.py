@@ -258,9 +258,18 @@ def test_the_report_stands_alone_and_keeps_text_as_text(run):
     assert not {"script", "img", "link", "iframe"} & set(page.tags)
     links = [value for key, value in page.attributes if key in ("href", "src")]
     assert len(links) == 1 and links[0].startswith("data:image/png")
-    assert page.tags.count("svg") == 7
+    assert page.tags.count("svg") == 8
     for name in ("balance before", "balance after"):
         assert f"{figure(output, name):.4f}" in page.text
+
+
+def test_the_report_shows_what_spare_slots_gain_in_decode(run):
+    np.save("even.npy", np.ones((2, 32)))
+    output = run("even.npy --slots 48 --ranks 8 --decode-rows 32 --report page.html")
+    assert "planned for decode steps of 32 choices" in output
+    text = " ".join(Page("page.html").text.split())
+    found = re.search(r"takes ([\d.]+)% less with the shared rule, and [\d.]+% longer with", text)
+    assert found and 10 < float(found[1]) < 40
 
 
 @pytest.mark.parametrize(
@@ -277,4 +286,4 @@ def test_reports_of_odd_shapes(run, loads, shape):
     run(f"odd.npy {shape} --report page.html")
     page = Page("page.html")
     drawn = " ".join(value for key, value in page.attributes if key != "href")
-    assert page.tags.count("svg") == 7 and not re.search(r"\b(nan|inf)\b", page.text + drawn)
+    assert page.tags.count("svg") == 8 and not re.search(r"\b(nan|inf)\b", page.text + drawn)
