@@ -1,6 +1,6 @@
 /// Going on without a rank that has died or stopped, taking in its replacement, and finding a rank
-/// that is merely slow. Masks need a group on peer memory. `dead_ranks`, `masked` and `seconds`
-/// are host arrays of one entry a rank.
+/// that is merely slow. Masks need a group on peer memory or NCCL's GIN, and rejoining one on peer
+/// memory. `dead_ranks`, `masked` and `seconds` are host arrays of one entry a rank.
 #ifndef EPFLOW_RECOVERY_H
 #define EPFLOW_RECOVERY_H
 
@@ -23,6 +23,12 @@ extern "C" {
 /// addresses and contents stay valid, but nothing may use the arena during the call. Routings held
 /// by handles are lost. After any other failure, as when one more rank dies meanwhile, call again.
 EPF_API epf_status epf_group_mask(epf_group *group, const bool *dead_ranks);
+
+/// epf_group_mask for a group on NCCL's GIN, whose hosts share no memory in which to agree on who
+/// is dead. Collective over a new bootstrap of the survivors, in the order of their ranks; all
+/// other ranks are masked, and if they wake their calls fail. It keeps and loses what
+/// epf_group_mask does, but high-throughput graphs must be captured again, since the relays change.
+EPF_API epf_status epf_group_mask_others(epf_group *group, const epf_bootstrap *survivors);
 
 /// Sets `masked[r]` for each masked rank r, and clears the others. The same on all survivors.
 /// Local.

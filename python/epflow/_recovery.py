@@ -14,6 +14,7 @@ from ._core import Core
 from ._deadline import Deadline, poll
 from ._followers import followers_of, reset_followers
 from ._store_gather import RESET, StoreAllGather
+from ._survivors import Survivors
 from .bootstrap import (
     Bootstrap,
     Peers,
@@ -84,6 +85,8 @@ class Recovery:
     _is_variant: bool
     _closed: bool
     _resets: int
+    transport: str
+    _survivors: Survivors | None
 
     def _with_variants(self) -> "list[Self]":
         """The groups that a call on this one reaches: rebalanced layers step on its variants."""
@@ -179,17 +182,38 @@ class Recovery:
 
         Args:
             dead_ranks: Ranks not to wait for. None: those that showed no sign of life at a
-                time-out. Any other rank has the deadline plus two seconds to make this call.
+                time-out, and across nodes none. Any other rank has the deadline plus two seconds to
+                make this call.
         """
         flags = None if dead_ranks is None else _dead_flags(dead_ranks, self.ranks)
         self._interrupt_server()
         # Variants come first, since that is where a rebalanced layer's time-out has named ranks.
         for group in self._with_variants():
-            _native.mask(group._native, flags)
+            if group.transport == "nccl_gin":
+                group._mask_across_nodes(flags)
+            else:
+                _native.mask(group._native, flags)
             group._begin_anew()
             flags = _native.masked_ranks(group._native)
         self._reset_rebalancers()
         return self.masked_ranks()
+
+    def _prepare_for_masks(self) -> None:
+        """Ends the group's creation."""
+        allgather, self._survivors = self._bootstrap.allgather, None
+        if self.transport == "nccl_gin" and isinstance(allgather, StoreAllGather):
+            self._survivors = Survivors(allgather, self.rank, self.ranks)
+
+    def _mask_across_nodes(self, flags: bytes | None) -> None:
+        if self._survivors is None:
+            raise errors.UnavailableError(
+                "the survivors of several nodes agree through the store of a torch.distributed "
+                "process group, and this group was made without one"
+            )
+        self._deadline.aborted = False
+        survivors = self._survivors.agree(flags, self._deadline)
+        allgather = allgather_for_creation(survivors, "mask the dead ranks", self._deadline)
+        _native.mask_others(self._native, survivors.rank, survivors.ranks, allgather)
 
     def masked_ranks(self) -> list[int]:
         """The ranks that the group goes on without."""

@@ -113,6 +113,7 @@ class Group(Recovery):
             max_statistics=max_statistics, invariant=invariant, timeout=timeout,
             transport=transport,
         )  # fmt: skip
+        self._prepare_for_masks()
         self.experts, self.identity_experts = experts, identity_experts
         self.first_expert, self.local_experts = first, local
         self.topk, self.hidden, self.dtype = topk, hidden, dtype

@@ -214,6 +214,11 @@ static PyObject *rejoin(PyObject *module, PyObject *const *objects, Py_ssize_t c
     return run_with_bootstrap(epf_group_rejoin, objects, count);
 }
 
+static PyObject *mask_others(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+    (void)module;
+    return run_with_bootstrap(epf_group_mask_others, objects, count);
+}
+
 static PyObject *mask(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
     struct {
         PyObject *group, *dead;
@@ -376,6 +381,7 @@ PyMethodDef epy_group_functions[] = {
     EPY_KEYWORD_FUNCTION(create),
     EPY_FUNCTION(reset),
     EPY_FUNCTION(rejoin),
+    EPY_FUNCTION(mask_others),
     EPY_FUNCTION(mask),
     EPY_FUNCTION(set_timeout),
     EPY_FUNCTION(allocate),

@@ -211,7 +211,7 @@ epf_status epf_group_connect(epf_bootstrap_session *session, epf_status status, 
         status = epf_peer_memory_replace(session, status, fall_back, &work);
     EPF_TRY(status);
     group->node = topology->nodes[group->comm.rank];
-    return epf_recovery_create(session, group);
+    return epf_recovery_create(session, group, topology->nodes);
 }
 
 void epf_group_disconnect(epf_group *group) {

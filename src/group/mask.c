@@ -50,9 +50,12 @@ static epf_status write_masks(const epf_group *group) {
     return EPF_OK;
 }
 
-// Swaps the group's memory with `*memory`, in which masked ranks have no segment. No rank's work
-// may be running.
-static epf_status switch_memory(epf_group *group, epf_peer_memory **memory, uint64_t first_step) {
+static const bool nobody[EPF_MAX_RANKS];
+
+// Swaps the group's memory with `*memory`, in which `absent` ranks and those of other nodes have no
+// segment. No rank's work may be running.
+static epf_status switch_memory(epf_group *group, epf_peer_memory **memory, const bool *absent,
+                                uint64_t first_step) {
     const epf_comm *comm = &group->comm;
     epf_recovery *recovery = group->recovery;
     epf_peer_memory *fresh = *memory;
@@ -69,9 +72,9 @@ static epf_status switch_memory(epf_group *group, epf_peer_memory **memory, uint
 
     char *peers[EPF_MAX_RANKS];
     for (int rank = 0; rank < comm->ranks; rank++) {
-        recovery->masked[rank] = !fresh->segments[rank];
-        peers[rank] =
-            (recovery->masked[rank] ? recovery->dummy_buffer : fresh->segments[rank])->base;
+        const epf_segment *segment = absent[rank] ? recovery->dummy_buffer : fresh->segments[rank];
+        recovery->masked[rank] = absent[rank];
+        peers[rank] = segment ? segment->base : group->dummy_buffer;
     }
     peers[comm->rank] = comm->segment;
     EPF_TRY(epf_device_copy(&group->device, comm->segment + comm->offsets.peers, peers,
@@ -118,18 +121,22 @@ static epf_status move_survivors(epf_bootstrap_session *session, epf_group *grou
         first_step = theirs > first_step ? theirs : first_step;
     }
 
+    const int32_t *nodes = NULL;
+    int64_t bytes = comm->offsets.end;
+    if (EPF_HAS_LINK(group))
+        EPF_TRY(epf_link_shrink(session, group, absent, &nodes, &bytes));
     epf_peer_memory *memory = NULL;
-    status = epf_peer_memory_create(session, epf_memory_kind_of(&group->device), NULL,
-                                    (size_t)comm->offsets.end, (int64_t)group->monitor->timeout_ns,
-                                    &memory);
+    status = epf_peer_memory_create(session, epf_memory_kind_of(&group->device), nodes,
+                                    (size_t)bytes, (int64_t)group->monitor->timeout_ns, &memory);
     bool created = status == EPF_OK;
     if (status == EPF_OK)
         status = number_by_rank(&memory, absent, comm->ranks);
     if (status == EPF_OK)
-        status = switch_memory(group, &memory, first_step);
+        status = switch_memory(group, &memory, absent, first_step);
     epf_peer_memory_destroy(memory);
     // No rank returns, and starts to write flags, before all have cleared theirs.
-    return created ? epf_agree(session, status) : status;
+    EPF_TRY(created ? epf_agree(session, status) : status);
+    return EPF_HAS_LINK(group) ? epf_link_attach(session, group, comm->segment) : EPF_OK;
 }
 
 static epf_status reconnect_survivors(epf_group *group, const bool *absent, int64_t timeout_ns) {
@@ -168,7 +175,6 @@ static epf_status halt_absent_ranks(const epf_group *group, const bool *absent) 
 static epf_status mask(epf_group *group, const bool *dead) {
     int64_t timeout_ns = (int64_t)__atomic_load_n(&group->monitor->timeout_ns, __ATOMIC_RELAXED) +
                          MEMBERSHIP_MARGIN_NS;
-    static const bool nobody[EPF_MAX_RANKS];
     bool absent[EPF_MAX_RANKS];
     EPF_TRY(epf_enter_epoch(group));
     if (!dead)
@@ -183,8 +189,12 @@ static epf_status mask(epf_group *group, const bool *dead) {
 }
 
 static epf_status require_peer_memory(const epf_group *group) {
-    if (group->recovery->epochs)
+    if (!group->network)
         return EPF_OK;
+    if (group->recovery->epochs)
+        return EPF_FAIL(EPF_ERROR_UNAVAILABLE,
+                        "the group spans nodes, so it loses ranks through epf_group_mask_others, "
+                        "and cannot regain one");
     return EPF_FAIL(EPF_ERROR_UNAVAILABLE,
                     "the group spans nodes through a network transport, which cannot lose or "
                     "regain a rank; destroy the group and create another");
@@ -199,6 +209,67 @@ epf_status epf_group_mask(epf_group *group, const bool *dead_ranks) {
                 group->comm.rank);
     EPF_TRY(epf_device_enter(&group->device, &scope));
     return epf_device_leave(&scope, halt_unless(mask(group, dead_ranks), group));
+}
+
+typedef struct survivor_info {
+    uint64_t group_id;
+    int64_t rank;
+} survivor_info;
+
+static epf_status find_absent(epf_bootstrap_session *session, const epf_group *group,
+                              bool *absent) {
+    survivor_info mine = {group->id, group->comm.rank};
+    const survivor_info *all = session->gathered;
+    EPF_TRY(epf_gather(session, EPF_OK, &mine, sizeof mine));
+    memset(absent, true, (size_t)group->comm.ranks);
+    for (int survivor = 0; survivor < session->bootstrap.ranks; survivor++) {
+        int64_t rank = all[survivor].rank;
+        if (all[survivor].group_id != mine.group_id)
+            return EPF_FAIL(EPF_ERROR_MISMATCH, "the survivors mask different groups");
+        EPF_REQUIRE(rank < group->comm.ranks && rank > (survivor ? all[survivor - 1].rank : -1),
+                    "survivor %d is rank %" PRId64 "; the bootstrap must keep the ranks' order",
+                    survivor, rank);
+        absent[rank] = false;
+    }
+    for (int rank = 0; rank < group->comm.ranks; rank++)
+        EPF_REQUIRE(absent[rank] || !group->recovery->masked[rank],
+                    "rank %d is among the survivors, but it has been masked", rank);
+    return EPF_OK;
+}
+
+static epf_status mask_others(epf_bootstrap_session *session, epf_group *group) {
+    bool absent[EPF_MAX_RANKS];
+    epf_status status = find_absent(session, group, absent);
+    for (int rank = 0; status == EPF_OK && rank < group->comm.ranks; rank++)
+        if (absent[rank])
+            epf_evict(group, rank);
+    if (status == EPF_OK)
+        status = halt_absent_ranks(group, absent);
+    EPF_TRY(epf_agree(session, status));
+    return halt_unless(move_survivors(session, group, absent), group);
+}
+
+static epf_status require_shrinking_link(const epf_group *group) {
+    EPF_REQUIRE(group, "group is NULL");
+    if (group->network && group->recovery->epochs)
+        return epf_require_member(group);
+    EPF_TRY(require_peer_memory(group));
+    return EPF_FAIL(EPF_ERROR_ARGUMENT, "the group is on peer memory; call epf_group_mask");
+}
+
+epf_status epf_group_mask_others(epf_group *group, const epf_bootstrap *survivors) {
+    epf_bootstrap_session session;
+    epf_device_scope scope;
+    EPF_TRY(epf_session_open(&session, survivors, "mask the other ranks"));
+    epf_status status = require_shrinking_link(group);
+    if (status == EPF_OK)
+        status = epf_device_enter(&group->device, &scope);
+    if (status == EPF_OK)
+        status = epf_device_leave(&scope, mask_others(&session, group));
+    else
+        status = epf_agree(&session, status);
+    epf_session_close(&session);
+    return status;
 }
 
 epf_status epf_group_get_masked_ranks(const epf_group *group, bool *masked) {
@@ -216,7 +287,7 @@ static epf_status adopt(epf_group *group, epf_group *successor, const epf_topolo
         return EPF_FAIL(EPF_ERROR_MISMATCH, "the ranks rejoin different groups");
     if (successor->comm.nodes != group->comm.nodes || successor->node != group->node)
         return EPF_FAIL(EPF_ERROR_MISMATCH, "a replacement's config.node changes the nodes");
-    EPF_TRY(switch_memory(group, &successor->memory, topology->first_step));
+    EPF_TRY(switch_memory(group, &successor->memory, nobody, topology->first_step));
     group->device_sms = successor->device_sms;
     group->shares_gpu = successor->shares_gpu;
     epf_segment_release(group->recovery->dummy_buffer);

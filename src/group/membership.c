@@ -16,18 +16,21 @@ static uint64_t *epoch_of(const epf_group *group, int rank) {
     return (uint64_t *)group->recovery->epochs->base + rank;
 }
 
-epf_status epf_recovery_create(epf_bootstrap_session *session, epf_group *group) {
+epf_status epf_recovery_create(epf_bootstrap_session *session, epf_group *group,
+                               const int32_t *nodes) {
     epf_recovery *recovery = group->recovery = calloc(1, sizeof *recovery);
     epf_status status =
         epf_agree(session, recovery ? EPF_OK : epf_system_failure("allocating a group"));
-    if (status != EPF_OK || !recovery || group->network)
+    bool masks = !group->network || (EPF_HAS_LINK(group) && epf_link_can_shrink(group));
+    if (status != EPF_OK || !recovery || !masks)
         return status;
     epf_peer_memory *memory = NULL;
-    status = epf_peer_memory_create(session, &epf_host_memory, NULL,
+    status = epf_peer_memory_create(session, &epf_host_memory, group->network ? nodes : NULL,
                                     (size_t)group->comm.ranks * sizeof(uint64_t),
                                     (int64_t)group->monitor->timeout_ns, &memory);
-    if (status == EPF_OK)
-        recovery->epochs = epf_segment_find(memory->segments[0]->name.key);
+    for (int rank = 0; status == EPF_OK && !recovery->epochs; rank++)
+        if (memory->segments[rank])
+            recovery->epochs = epf_segment_find(memory->segments[rank]->name.key);
     epf_peer_memory_destroy(memory);
     return status;
 }
@@ -48,6 +51,10 @@ epf_status epf_require_member(const epf_group *group) {
     return EPF_FAIL(EPF_ERROR_ABORTED,
                     "rank %d, this one, has been masked; it can only rejoin or destroy the group",
                     group->comm.rank);
+}
+
+void epf_evict(epf_group *group, int rank) {
+    __atomic_fetch_or(epoch_of(group, rank), EVICTED, __ATOMIC_SEQ_CST);
 }
 
 // Changes a word that still holds `answered`, and returns what it then holds.

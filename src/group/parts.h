@@ -80,4 +80,14 @@ epf_status epf_network_reset(epf_bootstrap_session *session, epf_network *networ
 // Local. NULL is ignored.
 void epf_network_destroy(epf_network *network);
 
+// For a group that EPF_HAS_LINK. The last two are collective, with no rank's work running.
+
+bool epf_link_can_shrink(const epf_group *group);
+// Opens the transport anew among the session's ranks, which are those not `absent`. Gives their
+// nodes, and the size of the fresh segments that must follow.
+epf_status epf_link_shrink(epf_bootstrap_session *session, epf_group *group, const bool *absent,
+                           const int32_t **nodes, int64_t *segment_bytes);
+// Lets the peers put into this rank's `segment`.
+epf_status epf_link_attach(epf_bootstrap_session *session, epf_group *group, char *segment);
+
 #endif

@@ -12,7 +12,8 @@ typedef struct epf_blame {
 } epf_blame;
 
 struct epf_recovery {
-    // Each rank's epoch word, in host memory that all share. NULL if they share none.
+    // Each rank's epoch word, in host memory that the ranks share; across nodes, those of each
+    // node. NULL if the group cannot mask.
     epf_segment *epochs;
     uint64_t epoch; // that this rank has answered
     // Once the group has moved: its first segment, whose address now shows the present one.
@@ -26,13 +27,16 @@ struct epf_recovery {
 // ---- membership.c ----
 
 // Collective, once the group has its memory. It is to be destroyed even after a failure.
-epf_status epf_recovery_create(epf_bootstrap_session *session, epf_group *group);
+epf_status epf_recovery_create(epf_bootstrap_session *session, epf_group *group,
+                               const int32_t *nodes);
 void epf_recovery_destroy(epf_recovery *recovery);
 
 // Fails if the other ranks have given up on this one.
 epf_status epf_require_member(const epf_group *group);
 // Fails if the group has lost ranks, and so cannot be reset over a bootstrap of all.
 epf_status epf_require_unmasked(const epf_group *group);
+// Tells a rank of this node that it has been masked.
+void epf_evict(epf_group *group, int rank);
 // Tells the others that this rank has entered the next epoch.
 epf_status epf_enter_epoch(epf_group *group);
 // Sets `absent` alike on all ranks that answered. It does not wait for those that are `dead`.

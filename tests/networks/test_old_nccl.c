@@ -2,6 +2,8 @@
 // it.
 #include "check.h"
 
+#include <epflow/group.h>
+
 static int version;
 
 // The plug-in finds this one before NCCL's.

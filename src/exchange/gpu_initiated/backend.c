@@ -1,8 +1,10 @@
 // The back end of a group whose kernels drive the network. Its receive halves and local work are
 // those of one node.
 #include "exchange/gpu_initiated/backend.h"
+
 #include "exchange/api.h"
 #include "exchange/gpu/launch.h"
+#include <inttypes.h>
 
 static const epf_link_steps *steps_of(const epf_step *step) {
     return step->network->ops->link->steps;
@@ -66,8 +68,21 @@ static epf_status combine_receive(const epf_step *step, const epf_sum *sum, epf_
 
 // ---- High throughput ----
 
+// After a mask, a node's remaining ranks each relay for more sources.
+static epf_status require_window(const epf_step *step, epf_stream stream) {
+    int64_t least = epf_least_network_window(step->network, &step->comm);
+    if (step->kind == EPF_STEP_MEASURE || step->comm.window_bytes >= least)
+        return EPF_OK;
+    EPF_TRY(refuse(step, stream));
+    return EPF_FAIL(EPF_ERROR_ARGUMENT,
+                    "window_bytes is %" PRId64 "; without the masked ranks, high throughput needs "
+                    "%" PRId64,
+                    step->comm.window_bytes, least);
+}
+
 static epf_status open_step(const epf_step *step, const epf_routing *routing,
                             const epf_zero_copy *zero_copy, epf_stream stream) {
+    EPF_TRY(require_window(step, stream));
     if (routing)
         EPF_TRY(epf_cuda_network.choose(step, routing, stream));
     return launched(step,

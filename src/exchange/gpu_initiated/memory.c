@@ -97,7 +97,7 @@ static epf_status load_kernels(const epf_link_ops *ops) {
                                        ops->steps->last_error());
 }
 
-static epf_status fill_link(epf_group *group, char *segment) {
+static void place_link(epf_group *group, char *segment) {
     epf_network *network = group->network;
     const epf_comm *comm = &group->comm;
     layout at = lay_out(group);
@@ -116,24 +116,46 @@ static epf_status fill_link(epf_group *group, char *segment) {
     // The receive halves write only `finished` there, which the next send half tells again.
     group->dummy_buffer = link->headers;
     group->network_bytes = at.end - comm->offsets.end;
-    network->base_args.map =
-        epf_node_map_at((int32_t *)(segment + at.tables), comm->ranks, network->map);
     network->base_args.layout =
         (epf_round_layout){.memory = segment + at.rounds, .size_rounds = 1, .channels = 1};
+}
 
+static epf_status upload_tables(epf_group *group, char *segment) {
+    epf_network *network = group->network;
+    int ranks = group->comm.ranks;
+    layout at = lay_out(group);
     int32_t indices[EPF_MAX_RANKS];
-    for (int rank = 0; rank < comm->ranks; rank++)
-        indices[rank] = rank;
+    for (int rank = 0, index = 0; rank < ranks; rank++)
+        indices[rank] = network->map.node_of[rank] < 0 ? -1 : index++;
+    network->base_args.map = epf_node_map_at((int32_t *)(segment + at.tables), ranks, network->map);
     EPF_TRY(epf_device_copy(&group->device, segment + at.indices, indices,
-                            (size_t)comm->ranks * sizeof *indices));
-    EPF_TRY(epf_device_copy(&group->device, segment + at.tables, network->tables,
-                            sizeof network->tables));
-    return load_kernels(network->ops->link);
+                            (size_t)ranks * sizeof *indices));
+    return epf_device_copy(&group->device, segment + at.tables, network->tables,
+                           sizeof network->tables);
+}
+
+// After a call of the transport's during which it could gather.
+static epf_status agree_after(epf_network *network, epf_status status) {
+    epf_bootstrap_session *session = network->ctx.session;
+    network->ctx.session = NULL;
+    return session->transport_failed ? status : epf_agree(session, status);
+}
+
+epf_status epf_link_attach(epf_bootstrap_session *session, epf_group *group, char *segment) {
+    epf_network *network = group->network;
+    epf_link *link = &network->link;
+    EPF_TRY(epf_agree(session, upload_tables(group, segment)));
+    if (!network->state)
+        return EPF_OK;
+    network->ctx.session = session;
+    return agree_after(
+        network, network->ops->link->attach(network->state, segment, link->net, &link->traits));
 }
 
 epf_status epf_link_connect(epf_bootstrap_session *session, epf_group *group) {
     epf_network *network = group->network;
     const epf_link_ops *ops = network->ops->link;
+    EPF_TRY(epf_agree(session, load_kernels(ops)));
     if (ops->segment_of)
         EPF_TRY(epf_agree(session, borrow_segments(group)));
     else
@@ -141,12 +163,39 @@ epf_status epf_link_connect(epf_bootstrap_session *session, epf_group *group) {
                                        network->ctx.nodes, (size_t)network->ctx.memory_bytes,
                                        (int64_t)group->monitor->timeout_ns, &group->memory));
     char *segment = group->memory->segments[group->comm.rank]->base;
-    EPF_TRY(epf_agree(session, fill_link(group, segment)));
-    network->ctx.session = session;
-    epf_status status =
-        ops->attach(network->state, segment, network->link.net, &network->link.traits);
-    network->ctx.session = NULL;
-    return session->transport_failed ? status : epf_agree(session, status);
+    place_link(group, segment);
+    return epf_link_attach(session, group, segment);
+}
+
+// ---- Masking. The link keeps its addresses, which graphs hold. ----
+
+// A masked rank could still write to memory that the transport owns.
+bool epf_link_can_shrink(const epf_group *group) {
+    return !group->network->ops->link->segment_of;
+}
+
+epf_status epf_link_shrink(epf_bootstrap_session *session, epf_group *group, const bool *absent,
+                           const int32_t **nodes, int64_t *segment_bytes) {
+    epf_network *network = group->network;
+    epf_transport_ctx *ctx = &network->ctx;
+    epf_close_transport(network);
+    int32_t by_rank[EPF_MAX_RANKS];
+    for (int rank = 0, member = 0; rank < group->comm.ranks; rank++) {
+        by_rank[rank] = absent[rank] ? -1 : network->map.node_of[rank];
+        if (!absent[rank])
+            network->member_nodes[member++] = by_rank[rank];
+    }
+    epf_build_node_map(network, &group->comm, by_rank);
+    ctx->rank = session->bootstrap.rank;
+    ctx->ranks = session->bootstrap.ranks;
+    *nodes = ctx->nodes = network->member_nodes;
+    *segment_bytes = ctx->memory_bytes;
+    if (network->map.node_size == network->map.members)
+        return EPF_OK; // Nothing is put any more.
+    // The rank's work has been cut short, and the transport's own waits must not be.
+    __atomic_store_n(&group->monitor->aborted, 0, __ATOMIC_RELAXED);
+    ctx->session = session;
+    return agree_after(network, network->ops->open(ctx, &network->state));
 }
 
 epf_status epf_link_start(epf_group *group) {

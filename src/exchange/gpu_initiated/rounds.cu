@@ -26,6 +26,13 @@ struct channel {
 
 // Every thread of the block calls the functions of this file, unless they take a `rank`.
 
+// All channels do it alike. `opened` must last until each has read it, or one would leave its peers
+// waiting.
+EPF_DEVICE void fail_step(const channel *own) {
+    if (ends_last(own->link) && threadIdx.x == 0)
+        own->ctx.state->opened = false;
+}
+
 // False if the step has failed. A round's sizes lie in dynamic shared memory.
 EPF_DEVICE bool join_channel(channel *own, const epf_step *step, const epf_link *link,
                              const epf_stage_args *given) {
@@ -36,6 +43,12 @@ EPF_DEVICE bool join_channel(channel *own, const epf_step *step, const epf_link 
     *own = {link, epf_make_stage_ctx(step, &args), 0};
     if (!__syncthreads_and(own->ctx.live))
         return false;
+    // A graph from before a mask has other relays, and sizes to match.
+    if (given->map.members != given->map.node_starts[step->comm.nodes]) {
+        epf_stage_report(&own->ctx, EPF_FAULT_UNROUTED, step->comm.rank);
+        fail_step(own);
+        return false;
+    }
     epf_rounds rounds =
         epf_plan_rounds(epf_most_tokens_of(&own->ctx), gridDim.x, given->layout.tokens);
     own->rounds = rounds.count;
@@ -96,6 +109,8 @@ EPF_COLD bool await_messages(const channel *own, direction way) {
     const epf_node_map *map = own->ctx.map;
     bool came = true;
     FOR_THREADS (at, way == OUTWARD ? map->relay_slots : comm->nodes) {
+        if (way == HOMEWARD && epf_node_size(map, at) == 0)
+            continue;
         int rank = way == OUTWARD ? epf_source_in(map, at) : epf_relay_of(map, comm->rank, at);
         if (rank != comm->rank)
             came &= await_message(own, way, rank);
@@ -129,7 +144,7 @@ EPF_COLD void send_outward(const channel *own) {
     FOR_THREADS (node, comm->nodes) {
         char *buffer = epf_buffer_to_relay(&own->ctx, args.round, node);
         int32_t records = ((epf_round_header *)buffer)->records = args.layout.sizes[node];
-        if (node == map->node)
+        if (node == map->node || epf_node_size(map, node) == 0)
             continue;
         int relay_slot = map->index / epf_node_size(map, node);
         send_message(own, OUTWARD, epf_relay_of(map, comm->rank, node),
@@ -160,8 +175,10 @@ EPF_COLD void send_homeward(const channel *own, int row_bytes) {
 EPF_DEVICE bool read_replies(const channel *own, bool fits) {
     const epf_comm *comm = own->ctx.comm;
     const epf_route *route = own->ctx.route;
+    // Nothing is sent to a masked rank, so any reply will do for it.
     auto header_from = [&](int rank) {
-        return (const epf_round_header *)epf_metadata_from(comm, &args, rank);
+        int source = epf_is_masked(comm, rank) ? comm->rank : rank;
+        return (const epf_round_header *)epf_metadata_from(comm, &args, source);
     };
     bool all_fit = true;
     FOR_THREADS (rank, comm->ranks) {
@@ -184,7 +201,7 @@ EPF_DEVICE bool trade_metadata(const channel *own, int round) {
     const int32_t *tokens = epf_histogram_of(comm) + comm->experts;
     __syncthreads();
     FOR_THREADS (rank, comm->ranks)
-        if (epf_is_internode(own->ctx.map, rank))
+        if (takes_puts(comm, own->link, rank))
             send_message(own, OUTWARD, rank,
                          epf_homeward_buffer(&args.layout, args.round, comm->rank),
                          epf_metadata_to(comm, &args, rank),
@@ -193,7 +210,7 @@ EPF_DEVICE bool trade_metadata(const channel *own, int round) {
                          0);
     bool came = node_barrier(own, round);
     FOR_THREADS (rank, comm->ranks)
-        if (came && epf_is_internode(own->ctx.map, rank))
+        if (came && takes_puts(comm, own->link, rank))
             came = await_message(own, OUTWARD, rank);
     return __syncthreads_and(came);
 }
@@ -213,12 +230,8 @@ EPF_KERNEL put_metadata(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_link link,
             epf_write_metadata(&own.ctx, token);
         if (!trade_metadata(&own, round))
             return;
-        if (round == 0 && !read_replies(&own, fits)) {
-            // Not before all channels have read it, or one would leave its peers waiting.
-            if (ends_last(&link) && threadIdx.x == 0)
-                own.ctx.state->opened = false;
-            return;
-        }
+        if (round == 0 && !read_replies(&own, fits))
+            return fail_step(&own);
         record_metadata(&own.ctx, &receipt, tables, warp_id(), WARPS);
     }
 }

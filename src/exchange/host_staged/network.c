@@ -48,11 +48,15 @@ epf_node_map epf_node_map_at(const int32_t *tables, int ranks, epf_node_map map)
     return map;
 }
 
-static void build_node_map(epf_network *network, const epf_comm *comm, const int32_t *nodes) {
-    int ranks = comm->ranks, index = 0;
+void epf_build_node_map(epf_network *network, const epf_comm *comm, const int32_t *nodes) {
+    int ranks = comm->ranks, index = 0, members = 0;
     int32_t *index_of = network->tables + ranks, *ranks_by_node = index_of + ranks;
     int32_t *node_starts = ranks_by_node + ranks;
+    memset(network->tables, 0, sizeof network->tables);
     memcpy(network->tables, nodes, (size_t)ranks * sizeof *nodes);
+    for (int rank = 0; rank < ranks; rank++)
+        members += nodes[rank] >= 0;
+    network->most_relay_slots = network->most_shared_relay_slots = 0;
     for (int node = 0; node < comm->nodes; node++) {
         for (int rank = 0; rank < ranks; rank++) {
             if (nodes[rank] != node)
@@ -62,7 +66,7 @@ static void build_node_map(epf_network *network, const epf_comm *comm, const int
         }
         node_starts[node + 1] = index;
         int size = index - node_starts[node];
-        int32_t relay_slots = (int32_t)epf_div_up(ranks, size);
+        int32_t relay_slots = size ? (int32_t)epf_div_up(members, size) : 0;
         network->most_relay_slots = (int32_t)epf_max(network->most_relay_slots, relay_slots);
         if (size > 1)
             network->most_shared_relay_slots =
@@ -73,7 +77,8 @@ static void build_node_map(epf_network *network, const epf_comm *comm, const int
     map->node = nodes[comm->rank];
     map->node_size = epf_node_size(map, map->node);
     map->index = index_of[comm->rank];
-    map->relay_slots = (int32_t)epf_div_up(ranks - map->index % map->node_size, map->node_size);
+    map->members = members;
+    map->relay_slots = (int32_t)epf_div_up(members - map->index % map->node_size, map->node_size);
 }
 
 // Offsets in the network's memory, which begins with the dummy buffer.
@@ -159,7 +164,7 @@ static epf_status begin(epf_group *group, epf_transport transport, const int32_t
     EPF_REQUIRE(!(link ? !link->rounds : network->ops->one_sided) || comm->window_bytes == 0,
                 "window_bytes is %zu; the %s transport is for low latency, so it must be 0",
                 group->config.window_bytes, epf_transport_name(transport));
-    build_node_map(network, comm, nodes);
+    epf_build_node_map(network, comm, nodes);
     if (comm->window_bytes)
         epf_widen_window(comm, epf_least_network_window(network, comm));
     network->base_args.buffers.body_stride = epf_max_body_bytes(comm, group->config.invariant);
@@ -214,7 +219,7 @@ epf_status epf_network_start(epf_group *group) {
 
 // ---- Reset and end ----
 
-static void close_transport(epf_network *network) {
+void epf_close_transport(epf_network *network) {
     if (network->state && !network->ops->close(network->state))
         network->segment_in_use = true;
     network->state = NULL;
@@ -225,7 +230,7 @@ epf_status epf_network_reset(epf_bootstrap_session *session, epf_network *networ
     network->pending.open = network->under_way = false;
     network->batch = (epf_send_batch){0};
     if (!network->ops->reset)
-        close_transport(network);
+        epf_close_transport(network);
     memset(async_error, 0, sizeof *async_error);
     network->ctx.session = session;
     epf_status status = network->state ? network->ops->reset(network->state)
@@ -240,7 +245,7 @@ epf_status epf_network_reset(epf_bootstrap_session *session, epf_network *networ
 void epf_network_destroy(epf_network *network) {
     if (!network)
         return;
-    close_transport(network);
+    epf_close_transport(network);
     if (!network->segment_in_use)
         epf_segment_release(network->segment);
     epf_device_free(&network->group->device, EPF_MEMORY_MAPPED, network->mirror);

@@ -53,11 +53,15 @@ struct epf_network {
 
     // With a transport that has a link, in place of all that serves messages.
     epf_link link;
-    int32_t refused_steps; // that the peers have not been told are finished
+    int32_t refused_steps;               // that the peers have not been told are finished
+    int32_t member_nodes[EPF_MAX_RANKS]; // after a mask, the transport context's `nodes`
 };
 
 // ---- network.c ----
 
+// A masked rank's node is -1.
+void epf_build_node_map(epf_network *network, const epf_comm *comm, const int32_t *nodes);
+void epf_close_transport(epf_network *network);
 // `map`, with its arrays in a copy of a network's `tables`.
 epf_node_map epf_node_map_at(const int32_t *tables, int ranks, epf_node_map map);
 

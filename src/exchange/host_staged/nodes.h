@@ -9,13 +9,15 @@
 #include "core/common.h"
 
 typedef struct epf_node_map {
-    const int32_t *node_of, *index_of; // [R], by rank
+    const int32_t *node_of, *index_of; // [R], by rank; -1 and 0 for one that is masked
     const int32_t *ranks_by_node;      // [R]: the rank at each index
     const int32_t *node_starts;        // [nodes + 1]
     int32_t node, node_size, index;    // this rank's
+    int32_t members;                   // the ranks that are not masked
     int32_t relay_slots;               // the sources that this rank relays for, itself included
 } epf_node_map;
 
+// Also true of a masked rank.
 EPF_INLINE bool epf_is_internode(const epf_node_map *map, int rank) {
     return map->node_of[rank] != map->node;
 }

@@ -96,6 +96,7 @@ EPF_STAGE int32_t *epf_forward_numbers(const epf_stage_ctx *ctx, int64_t token) 
     return ctx->route->listed_ids + token * ctx->route->topk;
 }
 
+// -1 if the choice is not sent, or its rank is masked.
 EPF_STAGE int epf_node_of_choice(const epf_stage_ctx *ctx, const epf_choice *choice) {
     int rank = epf_destination_of(ctx->comm, choice->expert);
     return rank < 0 ? -1 : ctx->map->node_of[rank];
