@@ -46,6 +46,13 @@ void claim_nccl_host(int rank) {
     setenv("NCCL_IB_DISABLE", "1", 1);
 }
 
+void skip_without(epf_transport transport) {
+    if (epf_transport_load(transport) == EPF_OK)
+        return;
+    printf("skipped: %s\n", epf_last_error());
+    exit(SKIP_CODE);
+}
+
 void use_test_rma_plugin(void) {
     static const char *const settings[][2] = {{"NCCL_MULTI_RANK_GPU_ENABLE", "1"},
                                               {"NCCL_CUMEM_ENABLE", "1"},

@@ -7,7 +7,7 @@
 #ifndef EPF_TESTS_CHECK_H
 #define EPF_TESTS_CHECK_H
 
-#include <epflow/core.h>
+#include <epflow/group.h>
 
 #define SKIP_CODE 77
 
@@ -36,6 +36,8 @@ const char *test_data_path(const char *name);
 // NCCL allows one rank for each GPU of a host, so this process claims a host of its own, and talks
 // to the others through sockets on the loopback device.
 void claim_nccl_host(int rank);
+// Ends the program with a skip if the transport cannot be loaded.
+void skip_without(epf_transport transport);
 // Has NCCL run GIN over tests/networks/rma_plugin.c, for ranks that share a GPU.
 void use_test_rma_plugin(void);
 

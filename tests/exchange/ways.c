@@ -30,13 +30,6 @@ static void cpu_one_sided(int worker) {
     use_one_sided();
 }
 
-static void skip_without(epf_transport transport) {
-    if (epf_transport_load(transport) == EPF_OK)
-        return;
-    printf("skipped: %s\n", epf_last_error());
-    exit(SKIP_CODE);
-}
-
 static void own_nccl_host(int worker) {
     skip_without(EPF_TRANSPORT_NCCL);
     claim_nccl_host(worker);

@@ -15,6 +15,7 @@
 #define TIMEOUT_SECONDS 10
 
 struct layer_rig rig;
+epf_transport rig_transport;
 
 static const int32_t plans[2][SLOTS] = {{0, 1, 2, 3, 4, 5, 6, 0, 1, 2},
                                         {5, 2, 6, 2, 0, 3, 1, 2, 4, 5}};
@@ -155,7 +156,9 @@ static void create_objects(member *m) {
                                .sms = what->all_sms ? 0 : RANK_SMS,
                                .max_statistics = EXPERTS,
                                .invariant = true,
-                               .timeout_seconds = TIMEOUT_SECONDS};
+                               .timeout_seconds = TIMEOUT_SECONDS,
+                               .transport = rig_transport,
+                               .node = rig_transport ? 1 + (m->self->rank > 0) : 0};
     m->group = create_group(m->self, config);
     CHECK_OK(epf_group_get_info(m->group, &m->info));
     const int32_t *held = plans[what->balanced ? LAYER : 0] + m->info.first_expert;

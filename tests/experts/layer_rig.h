@@ -52,6 +52,9 @@ extern struct layer_rig {
     scenario scenario;
 } rig;
 
+// Unless it is 0, rank 0 is a node of its own.
+extern epf_transport rig_transport;
+
 void rig_create(model_shape shape);
 void rig_destroy(void);
 // Computes `wanted` again, as if experts from `first_lost` on gave nothing.

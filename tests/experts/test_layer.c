@@ -1,6 +1,6 @@
 // epf_layer against the dense reference, and its contracts as a collective call.
 //
-//     test_layer BACKEND [early_sends] [CASE...]
+//     test_layer BACKEND [early_sends | nccl_gin] [CASE...]
 //
 // The models are too small for a GPU to send results while its experts run, unless that is forced.
 #include "layer_rig.h"
@@ -354,6 +354,12 @@ int main(int argc, char **argv) {
 #if EPF_WITH_CUDA
         epf_layer_force_early_sends(true);
 #endif
+        memmove(argv + 2, argv + 3, (size_t)(--argc - 1) * sizeof *argv);
+    }
+    if (argc > 2 && strcmp(argv[2], "nccl_gin") == 0) {
+        use_test_rma_plugin();
+        claim_nccl_host(0);
+        skip_without(rig_transport = EPF_TRANSPORT_NCCL_GIN);
         memmove(argv + 2, argv + 3, (size_t)(--argc - 1) * sizeof *argv);
     }
     return run_cases(argc, argv, cases, EPF_COUNT_OF(cases));

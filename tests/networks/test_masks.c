@@ -75,10 +75,7 @@ static void run(int ranks, const int *ranks_nodes, const int *lost) {
 #ifdef EMULATED
     use_delayed_link(true);
 #else
-    if (epf_transport_load(EPF_TRANSPORT_NCCL_GIN) != EPF_OK) {
-        printf("skipped: %s\n", epf_last_error());
-        exit(SKIP_CODE);
-    }
+    skip_without(EPF_TRANSPORT_NCCL_GIN);
 #endif
     nodes = ranks_nodes, victims = lost;
     run_ranks((rank_run){.function = lose_ranks, .ranks = ranks});

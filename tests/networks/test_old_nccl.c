@@ -2,8 +2,6 @@
 // it.
 #include "check.h"
 
-#include <epflow/group.h>
-
 static int version;
 
 // The plug-in finds this one before NCCL's.
