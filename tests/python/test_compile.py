@@ -117,10 +117,10 @@ def test_peers_hear_of_a_bad_argument_in_compiled_code(on_ranks, device, fullgra
     on_ranks(2, one_rank_fails_to_compile, device, fullgraph, options)
 
 
-def one_layer_gets_a_bad_shape(peers, device):
+def one_layer_gets_a_bad_shape(peers, device, rebalance):
     torch.compiler.reset()
     with make_group(peers, device) as group:
-        layer = make_layer(group)
+        layer = make_layer(group, rebalance=rebalance)
         compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
         x = batch_of(0, device).x
         for _ in range(2):
@@ -129,8 +129,9 @@ def one_layer_gets_a_bad_shape(peers, device):
             assert_close(compiled(x), layer(x))
 
 
-def test_peers_hear_of_a_bad_shape_in_a_compiled_layer(on_ranks, device):
-    on_ranks(2, one_layer_gets_a_bad_shape, device)
+@pytest.mark.parametrize("rebalance", [False, True], ids=["plain", "rebalanced"])
+def test_peers_hear_of_a_bad_shape_in_a_compiled_layer(on_ranks, device, rebalance):
+    on_ranks(2, one_layer_gets_a_bad_shape, device, rebalance)
 
 
 def refusal_is_caught(peers, device):

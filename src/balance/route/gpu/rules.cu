@@ -15,6 +15,7 @@ static_assert(MOST_SPANS <= EPF_ROUTE_MAX_BLOCKS, "a row of the scratch memory f
 // A thread for each choice. K is padded to a power of two, which spares a division.
 static __global__ void __launch_bounds__(FIXED_THREADS)
     route_fixed(const __grid_constant__ epf_rule_call call, int column_bits) {
+    prefetch_table(&call);
     grid_dependency_wait();
     launch_dependents();
     const epf_balancer_call &ids = call.ids;
@@ -75,6 +76,7 @@ static __global__ void __launch_bounds__(THREADS)
 
 static __global__ void __launch_bounds__(THREADS, 1)
     solve_split(const __grid_constant__ epf_rule_call call) {
+    prefetch_table(&call);
     grid_dependency_wait();
     launch_dependents();
     epf_replica_table table;
@@ -86,6 +88,7 @@ static __global__ void __launch_bounds__(THREADS, 1)
 
 static __global__ void __launch_bounds__(THREADS, 1)
     solve_decode(const __grid_constant__ epf_rule_call call) {
+    prefetch_table(&call);
     grid_dependency_wait();
     launch_dependents();
     epf_replica_table table;

@@ -40,6 +40,7 @@ EPF_KERNEL share_and_route(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_rule_cal
     // First this rank's tokens of each expert, and then those of lower ranks.
     int32_t *tokens = (int32_t *)(shared + solver_bytes(&call));
     __shared__ uint64_t step_id;
+    prefetch_table(&call);
     EPF_FOR_EACH (expert, experts) {
         maps[expert] = {};
         tokens[expert] = 0;

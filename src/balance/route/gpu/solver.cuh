@@ -5,6 +5,7 @@
 #include "balance/route/rule_call.h"
 #include "balance/solve/internal.h"
 #include "balance/solve/phases.h"
+#include "device/ptx.cuh"
 
 struct solver_memory {
     int32_t *workspace; // first, so that it is as aligned as the memory
@@ -43,6 +44,15 @@ EPF_DEVICE solver_memory lay_out_solver(const epf_rule_call *call, char *shared)
     memory.rows = epf_take_words(&words, experts);
     memory.slot_rows = epf_take_words(&words, slots);
     return memory;
+}
+
+// A layer's weights have pushed its table out of the cache. Only a hint, so it may precede the wait
+// for the previous kernel.
+EPF_DEVICE void prefetch_table(const epf_rule_call *call) {
+    constexpr int LINE_BYTES = 128;
+    const char *line = (const char *)call->table.movable + threadIdx.x * LINE_BYTES;
+    if (line < (const char *)(call->table.rank + call->ids.slot_count))
+        prefetch_line_to_l2(line);
 }
 
 // Gives the number of live ranks.
