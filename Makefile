@@ -5,6 +5,7 @@
 #   make check     the quick C tests on the CPU: under a minute on 2 cores, once built
 #   make test      all tests: test-c, then test-python
 #   make sanitize  the CPU suites under the address, undefined-behaviour and thread sanitizers
+#   make emulated  the GPU's kernels on the CPU, at 32 and 64 lanes, under the address sanitizer
 #   make install   into PREFIX; DESTDIR is honoured
 #   make lint      the formatters' and linters' checks
 #   make clean
@@ -29,10 +30,12 @@ endif
 CMAKE := $(CMAKE_FOLDER)cmake
 CTEST = $(CMAKE_FOLDER)ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 
+SANITIZE = PATH="$(abspath $(CMAKE_FOLDER)):$$PATH" tests/sanitize.sh
+
 SOURCES = git ls-files --cached --others --exclude-standard
 
-.PHONY: all configure demo check test test-c python-package test-python sanitize install clean
-.PHONY: lint lint-python lint-c
+.PHONY: all configure demo check test test-c python-package test-python sanitize emulated
+.PHONY: install clean lint lint-tools lint-python lint-c
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -55,10 +58,11 @@ test-c: all
 	$(CTEST)
 
 sanitize: | $(CMAKE)
-	for kind in address thread; do \
-	    PATH="$(abspath $(CMAKE_FOLDER)):$$PATH" \
-	        tests/sanitize.sh $$kind $(BUILD)/$$kind $(CMAKE_FLAGS) || exit; \
-	done
+	$(SANITIZE) address $(BUILD)/address $(CMAKE_FLAGS)
+	$(SANITIZE) thread $(BUILD)/thread $(CMAKE_FLAGS)
+
+emulated: | $(CMAKE)
+	$(SANITIZE) emulated $(BUILD)/emulated $(CMAKE_FLAGS)
 
 python-package: | $(VENV)/bin/pip
 	$(PIP_INSTALL) '.[test]'
@@ -72,8 +76,10 @@ install: configure
 
 lint: lint-python lint-c
 
-lint-python: python-package
+lint-tools: | $(VENV)/bin/pip
 	$(PIP_INSTALL) ruff mypy types-PyYAML
+
+lint-python: python-package lint-tools
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy

@@ -16,6 +16,18 @@ add_library(epflow_kernel_options INTERFACE)
 target_compile_options(epflow_kernel_options INTERFACE
     -std=c++17 -Og -g1 -w -fvisibility=hidden -fno-exceptions -fno-rtti -fno-threadsafe-statics
     -fno-strict-aliasing -fwrapv -ffp-contract=off -Wno-narrowing)
+# The kernels get the C files' sanitizers. Of undefined behaviour, only these two kinds are faults on
+# a GPU too; the first covers static shared memory, which the address sanitizer does not.
+string(REGEX MATCH "-fsanitize=[a-z,]*address" EPFLOW_EMULATED_ASAN "${CMAKE_C_FLAGS}")
+if(EPFLOW_EMULATED_ASAN)
+    target_compile_options(epflow_kernel_options INTERFACE
+        -fsanitize=address -fno-sanitize-address-use-after-scope
+        $<IF:$<CXX_COMPILER_ID:GNU>,--param=asan-use-after-return=0,-fsanitize-address-use-after-return=never>)
+endif()
+if(CMAKE_C_FLAGS MATCHES "-fsanitize=[a-z,]*undefined")
+    target_compile_options(epflow_kernel_options INTERFACE
+        -fsanitize=bounds,alignment -fno-sanitize-recover=all)
+endif()
 
 add_library(epflow_emulator OBJECT)
 foreach(name block device experts fiber graph memory report stream)

@@ -9,7 +9,7 @@
 set(EPFLOW_SLOW_TESTS
     "^model\\." "^abi\\.breaks" "^bench(_recorded|_layer|_balance_recorded)?\\."
     "^exchange_soak\\." "^rank_failures\\." "^live_(serving|protocol)\\."
-    "^exchange\\.(avx|cpu\\.padded|cuda|mpi)" "^nccl_starts\\.")
+    "^exchange\\.(avx|cpu\\.padded|cuda|mpi)" "^nccl_starts\\." "^emulated\\.")
 
 # epflow_add_test(NAME command...)
 # The command exits with 77 if it cannot run, which shows as a skip.
@@ -28,6 +28,10 @@ function(epflow_add_test name)
     set(labels ${area} ${backend} ${transport} ${speed})
     add_test(NAME ${name} COMMAND ${ARGN})
     set_tests_properties(${name} PROPERTIES LABELS "${labels}" SKIP_RETURN_CODE 77 TIMEOUT 600)
+    # Their sizes are for a real GPU. tests/emulated has entries of its own.
+    if(EPFLOW_EMULATE AND backend STREQUAL "cuda")
+        set_tests_properties(${name} PROPERTIES DISABLED ON)
+    endif()
 endfunction()
 
 # epflow_skipped_test(NAME REASON)

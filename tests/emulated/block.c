@@ -14,8 +14,9 @@
 
 #define MOST_LANES 64
 #define MOST_WARPS (EMULATED_MOST_THREADS / 32)
-// The odd part keeps the stacks' ends from sharing a set of the cache.
-#define STACK_BYTES ((size_t)(128 << 10) + 4096 + 192)
+// The odd part keeps the stacks' ends from sharing a set of the cache. The sanitizer allows 64 MiB
+// for all.
+#define STACK_BYTES ((size_t)(60 << 10) + 192)
 #define SHARED_ALIGNMENT 1024
 #define JUNK 0xcd
 
@@ -74,7 +75,7 @@ typedef struct thread_state {
 
 struct emulated_block {
     fiber host;
-    char *stacks;
+    fiber_stacks host_stack, stacks;
     const emulated_grid *grid;
     const void *const *arguments;
     emulated_index index;
@@ -129,6 +130,10 @@ static fiber *make_running(thread_state *thread) {
     return &thread->fiber;
 }
 
+static char *stack_end(const emulated_block *block, const thread_state *thread) {
+    return (char *)block->stacks.start + (thread - block->threads + 1) * STACK_BYTES;
+}
+
 // ---- Passing the turn ----
 
 typedef enum successor {
@@ -142,7 +147,7 @@ static void pass_turn(successor wanted) {
     thread_state *self = running;
     int warp = (int)(self->warp - block->warps);
     // There are too many stacks for a guard page each.
-    if ((char *)__builtin_frame_address(0) < (const char *)self->fiber.stack + STACK_BYTES / 2)
+    if ((char *)__builtin_frame_address(0) < stack_end(block, self) - STACK_BYTES / 2)
         emulated_fail("the thread has used half of its stack of %zu bytes", STACK_BYTES);
     if (!self->warp->runnable) {
         block->runnable_warps &= ~bit(warp);
@@ -155,10 +160,10 @@ static void pass_turn(successor wanted) {
             ? &block->host
             : make_running(wanted == SAME_WARP ? draw_lane(block, warp) : draw_thread(block));
     if (next != &self->fiber)
-        fiber_switch(&self->fiber, next, self->state == ENDED);
+        fiber_switch(&self->fiber, next);
     if (block->is_reporting) {
         emulated_print_backtrace();
-        fiber_switch(&self->fiber, &block->host, false);
+        fiber_switch(&self->fiber, &block->host);
     }
 }
 
@@ -319,7 +324,7 @@ static _Noreturn void report_stuck(emulated_block *block) {
                 block->thread_count, state_names[state], first % block->lanes,
                 first / block->lanes);
         if (state != ENDED)
-            fiber_switch(&block->host, make_running(&block->threads[first]), false);
+            fiber_switch(&block->host, make_running(&block->threads[first]));
     }
     emulated_exit();
 }
@@ -328,12 +333,14 @@ static _Noreturn void report_stuck(emulated_block *block) {
 
 emulated_block *emulated_block_create(void) {
     emulated_block *block = emulated_allocate(sizeof *block);
-    block->stacks = mmap(NULL, EMULATED_MOST_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE,
-                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (block->stacks == MAP_FAILED)
+    size_t bytes = EMULATED_MOST_THREADS * STACK_BYTES;
+    void *start = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start == MAP_FAILED)
         emulated_give_up("there is no memory for a block's stacks");
-    (void)madvise(block->stacks, EMULATED_MOST_THREADS * STACK_BYTES, MADV_NOHUGEPAGE);
-    fiber_adopt(&block->host);
+    (void)madvise(start, bytes, MADV_NOHUGEPAGE);
+    block->stacks = (fiber_stacks){start, bytes};
+    fiber_adopt(&block->host, &block->host_stack);
     return block;
 }
 
@@ -378,8 +385,7 @@ void emulated_block_start(emulated_block *block, const emulated_grid *grid,
                                      .lane = lane,
                                      .state = RUNNABLE,
                                      .patience = PATIENCE};
-            fiber_prepare(&thread->fiber, block->stacks + at * STACK_BYTES, STACK_BYTES,
-                          run_thread);
+            fiber_prepare(&thread->fiber, &block->stacks, stack_end(block, thread), run_thread);
             warp->members |= bit(lane);
         }
         warp->runnable = warp->members;
@@ -400,7 +406,7 @@ emulated_turn emulated_block_run(emulated_block *block) {
     if (!block->runnable_warps)
         report_stuck(block);
 
-    fiber_switch(&block->host, make_running(draw_thread(block)), false);
+    fiber_switch(&block->host, make_running(draw_thread(block)));
 
     if (block->ended == block->thread_count) {
         free(block->dynamic_shared);

@@ -1,6 +1,7 @@
 #include "fiber.h"
 
 #include <pthread.h>
+#include <stdbool.h>
 
 // NULL without the sanitizer.
 __attribute__((weak)) void __sanitizer_start_switch_fiber(void **fake_stack, const void *stack,
@@ -36,32 +37,40 @@ __asm__(".pushsection .text\n"
         "    .cfi_endproc\n"
         ".popsection\n");
 
-__attribute__((used)) void fiber_enter(void (*entry)(void)) {
-    if (__sanitizer_finish_switch_fiber)
+// Whether the sanitizer has been told of the switch under way.
+static _Thread_local bool is_announced;
+
+// Code that runs on a fibre is compiled without fake stacks, so there are none to pass on.
+static void arrive(void) {
+    if (is_announced)
         __sanitizer_finish_switch_fiber(NULL, NULL, NULL);
+    is_announced = false;
+}
+
+__attribute__((used)) void fiber_enter(void (*entry)(void)) {
+    arrive();
     entry();
 }
 
-void fiber_prepare(fiber *fresh, void *stack, size_t bytes, void (*entry)(void)) {
-    saved_registers *saved = (saved_registers *)((char *)stack + bytes) - 1;
+void fiber_prepare(fiber *fresh, const fiber_stacks *stacks, void *stack_end, void (*entry)(void)) {
+    saved_registers *saved = (saved_registers *)stack_end - 1;
     *saved = (saved_registers){.rbx = entry, .resume = fiber_begin};
-    *fresh = (fiber){saved, stack, bytes};
+    *fresh = (fiber){saved, stacks};
 }
 
-void fiber_adopt(fiber *own) {
+void fiber_adopt(fiber *own, fiber_stacks *stack) {
     pthread_attr_t attributes;
-    void *stack = NULL;
     pthread_getattr_np(pthread_self(), &attributes);
-    pthread_attr_getstack(&attributes, &stack, &own->stack_bytes);
+    pthread_attr_getstack(&attributes, &stack->start, &stack->bytes);
     pthread_attr_destroy(&attributes);
-    own->stack = stack;
+    own->stacks = stack;
 }
 
-void fiber_switch(fiber *from, const fiber *to, bool has_ended) {
-    void *fake_stack = NULL;
-    if (__sanitizer_start_switch_fiber)
-        __sanitizer_start_switch_fiber(has_ended ? NULL : &fake_stack, to->stack, to->stack_bytes);
+void fiber_switch(fiber *from, const fiber *to) {
+    if (from->stacks != to->stacks && __sanitizer_start_switch_fiber) {
+        __sanitizer_start_switch_fiber(NULL, to->stacks->start, to->stacks->bytes);
+        is_announced = true;
+    }
     fiber_jump(&from->pointer, to->pointer);
-    if (__sanitizer_finish_switch_fiber)
-        __sanitizer_finish_switch_fiber(fake_stack, NULL, NULL);
+    arrive();
 }

@@ -2,20 +2,24 @@
 #ifndef EPF_TESTS_EMULATED_FIBER_H
 #define EPF_TESTS_EMULATED_FIBER_H
 
-#include <stdbool.h>
 #include <stddef.h>
+
+// Memory that holds one stack or many. The sanitizer takes it for one, which spares it most
+// switches.
+typedef struct fiber_stacks {
+    void *start;
+    size_t bytes;
+} fiber_stacks;
 
 typedef struct fiber {
     void *pointer; // into its stack, while it is not running
-    const void *stack;
-    size_t stack_bytes;
+    const fiber_stacks *stacks;
 } fiber;
 
-// The first switch to it calls `entry`, which must not return. The stack's end is aligned to 16.
-void fiber_prepare(fiber *fresh, void *stack, size_t bytes, void (*entry)(void));
-// Stands for the calling thread's own stack.
-void fiber_adopt(fiber *own);
-// If `from` has ended, nothing may switch back to it.
-void fiber_switch(fiber *from, const fiber *to, bool has_ended);
+// The first switch to it calls `entry`, which must not return. `stack_end` is aligned to 16 bytes.
+void fiber_prepare(fiber *fresh, const fiber_stacks *stacks, void *stack_end, void (*entry)(void));
+// Makes `own` and `stack` stand for the calling thread.
+void fiber_adopt(fiber *own, fiber_stacks *stack);
+void fiber_switch(fiber *from, const fiber *to);
 
 #endif

@@ -190,8 +190,8 @@ static void keep_time(void) {
         pthread_cond_clockwait(&has_new_work, &lock, CLOCK_MONOTONIC,
                                &(struct timespec){end_ns / NS_PER_SECOND, end_ns % NS_PER_SECOND});
     }
-    int64_t now_ns = host_ns();
-    clock_ns += (uint64_t)((last_ns ? now_ns - last_ns : 0) / (is_idle ? 1 : BUSY_CLOCK_DIVISOR));
+    int64_t now_ns = host_ns(), passed_ns = last_ns ? now_ns - last_ns : 0;
+    clock_ns += (uint64_t)(is_idle ? passed_ns : passed_ns / BUSY_CLOCK_DIVISOR);
     last_ns = now_ns;
 }
 

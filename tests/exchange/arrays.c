@@ -12,6 +12,14 @@
 #define GUARD_BYTES 256
 #define POOL_BYTES (INT64_C(512) << 20)
 
+// On the emulator, the sanitizer then sees a kernel read past an array in the pool.
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes)
+#endif
+
 static _Thread_local struct {
     char *memory;
     int64_t used, live;
@@ -22,7 +30,13 @@ void array_pool_open(void) {
         pool.memory = device_alloc(me.way->backend, POOL_BYTES);
 }
 
+static void empty_pool(void) {
+    ASAN_UNPOISON_MEMORY_REGION(pool.memory, (size_t)pool.used);
+    pool.used = 0;
+}
+
 void array_pool_close(void) {
+    empty_pool();
     if (pool.memory)
         device_free(me.way->backend, pool.memory);
     pool.memory = NULL;
@@ -34,9 +48,10 @@ static char *allocate(const array_set *set, const test_array *array) {
         CHECK_OK(epf_group_alloc(set->group, (size_t)array->block_bytes, &block));
     } else if (pool.memory) {
         block = pool.memory + pool.used;
-        pool.used += epf_round_up(array->block_bytes, GUARD_BYTES);
+        pool.used += epf_round_up(array->block_bytes, GUARD_BYTES) + GUARD_BYTES;
         pool.live++;
         CHECK_THAT(pool.used <= POOL_BYTES, "the pool has no room for %s", array->form.name);
+        ASAN_POISON_MEMORY_REGION((char *)block + array->block_bytes, GUARD_BYTES);
     } else {
         block = device_alloc(me.way->backend, (size_t)array->block_bytes);
     }
@@ -49,7 +64,7 @@ static void release(const array_set *set, const test_array *array) {
     else if (!pool.memory)
         device_free(me.way->backend, array->block);
     else if (--pool.live == 0)
-        pool.used = 0;
+        empty_pool();
 }
 
 // As a float it is NaN, which spoils any sum that it gets into; as an integer it is not -1.

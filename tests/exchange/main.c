@@ -3,9 +3,10 @@
 //     test_exchange [BACKEND] [WAY...] [CASE...] [ll|ht] [ranks=N] [seed=N] [effort=X] [patience=X]
 //
 // BACKEND is as in check.h. `effort` multiplies the repetitions and `patience` the deadlines;
-// `list` prints the ways and cases. A job is one case in one regime on one rank count. This process
-// only supervises: it never starts CUDA, so it can fork workers, and fork them anew after a crash
-// or a hang, to go on with the next job. A run in which any way was skipped does not pass.
+// `list` prints the ways and cases, and -CASE leaves one out. A job is one case in one regime on
+// one rank count. This process only supervises: it never starts CUDA, so it can fork workers, and
+// fork them anew after a crash or a hang, to go on with the next job. A run in which any way was
+// skipped does not pass.
 #include "arrays.h"
 #include "harness.h"
 
@@ -293,6 +294,10 @@ static void add_jobs(way_run *run, const exchange_case *test, epf_regime regime)
     const test_way *way = run->way;
     bool high_throughput = regime == EPF_HIGH_THROUGHPUT;
     bool first_way = !way->transport && (way == ways || way[-1].backend != way->backend);
+    char without[80];
+    snprintf(without, sizeof without, "-%s", test->name);
+    if (is_named(options, without))
+        return;
     if (!(test->traits & options->regimes & (high_throughput ? HIGH_THROUGHPUT : LOW_LATENCY)) ||
         (way->lockstep && (high_throughput || test->traits & WHOLE_CALLS)) ||
         (way->one_sided && high_throughput) || (test->traits & ONE_WAY && !first_way) ||
@@ -372,7 +377,7 @@ static void read_word(command_line *options, const char *word) {
         options->regimes = *word == 'l' ? LOW_LATENCY : HIGH_THROUGHPUT;
     else if (strcmp(word, "list") == 0)
         list_names(options->backend);
-    else
+    else if (*word != '-' || !is_case(word + 1))
         CHECK_THAT(sscanf(word, "ranks=%d", &options->ranks) == 1 ||
                        sscanf(word, "seed=%llu", &options->seed) == 1 ||
                        sscanf(word, "effort=%lf", &options->effort) == 1 ||

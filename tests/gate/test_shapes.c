@@ -1,5 +1,6 @@
 // Gating against the float64 reference, on real models' rules and on seeded random ones.
 #include "core/dtype.h"
+#include "device/gpu.h"
 #include "gate/fixture.h"
 #include "gate/gpu/launch.h"
 #include "support/device.h"
@@ -176,7 +177,10 @@ static void check_in_other_batch(gate_model model, const fixture *few, int64_t t
 
 static void a_row_does_not_depend_on_its_batch(void) {
     // On a GPU, enough for each warp to take several tokens.
-    int64_t large = test_backend == EPF_BACKEND_CUDA ? 13001 : 101;
+    int sms = 0;
+    if (EPF_IS_GPU(test_backend))
+        CHECK_OK(epf_gpu_get_attribute(EPF_GPU_SMS, &sms));
+    int64_t large = 101 + 98 * (int64_t)sms;
     uint64_t seed = 4;
     const gate_model *listed = gate_models;
     for (int made_up = 0; made_up < 20;) {
