@@ -59,7 +59,23 @@ typedef struct epf_dispatch_args {
     int64_t output_scales_column_stride;
     /// From one expert's scales to the next, in the padded layout. 0: just past them.
     int64_t output_scales_expert_stride;
+
+    /// With EPF_HANDLE_IN_PLACE, in place of `output` and `output_scales`: for each row of the
+    /// handle's layout, the slot of the epf_window that holds it. Alignment gaps get 0.
+    int32_t *output_slots;
 } epf_dispatch_args;
+
+/// The memory in which low-latency rows arrive, for EPF_HANDLE_IN_PLACE. A slot holds a row as
+/// `output` would, and from the next multiple of 16 bytes on its scales, dense.
+typedef struct epf_window {
+    size_t size;
+    const void *data; ///< [slots, slot_bytes], aligned to 128 bytes. Not to be written.
+    int64_t slots;
+    int64_t slot_bytes; ///< A multiple of 128.
+} epf_window;
+
+/// None of it changes during the group's life, which must have `max_tokens`. Local.
+EPF_API epf_status epf_group_get_window(const epf_group *group, epf_window *window);
 
 /// Sends each token's row once to each rank that holds any of its experts.
 EPF_API epf_status epf_dispatch(epf_group *group, const epf_handle *handle,
@@ -78,7 +94,11 @@ typedef enum epf_reduction {
 typedef enum epf_combine_flags {
     /// Sums in DeepEP V2's order. The addends come first. Then come the rows of the ranks, or in
     /// high throughput of the nodes, each in the place of the highest k that went into it.
-    EPF_COMBINE_TOPK_ORDER = 1
+    EPF_COMBINE_TOPK_ORDER = 1,
+    /// Low latency only. Each row that goes home, also to its own rank, is quantised as by
+    /// EPF_QUANTIZE_FP8, and there adds fmaf(weight * scale, code, sum). That halves the bytes of
+    /// 16-bit rows, for a relative error of about 2.6%. The backward pass ignores it.
+    EPF_COMBINE_FP8 = 2
 } epf_combine_flags;
 
 typedef struct epf_combine_args {

@@ -29,6 +29,20 @@ typedef enum epf_layout {
     EPF_LAYOUT_BY_TOKEN = 2
 } epf_layout;
 
+/// Options of a low-latency handle.
+typedef enum epf_handle_flags {
+    /// Dispatch leaves rows in the window where they arrived, and writes `output_slots` in place of
+    /// `output`. They stay there until the handle's combine begins, which must precede the second
+    /// dispatch or prepare after theirs, and must have been received by then. The same on all
+    /// ranks. It implies EPF_HANDLE_ONE_LAUNCH.
+    EPF_HANDLE_IN_PLACE = 1,
+    /// On CUDA, within one node, a whole dispatch or combine of rows that are aligned to 16 bytes
+    /// is one cooperative launch. That starts only once all of its SMs are free, so leave out of
+    /// `sms` those that other streams' kernels hold. No output may then overlap the routing's
+    /// arrays. The results are the same, and each rank chooses for itself.
+    EPF_HANDLE_ONE_LAUNCH = 2
+} epf_handle_flags;
+
 /// A shape, and the caller's memory in which prepare or dispatch stores a routing of that shape.
 /// The struct holds no state, so it may be copied or built again; the routing lasts as long as the
 /// memory is left alone, and needs no freeing. All ranks use the same `regime`, `topk` and `tag`,
@@ -51,6 +65,7 @@ typedef struct epf_handle {
     /// Any number that tells this step from others of its shape, such as its layer's. Ranks whose
     /// tags differ in a call get EPF_ERROR_MISMATCH. It is not stored with the routing.
     uint64_t tag;
+    uint64_t flags; ///< Any epf_handle_flags. They are not stored with the routing either.
 } epf_handle;
 
 /// Gives the `memory_bytes` that a handle of this shape needs. Local.

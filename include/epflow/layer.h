@@ -17,8 +17,8 @@ extern "C" {
 #endif
 
 /// A call needs `size`, `experts`, `tokens`, `input`, `output`, the workspace, and `gate` or
-/// `routing`. All ranks use the same K, `regime`, `reduction`, `layer`, `tag`, H, `dtype` and
-/// weight format, and in high throughput the same `sms`.
+/// `routing`. All ranks use the same K, `regime`, `reduction`, `combine_flags`, `layer`, `tag`, H,
+/// `dtype` and weight format, and in high throughput the same `sms`.
 typedef struct epf_layer_args {
     size_t size;
     /// This rank's experts, or with replicas its slots: as many as the group's `local_experts`.
@@ -75,6 +75,8 @@ typedef struct epf_layer_args {
     /// high throughput, memory from epf_group_alloc saves a copy.
     void *workspace;
     size_t workspace_bytes;
+
+    uint64_t combine_flags; ///< Any epf_combine_flags, such as EPF_COMBINE_FP8.
 } epf_layer_args;
 
 /// Gives the `workspace_bytes` of this call, which also serve it with fewer tokens. It reads no

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ._checks import require_dimensions, require_tag
 from .errors import ArgumentError
-from .handle import QUANTIZATIONS, Handle, Quantization, Shape
+from .handle import IN_PLACE, LOW_LATENCY, ONE_LAUNCH, QUANTIZATIONS, Handle, Quantization, Shape
 
 
 def any_requires_grad(*tensors: Tensor | None) -> bool:
@@ -52,6 +52,16 @@ def require_cached(handle: Handle, tag: int, *routing: object) -> Shape:
     if require_tag(tag) not in (0, shape.tag):
         raise ArgumentError(f"tag is {tag}, but the handle's is {shape.tag}")
     return shape
+
+
+def handle_flags(shape: Shape, in_place: bool, one_launch: bool, column_major: bool) -> int:
+    if (in_place or one_launch) and shape.regime != LOW_LATENCY:
+        raise ArgumentError(f"{'in_place' if in_place else 'one_launch'} needs low_latency=True")
+    if in_place and column_major:
+        raise ArgumentError(
+            "in place, scales stay beside their rows; leave out column_major_scales"
+        )
+    return (IN_PLACE if in_place else 0) | (ONE_LAUNCH if one_launch else 0)
 
 
 def quantization_code(quantize: Quantization) -> int:

@@ -31,6 +31,7 @@ from .handle import (
     BY_TOKEN,
     EXACT,
     HIGH_THROUGHPUT,
+    IN_PLACE,
     LAYOUTS,
     LOW_LATENCY,
     PADDED,
@@ -40,6 +41,7 @@ from .handle import (
 )
 
 _FP8_BLOCK = 128
+_SCALES_ALIGNMENT = 16  # in a slot of the window
 _UE8M0 = QUANTIZATIONS["fp8_ue8m0"]
 
 RECEIPT_FIELDS = (
@@ -73,6 +75,17 @@ def dispatch_call(sms: object) -> Call:
     return "layer" if type(sms) is int and sms == FOR_LAYER else "dispatch"
 
 
+def _scales_form(
+    x: Tensor, scales: Tensor | None, quantization: int
+) -> tuple[int, torch.dtype] | None:
+    """How many scales a row arrives with, and of what type."""
+    if not quantization:
+        return None if scales is None else (scales.shape[1], scales.dtype)
+    packed = quantization == _UE8M0
+    block = _FP8_BLOCK * 4 if packed else _FP8_BLOCK
+    return (x.shape[1] + block - 1) // block, torch.int32 if packed else torch.float32
+
+
 class Server(Protocol):
     """A thread that makes steps on a group while the caller makes none."""
 
@@ -104,7 +117,7 @@ class Core:
     def __init__(
         self, native: "_native.Group", device: torch.device, *, ranks: int, nodes: int,
         experts: int, identity_experts: int, local_experts: int, topk: int, max_tokens: int,
-        has_arena: bool, sms: int = 0,
+        has_arena: bool, sms: int = 0, fp8_combine: bool = False,
     ) -> None:  # fmt: skip
         self.native = native
         self.device = device
@@ -114,6 +127,9 @@ class Core:
         self.topk, self.max_tokens = topk, max_tokens
         self._map_columns = experts + identity_experts
         self.has_arena = has_arena
+        self.fp8_combine = fp8_combine
+        # Views of the window, by the columns and dtype of the rows and of their scales.
+        self.window_views: dict[tuple[object, ...], tuple[Tensor, Tensor | None]] = {}
         # epf_layer holds the experts to the group's `sms` too, which only ranks that share a GPU
         # have reason to want.
         self.limits_experts = sms > 0 and not _native.shares_gpu(native)
@@ -333,18 +349,31 @@ class Core:
     def allocate_scales(
         self, x: Tensor, scales: Tensor | None, shape: Shape, quantization: int, storage: Storage
     ) -> Tensor | None:
-        if quantization:
-            packed = quantization == _UE8M0
-            block = _FP8_BLOCK * 4 if packed else _FP8_BLOCK
-            count, dtype = (
-                (x.shape[1] + block - 1) // block,
-                torch.int32 if packed else torch.float32,
-            )
-        elif scales is not None:
-            count, dtype = scales.shape[1], scales.dtype
-        else:
+        if (form := _scales_form(x, scales, quantization)) is None:
             return None
-        return self._received(x, shape, count, dtype, storage, storage.column_major_scales)
+        return self._received(x, shape, *form, storage, storage.column_major_scales)
+
+    def allocate_slots(self, x: Tensor, shape: Shape) -> Tensor:
+        """Zeros, so that the entries past the counts are valid indices too."""
+        experts = (self.local_experts,) if shape.layout == PADDED else ()
+        return x.new_zeros((*experts, shape.capacity), dtype=torch.int32)
+
+    def view_window(
+        self, x: Tensor, scales: Tensor | None, quantization: int
+    ) -> tuple[Tensor, Tensor | None]:
+        """Every slot's row and scales, as an in-place dispatch of `x` has left them."""
+        dtype = torch.float8_e4m3fn if quantization else x.dtype
+        key = (x.shape[1], dtype, form := _scales_form(x, scales, quantization))
+        if key not in self.window_views:
+            capsule, slot_bytes = _native.window(self.native)
+            with torch.inference_mode(False):
+                slots = torch.from_dlpack(capsule).view(-1, slot_bytes)  # type: ignore[attr-defined]
+                rows, window_scales = slots.view(dtype)[:, : x.shape[1]], None
+                if form is not None:
+                    start = -(-x.shape[1] * dtype.itemsize // _SCALES_ALIGNMENT) * _SCALES_ALIGNMENT
+                    window_scales = slots[:, start:].view(form[1])[:, : form[0]]
+            self.window_views[key] = rows, window_scales
+        return self.window_views[key]
 
     # ---- steps ----
 
@@ -393,7 +422,8 @@ class Core:
     ) -> tuple[Tensor, Tensor | None, Tensor, dict[str, Tensor] | None]:  # fmt: skip
         """Gives the received rows and scales, the handle's memory and the receipt.
 
-        Without `ids` it is a cached dispatch, which reads `memory` and has no receipt.
+        Without `ids` it is a cached dispatch, which reads `memory` and has no receipt. In place, it
+        gives the slots for the rows, and no scales.
         """
         receipt = None
         try:
@@ -401,9 +431,12 @@ class Core:
                 memory, receipt = self.allocate_routing(ids, shape, fields, statistics)
                 if storage.zeroed and "row_weights" in receipt:
                     receipt["row_weights"].zero_()
-            if out is None:
-                out = self.allocate_rows(x, shape, quantization, storage)
-            out_scales = self.allocate_scales(x, scales, shape, quantization, storage)
+            if shape.flags & IN_PLACE:
+                out, out_scales = self.allocate_slots(x, shape) if out is None else out, None
+            else:
+                if out is None:
+                    out = self.allocate_rows(x, shape, quantization, storage)
+                out_scales = self.allocate_scales(x, scales, shape, quantization, storage)
         except Exception:
             self.refuse(
                 "cached_dispatch" if ids is None else dispatch_call(shape.sms), shape.regime
@@ -432,6 +465,7 @@ class Core:
         self, shape: Shape, memory: Tensor, rows: Tensor, *, weights: Tensor | None,
         identity: Tensor | None, weighted: bool, invariant: bool, first_addend: Tensor | None,
         second_addend: Tensor | None, out: Tensor | None = None, wait: bool = True,
+        fp8: bool = False,
     ) -> Tensor:  # fmt: skip
         """Without `weights`, those in the handle's `memory` apply."""
         try:
@@ -444,7 +478,7 @@ class Core:
         copies = _native.combine(
             self.native, shape, memory, rows=rows, weights=weights, identity=identity,
             weighted=weighted, invariant=invariant, first_addend=first_addend,
-            second_addend=second_addend, out=out, wait=wait,
+            second_addend=second_addend, fp8=fp8, out=out, wait=wait,
         )  # fmt: skip
         if not wait:
             arrays = (rows, weights, identity, first_addend, second_addend, out, memory)

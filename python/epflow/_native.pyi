@@ -64,6 +64,7 @@ def layer(group: Group, x: _Array, out: _Array, /, *arguments: object) -> None:
     """The other arguments are the fields of `layer_objects`, in python/native/layer.c."""
 
 def shares_gpu(group: Group, /) -> bool: ...
+def window(group: Group, /) -> tuple[object, int]: ...
 def count_destinations(
     ids: _Array,
     expert_counts: _Array,
@@ -201,6 +202,7 @@ def combine(
     first_addend: _Array | None = None,
     second_addend: _Array | None = None,
     topk_order: bool = False,
+    fp8: bool = False,
     out: _Array,
     wait: bool,
 ) -> object: ...

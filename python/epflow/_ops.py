@@ -232,6 +232,7 @@ class CombineInputs(NamedTuple):
     weighted: bool
     invariant: bool
     grad_storage: list[bool]  # a `Storage`, for the gradient of `rows`
+    fp8: bool = False
 
 
 class _CombineBackwardInputs(NamedTuple):
@@ -267,7 +268,7 @@ def _combine(*arguments: Any) -> Tensor:
         Shape(*inputs.shape), inputs.memory, inputs.rows,
         weights=inputs.weights if inputs.weights_given else None, identity=inputs.identity,
         weighted=inputs.weighted, invariant=inputs.invariant, first_addend=inputs.first_addend,
-        second_addend=inputs.second_addend,
+        second_addend=inputs.second_addend, fp8=inputs.fp8,
     )  # fmt: skip
 
 
@@ -331,7 +332,7 @@ _define(
 _define(
     "combine(Tensor rows, Tensor? weights, Tensor? autograd_edge, Tensor? identity,"
     " Tensor? first_addend, Tensor? second_addend, Tensor memory, str key, SymInt[] shape,"
-    " bool weights_given, bool weighted, bool invariant, bool[] grad_storage) -> Tensor",
+    " bool weights_given, bool weighted, bool invariant, bool[] grad_storage, bool fp8) -> Tensor",
     _combine,
     _combine_shapes,
 )

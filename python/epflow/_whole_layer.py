@@ -155,8 +155,9 @@ def _run(
         raise
     _native.layer(
         core.native, x, out, logits, ids, weights, addend, statistics, gathered, *gating, *experts,
-        FORMATS.get(experts.down.dtype, "plain"), *activation, low_latency, invariant, capacity,
-        tag, 0 if x.is_cuda else torch.get_num_threads(), allocate, torch.uint8,
+        FORMATS.get(experts.down.dtype, "plain"), *activation, low_latency, invariant,
+        low_latency and core.fp8_combine, capacity, tag,
+        0 if x.is_cuda else torch.get_num_threads(), allocate, torch.uint8,
     )  # fmt: skip
     return out, gathered
 

@@ -60,6 +60,7 @@ class Group(Recovery):
         node: int = 0,
         timeout: float = 100.0,
         transport: str = "auto",
+        fp8_combine: bool = False,
     ) -> None:
         """Collective. Ranks pass the same values, except for `device`, `node` and `timeout`.
 
@@ -87,6 +88,7 @@ class Group(Recovery):
             transport: What carries rows between nodes: "peer_memory", "mpi", "nccl", "nccl_gin" or
                 "nvshmem". "auto" is peer memory on one host, and otherwise MPI on the CPU and NCCL
                 on GPUs.
+            fp8_combine: The default of `combine`'s `fp8` in low latency, so also of layers.
         """
         self._options = {name: value for name, value in locals().items() if name != "self"}
         self._variants = {}
@@ -122,6 +124,7 @@ class Group(Recovery):
             self._native, self.device, ranks=self.ranks, nodes=self.nodes, experts=experts,
             identity_experts=identity_experts, local_experts=local, topk=topk,
             max_tokens=max_tokens, has_arena=arena_bytes > 0, sms=sms,
+            fp8_combine=bool(fp8_combine),
         )  # fmt: skip
 
     def __repr__(self) -> str:
@@ -144,7 +147,7 @@ class Group(Recovery):
         raise TypeError("a group cannot be pickled; save the model's state_dict instead")
 
     def close(self) -> None:
-        """Frees the group, once no arena tensor is left. Local; on CUDA it synchronises.
+        """Frees the group, once no tensor of its memory is left. Local; on CUDA it synchronises.
 
         Graphs that hold the group's calls must not be replayed afterwards.
         """
@@ -152,6 +155,7 @@ class Group(Recovery):
         _native.close(self._native)
         self._closed = True
         self._core.open_calls.clear()
+        self._core.window_views.clear()
         for variant in self._variants.values():
             variant.close()
 
@@ -195,6 +199,8 @@ class Group(Recovery):
         out: Tensor | None = None,
         wait: bool = True,
         tag: int = 0,
+        in_place: bool = False,
+        one_launch: bool = False,
     ) -> tuple[Tensor, Handle]:
         """Sends each token's row to its experts, and returns `(rows, handle)`.
 
@@ -232,6 +238,12 @@ class Group(Recovery):
                 tags differ in a call raise `errors.MismatchError`. torch.compile takes a module's
                 int for a constant, and would compile each layer anew. So let a module hold its tag
                 as `torch.fx.experimental.sym_node.DynamicInt(tag)`, an int that stays symbolic.
+            in_place: In low latency, rows stay where they arrived. `rows` and `handle.scales` are
+                then read-only views of the whole window, and `rows[handle.slots]` stands in the
+                layout; `out` is where to put the slots. The rows last until the handle's combine,
+                which must come before the second dispatch after this one. Implies `one_launch`.
+            one_launch: In low latency on CUDA, this call and the handle's combine are one
+                cooperative launch each, which starts only once all of its SMs are free.
         """
         core = self._core
         measures = handle is None and capacity is None and out is None and not low_latency
@@ -243,8 +255,10 @@ class Group(Recovery):
             fields = _arguments.receipt_fields(receipt) if receipt else []
             if handle is None:
                 if out is not None and capacity is None:
-                    dims = 3 if layout == "padded" else 2
-                    capacity = require_dimensions("out", out, dims, f"{dims}-dimensional").shape[-2]
+                    padded = layout == "padded"
+                    dims = 1 + padded + (not in_place)
+                    require_dimensions("out", out, dims, f"{dims}-dimensional")
+                    capacity = out.shape[1 if padded else 0]
                 shape = core.make_shape(
                     ids, low_latency=low_latency, layout=layout, capacity=capacity,
                     alignment=alignment, sms=sms, tag=tag,
@@ -256,14 +270,18 @@ class Group(Recovery):
                 routing = (ids, weights, fields or None, statistics, totals)
                 shape, topk_weights = _arguments.require_cached(handle, tag, *routing), None
                 memory, autograd_edge, exact = handle._memory, handle._autograd_edge, handle._exact
+            if in_place or one_launch or shape.flags:
+                shape = shape.with_flags(
+                    _arguments.handle_flags(shape, in_place, one_launch, column_major_scales)
+                )
             if record and autograd_edge is None:
                 autograd_edge = core.anchor
             needs_grad = _arguments.any_requires_grad(x, weights, autograd_edge)
-            eager_only = out is not None or totals is not None or not wait
+            eager_only = out is not None or totals is not None or not wait or in_place
             if needs_grad and (eager_only or quantization or x.element_size() == 1):
                 raise ArgumentError(
-                    "autograd cannot record a dispatch with out, totals, wait=False, quantize or "
-                    "one-byte rows; call it under torch.no_grad()"
+                    "autograd cannot record a dispatch with out, totals, wait=False, in_place, "
+                    "quantize or one-byte rows; call it under torch.no_grad()"
                 )
             compiling = is_compiling()
             as_operator = needs_grad or (compiling and not eager_only)
@@ -301,10 +319,14 @@ class Group(Recovery):
         if handle is not None:
             arrays, topk_weights = handle.receipt, handle._topk_weights
         assert memory is not None and arrays is not None
-        return rows, Handle(
+        handle = Handle(
             shape, memory, arrays, topk_weights=topk_weights, exact=exact, scales=out_scales,
             autograd_edge=autograd_edge,
         )  # fmt: skip
+        if in_place:
+            handle.slots = rows
+            rows, handle.scales = core.view_window(x, scales, quantization)
+        return rows, handle
 
     def combine(
         self,
@@ -318,6 +340,7 @@ class Group(Recovery):
         addends: Sequence[Tensor] = (),
         out: Tensor | None = None,
         wait: bool = True,
+        fp8: bool | None = None,
     ) -> Tensor:
         """Brings the experts' rows home, and returns each token's weighted sum, [T, H].
 
@@ -331,6 +354,8 @@ class Group(Recovery):
             addends: Up to two [T, H], added before rounding; a shared expert's output, say.
             out: Where to put the result.
             wait: False, in low latency, only sends; `receive(handle)` then completes the result.
+            fp8: In low latency, rows go home as FP8 with block scales: half the bytes, for a
+                relative error of about 2.6%. Gradients pass straight through. None: as the group.
         """
         if getattr(handle, "_combine_refused", False):
             handle._combine_refused = False
@@ -345,6 +370,8 @@ class Group(Recovery):
                 raise ArgumentError("addends must be a list of at most two tensors")
             first, second = (*addends, None, None)[:2]
             invariant = self.invariant if invariant is None else bool(invariant)
+            if fp8 is None:
+                fp8 = self._core.fp8_combine and shape.regime == LOW_LATENCY
             given = weights is not None
             weights = _arguments.widen_weights(weights) if given else handle._topk_weights
             edge, memory = handle._autograd_edge, handle._memory
@@ -370,13 +397,13 @@ class Group(Recovery):
                 rows=rows, weights=weights, autograd_edge=edge, identity=identity,
                 first_addend=first, second_addend=second, memory=memory, key=self._core.key,
                 shape=list(shape), weights_given=given, weighted=bool(weighted),
-                invariant=invariant, grad_storage=list(storage),
+                invariant=invariant, grad_storage=list(storage), fp8=bool(fp8),
             )  # fmt: skip
             return _ops.combine(inputs)
         return self._core.combine(
             shape, memory, rows, weights=weights if given else None, identity=identity,
             weighted=bool(weighted), invariant=invariant, first_addend=first,
-            second_addend=second, out=out, wait=wait,
+            second_addend=second, out=out, wait=wait, fp8=bool(fp8),
         )  # fmt: skip
 
     def receive(self, handle: Handle) -> None:

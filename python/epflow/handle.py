@@ -9,11 +9,12 @@ from .errors import ArgumentError
 Layout = Literal["padded", "packed", "by_token"]
 Quantization = Literal["fp8", "fp8_pow2", "fp8_ue8m0"]
 
-# The values of epf_regime, epf_layout and epf_quantization.
+# The values of epf_regime, epf_layout, epf_quantization and epf_handle_flags.
 LOW_LATENCY, HIGH_THROUGHPUT = 0, 1
 PADDED, PACKED, BY_TOKEN = 0, 1, 2
 LAYOUTS = {"padded": PADDED, "packed": PACKED, "by_token": BY_TOKEN}
 QUANTIZATIONS = {None: 0, "fp8": 1, "fp8_pow2": 2, "fp8_ue8m0": 3}
+IN_PLACE, ONE_LAUNCH = 1, 2
 
 # A capacity that the ranks have yet to measure.
 EXACT = -1
@@ -30,10 +31,15 @@ class Shape(NamedTuple):
     capacity: int
     sms: int
     tag: int = 0
+    flags: int = 0
 
     def with_capacity(self, capacity: int) -> "Shape":
-        regime, layout, tokens, topk, alignment, _, sms, tag = self
-        return Shape(regime, layout, tokens, topk, alignment, capacity, sms, tag)
+        regime, layout, tokens, topk, alignment, _, sms, tag, flags = self
+        return Shape(regime, layout, tokens, topk, alignment, capacity, sms, tag, flags)
+
+    def with_flags(self, flags: int) -> "Shape":
+        regime, layout, tokens, topk, alignment, capacity, sms, tag, _ = self
+        return Shape(regime, layout, tokens, topk, alignment, capacity, sms, tag, flags)
 
 
 class Sizes(NamedTuple):
@@ -52,7 +58,10 @@ class Handle:
     Attributes:
         receipt: `expert_counts`, `expert_offsets`, and the fields that the call asked for.
         scales: The received rows' scales, if they were quantised or came with any.
+        slots: In place, int32 [rows]: each row's index in the window's rows and scales.
     """
+
+    slots: Tensor | None = None
 
     # Its dispatch overflowed in `receive`, which has refused the combine's step already.
     _combine_refused = False

@@ -156,6 +156,15 @@ static PyObject *prepare(PyObject *module, PyObject *const *objects, Py_ssize_t 
     return epy_end(&step.call, status);
 }
 
+static epy_array read_slots(epy_step *step, PyObject *object) {
+    const unsigned rule = EPY_INT32 | EPY_WRITTEN | EPY_DENSE;
+    int64_t capacity = step->handle.capacity;
+    if (step->handle.layout == EPF_LAYOUT_PADDED)
+        return EPY_ARRAY(&step->call, object, "out", rule, step->group->info.local_experts,
+                         capacity);
+    return EPY_ARRAY(&step->call, object, "out", rule, capacity);
+}
+
 // Without a `receipt` it is a cached dispatch: rows follow the routing that the handle holds.
 static PyObject *dispatch(PyObject *module, PyObject *const *objects, Py_ssize_t count,
                           PyObject *kwnames) {
@@ -183,9 +192,13 @@ static PyObject *dispatch(PyObject *module, PyObject *const *objects, Py_ssize_t
     args.quantization =
         (epf_quantization)epy_integer(call, in.quantization, "quantize", 0, EPF_QUANTIZE_FP8_UE8M0);
     epy_array x = epy_per_token(&step, in.x, "x", args.quantization ? EPY_FLOATS : ROWS, EPY_ANY);
-    epy_array out =
-        epy_received(&step, in.out, "out",
-                     (args.quantization ? EPY_BYTE : same_dtype(&x)) | EPY_WRITTEN, x.shape[1]);
+    epy_array out = {0};
+    if (step.handle.flags & EPF_HANDLE_IN_PLACE)
+        args.output_slots = read_slots(&step, in.out).data;
+    else
+        out =
+            epy_received(&step, in.out, "out",
+                         (args.quantization ? EPY_BYTE : same_dtype(&x)) | EPY_WRITTEN, x.shape[1]);
     epy_array scales = epy_per_token(&step, in.scales, "scales", SCALES, EPY_ANY);
     epy_array out_scales =
         epy_received(&step, in.out_scales, "the received scales", SCALES | EPY_WRITTEN, EPY_ANY);
@@ -247,10 +260,10 @@ static PyObject *combine(PyObject *module, PyObject *const *objects, Py_ssize_t 
     struct {
         epy_step_objects common;
         sum_objects sum;
-        PyObject *first_addend, *second_addend, *topk_order, *out, *wait;
+        PyObject *first_addend, *second_addend, *topk_order, *fp8, *out, *wait;
     } in;
     static epy_keywords keywords = {.names = SUM_KEYWORDS
-                                    " first_addend second_addend topk_order out wait"};
+                                    " first_addend second_addend topk_order fp8 out wait"};
     epy_step step;
     (void)module;
     if (!epy_step_begin(&step, &in, sizeof in, &keywords, objects, count, kwnames))
@@ -265,7 +278,8 @@ static PyObject *combine(PyObject *module, PyObject *const *objects, Py_ssize_t 
         .input_stride = rows.row_stride,
         .output = out.data,
         .output_stride = out.row_stride,
-        .flags = in.topk_order == Py_True ? EPF_COMBINE_TOPK_ORDER : 0,
+        .flags = (in.topk_order == Py_True ? EPF_COMBINE_TOPK_ORDER : 0) |
+                 (in.fp8 == Py_True ? EPF_COMBINE_FP8 : 0),
     };
     read_sum(&step, &in.sum, &args);
     PyObject *addends[] = {in.first_addend, in.second_addend};

@@ -328,11 +328,13 @@ static PyObject *set_timeout(PyObject *module, PyObject *const *objects, Py_ssiz
 typedef struct arena_tensor {
     DLManagedTensor managed;
     int64_t bytes;
+    bool allocated; // otherwise it shows the window
 } arena_tensor;
 
 static void delete_arena_tensor(DLManagedTensor *tensor) {
     epy_group *group = tensor->manager_ctx;
-    (void)epf_group_free(group->group, tensor->dl_tensor.data);
+    if (((arena_tensor *)tensor)->allocated)
+        (void)epf_group_free(group->group, tensor->dl_tensor.data);
     free(tensor);
     epy_drop_user(group);
 }
@@ -341,6 +343,27 @@ static void delete_arena_tensor(DLManagedTensor *tensor) {
 static void destroy_tensor_capsule(PyObject *capsule) {
     if (PyCapsule_IsValid(capsule, "dltensor"))
         delete_arena_tensor(PyCapsule_GetPointer(capsule, "dltensor"));
+}
+
+// A DLPack capsule of the group's memory, which keeps the group alive.
+static PyObject *wrap_memory(epy_group *group, void *memory, int64_t bytes, bool allocated) {
+    arena_tensor *tensor = calloc(1, sizeof *tensor);
+    if (!tensor) {
+        (void)epf_group_free(group->group, allocated ? memory : NULL);
+        return PyErr_NoMemory();
+    }
+    atomic_fetch_add_explicit(&group->users, 1, memory_order_relaxed);
+    tensor->bytes = bytes;
+    tensor->allocated = allocated;
+    tensor->managed = (DLManagedTensor){
+        .dl_tensor = {memory, group->device, 1, {kDLUInt, 8, 1}, &tensor->bytes, NULL, 0},
+        .manager_ctx = group,
+        .deleter = delete_arena_tensor,
+    };
+    PyObject *capsule = PyCapsule_New(tensor, "dltensor", destroy_tensor_capsule);
+    if (!capsule)
+        delete_arena_tensor(&tensor->managed);
+    return capsule;
 }
 
 static PyObject *allocate(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
@@ -355,26 +378,23 @@ static PyObject *allocate(PyObject *module, PyObject *const *objects, Py_ssize_t
     epy_group *group = call.failed ? NULL : epy_group_of(in.group);
     if (!group)
         return NULL;
-    arena_tensor *tensor = calloc(1, sizeof *tensor);
-    if (!tensor)
-        return PyErr_NoMemory();
     void *memory = NULL;
     epf_status status = epf_group_alloc(group->group, (size_t)bytes, &memory);
-    if (status != EPF_OK) {
-        free(tensor);
+    return status == EPF_OK ? wrap_memory(group, memory, bytes, true) : epy_raise(status);
+}
+
+// Gives the low-latency window's bytes, and those of a slot.
+static PyObject *window(PyObject *module, PyObject *capsule) {
+    (void)module;
+    epf_window found = {.size = sizeof found};
+    epy_group *group = epy_group_of(capsule);
+    if (!group)
+        return NULL;
+    epf_status status = epf_group_get_window(group->group, &found);
+    if (status != EPF_OK)
         return epy_raise(status);
-    }
-    atomic_fetch_add_explicit(&group->users, 1, memory_order_relaxed);
-    tensor->bytes = bytes;
-    tensor->managed = (DLManagedTensor){
-        .dl_tensor = {memory, group->device, 1, {kDLUInt, 8, 1}, &tensor->bytes, NULL, 0},
-        .manager_ctx = group,
-        .deleter = delete_arena_tensor,
-    };
-    PyObject *capsule = PyCapsule_New(tensor, "dltensor", destroy_tensor_capsule);
-    if (!capsule)
-        delete_arena_tensor(&tensor->managed);
-    return capsule;
+    PyObject *bytes = wrap_memory(group, (void *)found.data, found.slots * found.slot_bytes, false);
+    return Py_BuildValue("NL", bytes, (long long)found.slot_bytes);
 }
 
 PyMethodDef epy_group_functions[] = {
@@ -385,6 +405,7 @@ PyMethodDef epy_group_functions[] = {
     EPY_FUNCTION(mask),
     EPY_FUNCTION(set_timeout),
     EPY_FUNCTION(allocate),
+    {"window", window, METH_O, NULL},
     {"close", close_group, METH_O, NULL},
     {"check", check, METH_O, NULL},
     {"silent_ranks", silent_ranks, METH_O, NULL},

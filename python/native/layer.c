@@ -9,7 +9,7 @@ typedef struct layer_objects {
     PyObject *bias, *expert_scale, *k, *score, *groups, *keep_groups, *group_score, *renormalize,
         *epsilon, *min_sum, *scale;
     epy_experts_objects experts;
-    PyObject *low_latency, *invariant, *capacity, *tag, *sms, *allocate, *byte_dtype;
+    PyObject *low_latency, *invariant, *fp8_combine, *capacity, *tag, *sms, *allocate, *byte_dtype;
 } layer_objects;
 
 // The arguments, and all that they point to.
@@ -90,6 +90,7 @@ static void read_layer(epy_call *call, const layer_objects *in, int ranks, layer
         // It decides which steps a refusal uses up, so no failed reader may hide it.
         .regime = in->low_latency == Py_True ? EPF_LOW_LATENCY : EPF_HIGH_THROUGHPUT,
         .reduction = in->invariant == Py_True ? EPF_REDUCE_INVARIANT : EPF_REDUCE_AT_EXPERTS,
+        .combine_flags = in->fp8_combine == Py_True ? EPF_COMBINE_FP8 : 0,
         .capacity = epy_integer(call, in->capacity, "capacity", 0, INT32_MAX),
         .sms = epy_integer(call, in->sms, "sms", 0, INT32_MAX),
     };

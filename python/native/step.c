@@ -10,16 +10,18 @@ static bool is_for_layer(PyObject *sms) {
     return sms && PyLong_Check(sms) && PyLong_AsLongLongAndOverflow(sms, &overflow) == FOR_LAYER;
 }
 
-// `shape` is an epflow.handle.Shape, or a list like it.
+// `shape` is an epflow.handle.Shape, or a list like it, or a tuple that may lack the flags.
 static void read_shape(epy_call *call, const epf_group *group, PyObject *shape,
                        epf_handle *handle) {
-    static const char *const names[] = {"regime",    "layout",   "tokens", "topk",
-                                        "alignment", "capacity", "sms",    "tag"};
+    static const char *const names[] = {"regime",   "layout", "tokens", "topk", "alignment",
+                                        "capacity", "sms",    "tag",    "flags"};
     const size_t sms_at = 6, tag_at = 7;
     int64_t values[sizeof names / sizeof *names] = {0};
     // Indexing a named tuple as a sequence would call its __getitem__, which is slow.
     bool is_tuple = PyTuple_Check(shape);
-    for (size_t at = 0; at < sizeof names / sizeof *names && !call->failed; at++) {
+    size_t count = sizeof names / sizeof *names;
+    count -= is_tuple && PyTuple_Size(shape) == (Py_ssize_t)count - 1;
+    for (size_t at = 0; at < count && !call->failed; at++) {
         PyObject *item = is_tuple ? Py_XNewRef(PyTuple_GetItem(shape, (Py_ssize_t)at))
                                   : PySequence_GetItem(shape, (Py_ssize_t)at);
         call->failed = !item;
@@ -39,6 +41,7 @@ static void read_shape(epy_call *call, const epf_group *group, PyObject *shape,
         .capacity = values[5],
         .sms = (int32_t)values[sms_at],
         .tag = (uint64_t)values[tag_at],
+        .flags = (uint64_t)values[tag_at + 1],
     };
 }
 

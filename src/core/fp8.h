@@ -48,7 +48,7 @@ EPF_INLINE uint8_t epf_float_to_fp8(float value) {
     return (uint8_t)(sign | (magnitude - (120u << 23) + 0x7ffffu + ((magnitude >> 20) & 1u)) >> 20);
 }
 
-static inline float epf_fp8_to_float(uint8_t code) {
+EPF_INLINE float epf_fp8_to_float(uint8_t code) {
     uint32_t sign = (uint32_t)(code & 0x80u) << 24;
     uint32_t magnitude = code & 0x7fu;
     if (magnitude == EPF_FP8_NAN)

@@ -88,7 +88,8 @@ typedef struct epf_launch_config {
     int threads;
     int shared_bytes; // dynamic
     int blocks_y, threads_y;
-    bool pdl; // programmatic dependent launch
+    bool pdl;         // programmatic dependent launch
+    bool cooperative; // all blocks are resident together, or the launch fails
 } epf_launch_config;
 
 // `name` is for the message of a failure.

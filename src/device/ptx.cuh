@@ -119,6 +119,16 @@ EPF_DEVICE uint32_t pack_fp8(float low, float high) {
 #endif
 }
 
+EPF_DEVICE float2 unpack_fp8(uint16_t pair) {
+#if EPF_CONVERTS_FP8
+    uint32_t halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    return unpack_fp16(halves);
+#else
+    return {epf_fp8_to_float((uint8_t)pair), epf_fp8_to_float((uint8_t)(pair >> 8))};
+#endif
+}
+
 // ---- Memory and ordering ----
 
 // Flags are in global memory, and shared with other GPUs and the host: all at system scope.

@@ -13,6 +13,7 @@
 // A low-latency call whose send half has been launched, with all that its receive half needs.
 typedef struct epf_open_call {
     bool open;
+    bool in_place;   // its handle is
     uint64_t number; // epf_calls.steps, once it had been counted
     epf_step step;
     epf_receipt receipt;
@@ -26,6 +27,9 @@ struct epf_calls {
     uint64_t steps; // made by the host; replays of a graph are not among them
     uint8_t counter_cell;
     epf_open_call slots[EPF_OPEN_CALLS];
+    // The handles of the latest low-latency dispatch and of the one before, whose rows are in the
+    // two windows. NULL for a refused one.
+    const epf_route_header *dispatched[2];
 };
 
 // A public call under way.
@@ -33,6 +37,7 @@ typedef struct epf_call {
     epf_group *group;
     epf_stream stream;
     bool low_latency;
+    bool in_place, one_launch; // by the handle's flags
     int previous_device;
     uint64_t tag;  // the handle's
     epf_step step; // what all of its steps share
@@ -60,6 +65,9 @@ void epf_call_refuse(epf_call *call, epf_step_kind kind);
 // Counts a step, and returns it with its signature. `params` is a hash of the sizes and modes that
 // ranks must agree on, beyond the handle's.
 epf_step epf_call_next_step(epf_call *call, epf_step_kind kind, epf_dtype dtype, uint64_t params);
+
+// Whether a whole low-latency call of `aligned` rows goes to the back end as one.
+bool epf_call_is_one_launch(const epf_call *call, bool aligned);
 
 // Once a low-latency send half is launched: remembers it, for epf_call_receive.
 epf_open_call *epf_call_open(epf_call *call, const epf_step *step);
@@ -111,15 +119,29 @@ typedef struct epf_dispatch_request {
     epf_payload payload;
 } epf_dispatch_request;
 
-// Reads all of `args` but its routing and receipt.
+// Reads all of `args` but its routing and receipt, for rows that are not in place.
 epf_status epf_read_payload(const epf_call *call, const epf_dispatch_args *args,
                             epf_payload *payload);
 epf_status epf_run_ht_prepare(epf_call *call, const epf_dispatch_request *request);
 epf_status epf_run_dispatch(epf_call *call, const epf_dispatch_request *request);
-epf_status epf_run_dispatch_send(epf_call *call, const epf_dispatch_request *request,
-                                 epf_open_call **open);
+epf_step epf_next_dispatch_step(epf_call *call, const epf_dispatch_request *request);
+// Of that step, in low latency.
+epf_status epf_run_dispatch_send(epf_call *call, const epf_step *step,
+                                 const epf_dispatch_request *request, epf_open_call **open);
 // Refuses each step that the request would have made.
 void epf_refuse_dispatch(epf_call *call, const epf_dispatch_request *request);
+
+// ---- in_place.c ----
+
+epf_window epf_window_of(const epf_comm *comm);
+// In place of the output and its scales.
+epf_status epf_read_output_slots(const epf_call *call, const epf_dispatch_args *args,
+                                 epf_payload *payload);
+// What the receive half takes, of a dispatch that sends `payload`.
+epf_payload epf_received_payload(const epf_payload *payload);
+// Before a low-latency dispatch or prepare, and before a combine.
+epf_status epf_require_free_window(const epf_call *call);
+epf_status epf_require_rows_kept(const epf_call *call);
 
 // ---- overlaps.c ----
 

@@ -98,13 +98,21 @@ epf_status epf_require_halves(const epf_call *call) {
     return EPF_OK;
 }
 
+static void count_step(epf_calls *calls, epf_step_kind kind, const epf_route_header *handle) {
+    calls->steps++;
+    if (kind != EPF_STEP_LL_DISPATCH)
+        return;
+    calls->dispatched[1] = calls->dispatched[0];
+    calls->dispatched[0] = handle;
+}
+
 void epf_call_refuse(epf_call *call, epf_step_kind kind) {
     epf_calls *calls = call->group->calls;
     epf_step step = call->step;
     step.kind = call->low_latency ? kind : EPF_STEP_HT_DISPATCH;
     step.counter_cell = calls->counter_cell;
     step.finished_lag = !oldest_open(calls);
-    calls->steps++;
+    count_step(calls, step.kind, NULL);
 
     // The caller needs to hear why the call was refused, whatever becomes of telling the peers.
     char reason[EPF_MESSAGE_BYTES];
@@ -121,7 +129,7 @@ epf_step epf_call_next_step(epf_call *call, epf_step_kind kind, epf_dtype dtype,
     step.counter_cell = calls->counter_cell;
     step.call_slot = open == &calls->slots[0];
     step.finished_lag = open ? 2 : 1;
-    calls->steps++;
+    count_step(calls, kind, step.route.header);
 
     params = epf_hash(epf_hash(params, (uint64_t)step.route.topk), call->tag);
     if (kind >= EPF_STEP_HT_PREPARE)
@@ -132,10 +140,17 @@ epf_step epf_call_next_step(epf_call *call, epf_step_kind kind, epf_dtype dtype,
     return step;
 }
 
+bool epf_call_is_one_launch(const epf_call *call, bool aligned) {
+    const epf_group *group = call->group;
+    return call->one_launch && aligned && group->backend->ll_dispatch && group->comm.nodes == 1 &&
+           !group->network;
+}
+
 epf_open_call *epf_call_open(epf_call *call, const epf_step *step) {
     epf_calls *calls = call->group->calls;
     epf_open_call *open = &calls->slots[step->call_slot];
     open->open = true;
+    open->in_place = call->in_place;
     open->number = calls->steps;
     open->step = *step;
     if (on_cuda(call))

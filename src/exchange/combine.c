@@ -30,6 +30,19 @@ static epf_status check_reduction(const epf_call *call, const epf_combine_args *
     return EPF_OK;
 }
 
+static epf_status read_flags(const epf_call *call, uint64_t flags, epf_sum *sum) {
+    EPF_REQUIRE(!(flags & ~(uint64_t)(EPF_COMBINE_TOPK_ORDER | EPF_COMBINE_FP8)),
+                "flags is %#llx, which has bits that are no epf_combine_flags",
+                (unsigned long long)flags);
+    sum->topk_order = flags & EPF_COMBINE_TOPK_ORDER;
+    sum->quantized = flags & EPF_COMBINE_FP8;
+    EPF_REQUIRE(!sum->quantized || call->low_latency,
+                "the handle is for high throughput, but FP8 combine needs low latency");
+    sum->wire_bytes =
+        (int32_t)epf_round_up(epf_sum_sent_bytes(sum, sum->quantized), EPF_ROW_ALIGNMENT);
+    return EPF_OK;
+}
+
 // An optional [T, hidden] array.
 static epf_status read_home_rows(const epf_call *call, const char *name, const void *data,
                                  int64_t stride, const epf_sum *sum, epf_rows *rows) {
@@ -46,11 +59,8 @@ epf_status epf_read_sum_modes(const epf_call *call, const epf_combine_args *args
     EPF_TRY(epf_read_hidden(args->hidden, args->dtype));
     EPF_TRY(check_reduction(call, args));
     *sum = sum_of(call, args->dtype, args->hidden, args->reduction == EPF_REDUCE_INVARIANT);
+    EPF_TRY(read_flags(call, args->flags, sum));
     EPF_TRY(epf_require_room(call, args->hidden, args->dtype, sum->wire_bytes));
-    EPF_REQUIRE(!(args->flags & ~(uint64_t)EPF_COMBINE_TOPK_ORDER),
-                "flags is %#llx, which has bits that are no epf_combine_flags",
-                (unsigned long long)args->flags);
-    sum->topk_order = args->flags & EPF_COMBINE_TOPK_ORDER;
     sum->weighted = !args->unweighted;
     sum->verbatim = sum->invariant || (route->layout == EPF_LAYOUT_BY_TOKEN && !sum->weighted);
     sum->weights = args->weights;
@@ -93,13 +103,14 @@ static epf_status read_combine(epf_call *call, const epf_handle *handle,
     EPF_TRY(epf_read_struct(&args, sizeof args, theirs, "args"));
     EPF_TRY(epf_read_handle(call, handle));
     EPF_TRY(epf_call_check_order(call, false));
+    EPF_TRY(epf_require_rows_kept(call));
     EPF_TRY(epf_read_sum(call, &args, sum));
     return epf_require_combine_apart(call, sum);
 }
 
 epf_step epf_next_combine_step(epf_call *call, const epf_sum *sum, bool by_recv_token) {
-    uint64_t modes =
-        (uint64_t)(sum->invariant + 2 * sum->weighted + 4 * by_recv_token + 8 * sum->topk_order);
+    uint64_t modes = (uint64_t)(sum->invariant + 2 * sum->weighted + 4 * by_recv_token +
+                                8 * sum->topk_order + 16 * sum->quantized);
     epf_step step =
         epf_call_next_step(call, call->low_latency ? EPF_STEP_LL_COMBINE : EPF_STEP_HT_COMBINE,
                            sum->dtype, epf_hash(epf_hash(0, (uint64_t)sum->hidden), modes));
@@ -119,6 +130,10 @@ static epf_status run(epf_call *call, const epf_sum *sum, bool by_recv_token) {
     epf_step step = epf_next_combine_step(call, sum, by_recv_token);
     if (!call->low_latency)
         return call->group->backend->ht_combine(&step, sum, call->stream);
+    // As in dispatch, the halves remain for a GPU that cannot hold the whole grid.
+    if (epf_call_is_one_launch(call, sum->aligned) &&
+        call->group->backend->ll_combine(&step, sum, call->stream) == EPF_OK)
+        return EPF_OK;
     epf_open_call *open = NULL;
     EPF_TRY(send(call, &step, sum, &open));
     return epf_call_receive(call, open);

@@ -97,15 +97,24 @@ static epf_status read_format(const epf_call *call, const epf_dispatch_args *arg
     return epf_require_room(call, args->hidden, args->dtype, payload->wire_bytes);
 }
 
-static epf_status read_both_scales(const epf_call *call, const epf_dispatch_args *args,
-                                   epf_payload *payload) {
+static epf_status read_input(const epf_call *call, const epf_dispatch_args *args,
+                             epf_payload *payload) {
     const epf_route *route = &call->step.route;
-    if (!args->quantization) {
-        scale_strides strides = {args->input_scales_row_stride, args->input_scales_column_stride,
-                                 0};
-        EPF_TRY(read_scales("input_scales", args->input_scales, payload, route->tokens, 1, strides,
-                            false, &payload->input_scales));
-    }
+    EPF_TRY(read_format(call, args, payload));
+    EPF_TRY(epf_read_rows("input", args->input, route->tokens, args->hidden,
+                          epf_dtype_bytes(args->dtype), args->input_stride, &payload->input));
+    payload->aligned =
+        payload->data_bytes % EPF_VECTOR_BYTES == 0 && epf_rows_aligned(payload->input);
+    if (!payload->scale_count || args->quantization)
+        return EPF_OK;
+    scale_strides strides = {args->input_scales_row_stride, args->input_scales_column_stride, 0};
+    return read_scales("input_scales", args->input_scales, payload, route->tokens, 1, strides,
+                       false, &payload->input_scales);
+}
+
+static epf_status read_output_scales(const epf_call *call, const epf_dispatch_args *args,
+                                     epf_payload *payload) {
+    const epf_route *route = &call->step.route;
     scale_strides strides = {args->output_scales_row_stride, args->output_scales_column_stride,
                              args->output_scales_expert_stride};
     int experts = route->layout == EPF_LAYOUT_PADDED ? call->step.comm.local_experts : 1;
@@ -132,17 +141,15 @@ static epf_zero_copy describe_output(const epf_call *call, const epf_payload *pa
 epf_status epf_read_payload(const epf_call *call, const epf_dispatch_args *args,
                             epf_payload *payload) {
     const epf_route *route = &call->step.route;
-    EPF_TRY(read_format(call, args, payload));
-    int element_bytes = epf_dtype_bytes(args->dtype);
-    EPF_TRY(epf_read_rows("input", args->input, route->tokens, args->hidden, element_bytes,
-                          args->input_stride, &payload->input));
+    EPF_TRY(read_input(call, args, payload));
+    EPF_REQUIRE(!args->output_slots,
+                "output_slots is set, but the handle's flags lack EPF_HANDLE_IN_PLACE");
     EPF_TRY(epf_read_rows("output", args->output, route->rows, args->hidden,
-                          args->quantization ? 1 : element_bytes, args->output_stride,
-                          &payload->output));
+                          args->quantization ? 1 : epf_dtype_bytes(args->dtype),
+                          args->output_stride, &payload->output));
     if (payload->scale_count)
-        EPF_TRY(read_both_scales(call, args, payload));
-    payload->aligned = payload->data_bytes % EPF_VECTOR_BYTES == 0 &&
-                       epf_rows_aligned(payload->input) && epf_rows_aligned(payload->output);
+        EPF_TRY(read_output_scales(call, args, payload));
+    payload->aligned &= epf_rows_aligned(payload->output);
     payload->zero_copy = describe_output(call, payload);
     return EPF_OK;
 }
@@ -156,13 +163,16 @@ static epf_status read_dispatch(epf_call *call, const epf_handle *handle,
     request->routes = args.routing != NULL;
     EPF_TRY(epf_read_handle(call, handle));
     EPF_TRY(epf_call_check_order(call, false));
+    EPF_TRY(epf_require_free_window(call));
     EPF_REQUIRE(args.routing || !args.receipt,
                 "receipt is set without routing; it comes from the call that routes");
     if (args.routing) {
         EPF_TRY(epf_read_routing(call, args.routing, &request->routing));
         EPF_TRY(epf_read_receipt(call, args.receipt, &request->receipt));
     }
-    EPF_TRY(epf_read_payload(call, &args, &request->payload));
+    EPF_TRY((call->in_place ? read_input : epf_read_payload)(call, &args, &request->payload));
+    if (call->in_place)
+        EPF_TRY(epf_read_output_slots(call, &args, &request->payload));
     return epf_require_dispatch_apart(call, request);
 }
 
@@ -174,14 +184,14 @@ static uint64_t request_hash(const epf_dispatch_request *request, bool routes) {
                               payload->scale_count,
                               payload->scale_bytes,
                               routes ? request->routing.statistics_count : -1,
-                              request->by_recv_token};
+                              request->by_recv_token + 2 * payload->in_place};
     uint64_t hash = 0;
     for (size_t at = 0; at < EPF_COUNT_OF(params); at++)
         hash = epf_hash(hash, (uint64_t)params[at]);
     return hash;
 }
 
-static epf_step next_step(epf_call *call, const epf_dispatch_request *request) {
+epf_step epf_next_dispatch_step(epf_call *call, const epf_dispatch_request *request) {
     bool routes = request->routes && call->low_latency;
     epf_step step =
         epf_call_next_step(call, call->low_latency ? EPF_STEP_LL_DISPATCH : EPF_STEP_HT_DISPATCH,
@@ -191,16 +201,30 @@ static epf_step next_step(epf_call *call, const epf_dispatch_request *request) {
     return step;
 }
 
-epf_status epf_run_dispatch_send(epf_call *call, const epf_dispatch_request *request,
-                                 epf_open_call **open) {
-    epf_step step = next_step(call, request);
-    EPF_TRY(call->group->backend->ll_dispatch_send(&step, &request->routing, &request->payload,
+epf_status epf_run_dispatch_send(epf_call *call, const epf_step *step,
+                                 const epf_dispatch_request *request, epf_open_call **open) {
+    EPF_TRY(call->group->backend->ll_dispatch_send(step, &request->routing, &request->payload,
                                                    call->stream));
-    *open = epf_call_open(call, &step);
+    *open = epf_call_open(call, step);
     (*open)->receipt = request->receipt;
     (*open)->statistics_count = request->routing.statistics_count;
-    (*open)->payload = request->payload;
+    (*open)->payload = epf_received_payload(&request->payload);
     return EPF_OK;
+}
+
+// A GPU that cannot hold the whole grid, as under a partition of its SMs, runs the halves.
+static epf_status run_ll_dispatch(epf_call *call, const epf_dispatch_request *request) {
+    epf_step step = epf_next_dispatch_step(call, request);
+    if (epf_call_is_one_launch(call, request->payload.aligned)) {
+        epf_payload received = epf_received_payload(&request->payload);
+        epf_whole_dispatch whole = {&request->routing, &request->receipt, &request->payload,
+                                    &received};
+        if (call->group->backend->ll_dispatch(&step, &whole, call->stream) == EPF_OK)
+            return epf_describe_sends(call, &request->receipt);
+    }
+    epf_open_call *open = NULL;
+    EPF_TRY(epf_run_dispatch_send(call, &step, request, &open));
+    return epf_call_receive(call, open);
 }
 
 epf_status epf_run_ht_prepare(epf_call *call, const epf_dispatch_request *request) {
@@ -214,14 +238,11 @@ epf_status epf_run_ht_prepare(epf_call *call, const epf_dispatch_request *reques
 }
 
 epf_status epf_run_dispatch(epf_call *call, const epf_dispatch_request *request) {
-    if (call->low_latency) {
-        epf_open_call *open = NULL;
-        EPF_TRY(epf_run_dispatch_send(call, request, &open));
-        return epf_call_receive(call, open);
-    }
+    if (call->low_latency)
+        return run_ll_dispatch(call, request);
     if (request->routes)
         EPF_TRY(epf_run_ht_prepare(call, request));
-    epf_step step = next_step(call, request);
+    epf_step step = epf_next_dispatch_step(call, request);
     epf_payload payload = request->payload;
     payload.expert_counts = request->receipt.expert_counts;
     payload.source_counts = request->receipt.source_counts;
@@ -256,9 +277,11 @@ epf_status epf_dispatch_send(epf_group *group, const epf_handle *handle,
     epf_status status = read_dispatch(&call, handle, args, &request);
     if (status == EPF_OK)
         status = epf_require_halves(&call);
-    if (status != EPF_OK)
+    if (status != EPF_OK) {
         epf_refuse_dispatch(&call, &request);
-    else
-        status = epf_run_dispatch_send(&call, &request, &open);
+    } else {
+        epf_step step = epf_next_dispatch_step(&call, &request);
+        status = epf_run_dispatch_send(&call, &step, &request, &open);
+    }
     return epf_call_leave_open(&call, status);
 }

@@ -10,7 +10,12 @@ static epf_status check_regime(const epf_comm *comm, const epf_handle *handle) {
     EPF_REQUIRE(handle->regime == EPF_LOW_LATENCY || handle->regime == EPF_HIGH_THROUGHPUT,
                 "handle.regime is %d; it must be EPF_LOW_LATENCY or EPF_HIGH_THROUGHPUT",
                 (int)handle->regime);
+    EPF_REQUIRE(!(handle->flags & ~(uint64_t)(EPF_HANDLE_IN_PLACE | EPF_HANDLE_ONE_LAUNCH)),
+                "handle.flags is %#" PRIx64 ", which has bits that are no epf_handle_flags",
+                handle->flags);
     if (handle->regime == EPF_HIGH_THROUGHPUT) {
+        EPF_REQUIRE(!handle->flags, "the handle is for high throughput, but %s needs low latency",
+                    handle->flags & EPF_HANDLE_IN_PLACE ? "in place" : "one launch");
         EPF_REQUIRE(comm->window_bytes > 0, "the handle is for high throughput, but the group was "
                                             "created with window_bytes 0");
         return EPF_OK;
@@ -118,6 +123,8 @@ static epf_status read_into_call(epf_call *call, const epf_handle *theirs, epf_h
     EPF_TRY(read_shape(call->group, theirs, handle, &call->step.route));
     call->step.blocks = block_budget(call->group, handle);
     call->tag = handle->tag;
+    call->in_place = handle->flags & EPF_HANDLE_IN_PLACE;
+    call->one_launch = handle->flags & (EPF_HANDLE_IN_PLACE | EPF_HANDLE_ONE_LAUNCH);
     return EPF_OK;
 }
 

@@ -16,6 +16,10 @@ static epf_status require_apart(const epf_call *call, epf_regions *regions) {
     const float *end = route->listed_weights + (int64_t)route->tokens * route->topk;
     epf_add_vector(regions, "handle.memory", EPF_OUTPUT, route->header,
                    (const char *)end - (const char *)route->header, 1);
+    // Peers write it meanwhile, and its rows may still be needed. A combine may read them.
+    epf_window window = epf_window_of(&call->step.comm);
+    epf_add_vector(regions, "the window", EPF_INPUT, call->in_place ? window.data : NULL,
+                   window.slots, window.slot_bytes);
     return epf_require_apart(regions);
 }
 
@@ -23,19 +27,20 @@ static int64_t row_weight_count(const epf_route *route) {
     return (int64_t)route->rows * (route->layout == EPF_LAYOUT_BY_TOKEN ? route->topk : 1);
 }
 
-// A routing is stored in the handle before any output is written.
+// A routing is stored in the handle before any output is written, unless both are one launch.
 static void add_routing(epf_regions *regions, const epf_call *call, const epf_routing *routing) {
     int64_t tokens = call->step.route.tokens, topk = call->step.route.topk;
     int64_t choices = call->step.comm.experts + call->step.comm.identity_experts;
-    epf_add_matrix(regions, "routing.ids", EPF_STAGE_1, routing->ids, tokens, topk,
+    unsigned use = call->one_launch ? EPF_INPUT : EPF_STAGE_1;
+    epf_add_matrix(regions, "routing.ids", use, routing->ids, tokens, topk,
                    epf_dtype_bytes(routing->ids_dtype), routing->ids_stride);
-    epf_add_matrix(regions, "routing.weights", EPF_STAGE_1, routing->weights, tokens, topk,
-                   sizeof(float), routing->weights_stride);
-    epf_add_matrix(regions, "routing.map", EPF_STAGE_1, routing->map, tokens, choices, 1,
+    epf_add_matrix(regions, "routing.weights", use, routing->weights, tokens, topk, sizeof(float),
+                   routing->weights_stride);
+    epf_add_matrix(regions, "routing.map", use, routing->map, tokens, choices, 1,
                    routing->map_stride);
-    epf_add_matrix(regions, "routing.probabilities", EPF_STAGE_1, routing->probabilities, tokens,
-                   choices, sizeof(float), routing->probabilities_stride);
-    epf_add_vector(regions, "routing.statistics", EPF_STAGE_1, routing->statistics,
+    epf_add_matrix(regions, "routing.probabilities", use, routing->probabilities, tokens, choices,
+                   sizeof(float), routing->probabilities_stride);
+    epf_add_vector(regions, "routing.statistics", use, routing->statistics,
                    routing->statistics_count, sizeof(int32_t));
 }
 
@@ -99,12 +104,15 @@ epf_status epf_require_dispatch_apart(const epf_call *call, const epf_dispatch_r
     regions.count = 0;
     add_rows(&regions, "output", LATER_OUTPUT, payload->output, route->rows, payload->data_bytes);
     add_rows(&regions, "input", EPF_INPUT, payload->input, route->tokens, payload->input_bytes);
-    if (payload->scale_count) {
+    if (payload->in_place)
+        epf_add_vector(&regions, "output_slots", LATER_OUTPUT, payload->output_scales.data,
+                       route->rows, sizeof(int32_t));
+    else if (payload->scale_count)
         add_scales(&regions, "output_scales", LATER_OUTPUT, payload, &payload->output_scales,
                    route->rows);
+    if (payload->scale_count)
         add_scales(&regions, "input_scales", EPF_INPUT, payload, &payload->input_scales,
                    route->tokens);
-    }
     if (request->routes)
         epf_add_routing_regions(&regions, call, request);
     return require_apart(call, &regions);

@@ -7,6 +7,7 @@ static epf_status read_prepare(epf_call *call, const epf_handle *handle, const e
                                const epf_receipt *receipt, epf_dispatch_request *request) {
     EPF_TRY(epf_read_handle(call, handle));
     EPF_TRY(epf_call_check_order(call, false));
+    EPF_TRY(epf_require_free_window(call));
     EPF_TRY(epf_read_routing(call, routing, &request->routing));
     EPF_TRY(epf_read_receipt(call, receipt, &request->receipt));
     return epf_require_dispatch_apart(call, request);

@@ -3,6 +3,7 @@
 #ifndef EPF_EXCHANGE_STEP_H
 #define EPF_EXCHANGE_STEP_H
 
+#include "core/fp8.h"
 #include "exchange/route.h"
 #include "group/comm.h"
 
@@ -96,6 +97,9 @@ typedef struct epf_payload {
     int32_t scales_offset;
     int32_t wire_bytes; // from row to row in a window
     bool aligned;       // rows of input and output all begin and end on multiples of 16 bytes
+    // Rows stay in the window, each in a whole slot. The receive half gets a payload with no data,
+    // and with one scale of 4 bytes, which is the number of the row's slot in both windows.
+    bool in_place;
     epf_rows input, output;
     epf_scales input_scales, output_scales;
     epf_zero_copy zero_copy; // of the output, in high throughput
@@ -111,12 +115,15 @@ typedef struct epf_payload {
 // At home (the token's source rank), by default: the ranks' rows by ordinal with weight 1, then the
 // identity choices in k order. Invariant: all choices in k order, identity ones too. Then the
 // addends. In top-k order the addends come first, and each other term stands at its highest k.
+//
+// If `quantized`, a row goes home as FP8 codes with its fp32 scales at epf_sum_scales_offset, and
+// there adds fmaf(weight * scale, code, sum).
 typedef struct epf_sum {
     epf_dtype dtype;
     int32_t hidden, row_bytes, wire_bytes;
     // A token's slots in a window: K when invariant (by column), else min(R, K) (by ordinal).
     int32_t slots;
-    bool invariant, weighted, topk_order;
+    bool invariant, weighted, topk_order, quantized;
     bool aligned; // as in epf_payload, for all five arrays
     // Rows go home unchanged (invariant, or by token and unweighted). In high throughput, home then
     // reads its own rank's in place, and those of each rank with a zero-copy descriptor.
@@ -126,6 +133,19 @@ typedef struct epf_sum {
     int64_t weights_stride;                       // in elements
     epf_zero_copy zero_copy;                      // of the input, in high throughput
 } epf_sum;
+
+EPF_INLINE int32_t epf_sum_scales_offset(const epf_sum *sum) {
+    return (sum->hidden + EPF_VECTOR_BYTES - 1) & -EPF_VECTOR_BYTES;
+}
+
+EPF_INLINE int32_t epf_sum_scales_bytes(const epf_sum *sum) {
+    return (int32_t)((sum->hidden + EPF_FP8_BLOCK - 1u) / EPF_FP8_BLOCK * sizeof(float));
+}
+
+// Of a row that goes home.
+EPF_INLINE int32_t epf_sum_sent_bytes(const epf_sum *sum, bool quantized) {
+    return quantized ? epf_sum_scales_offset(sum) + epf_sum_scales_bytes(sum) : sum->row_bytes;
+}
 
 // The local work of combine's backward pass. `sum` is the forward call, without its output.
 typedef struct epf_gradients {
@@ -151,6 +171,13 @@ EPF_INLINE epf_rounds epf_plan_rounds(int64_t most_tokens, int channels, int64_t
     return rounds;
 }
 
+// What the two halves of a low-latency dispatch take.
+typedef struct epf_whole_dispatch {
+    const epf_routing *routing;
+    const epf_receipt *receipt;
+    const epf_payload *sent, *received;
+} epf_whole_dispatch;
+
 // A back end. Its functions fail only if work cannot be started; later errors go to the monitor as
 // faults. After a fault a step still writes its zero counts or outputs. `routing` and `receipt`
 // have their strides (in elements) and id types filled in, and are zeroed if not given.
@@ -166,6 +193,11 @@ typedef struct epf_exchange_backend {
                                       epf_stream stream);
     epf_status (*ll_combine_send)(const epf_step *step, const epf_sum *sum, epf_stream stream);
     epf_status (*ll_combine_receive)(const epf_step *step, const epf_sum *sum, epf_stream stream);
+    // Optional: both halves at once, for aligned rows within one node. The step counter stays in
+    // its cell. One that fails has started nothing.
+    epf_status (*ll_dispatch)(const epf_step *step, const epf_whole_dispatch *dispatch,
+                              epf_stream stream);
+    epf_status (*ll_combine)(const epf_step *step, const epf_sum *sum, epf_stream stream);
 
     // Fills the monitor's measured_* fields, with zeros after a fault. The route has no memory.
     epf_status (*measure)(const epf_step *step, const epf_routing *routing, epf_stream stream);

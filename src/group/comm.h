@@ -43,6 +43,8 @@ typedef struct epf_state {
     // The latest step to report each fault, so that one thread of a kernel fills its record.
     uint64_t reported[EPF_FAULT_KINDS];
     epf_traffic traffic;
+    // Zero between kernels. The blocks of a one-launch call that have read the step counter.
+    uint32_t counter_readers;
     // What epf_mapped_segments gives for the ranks that kernels reach by puts, or NULL for none.
     const char *put_headers;
     // The CPU's futex. The owner sets `sleeping` to 1 + the rank that it awaits; that rank, after a

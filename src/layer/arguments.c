@@ -146,7 +146,8 @@ static epf_status read_exchange(const epf_call *call, epf_layer_plan *plan) {
         .identity_stride = args->input_stride,
         .addends = {args->shared_expert ? epf_layer_part_of(shape, EPF_LAYER_SHARED_ROWS) : NULL,
                     args->addend},
-        .addend_strides = {0, args->addend_stride}};
+        .addend_strides = {0, args->addend_stride},
+        .flags = args->combine_flags};
     return epf_read_sum(call, &combine, &plan->sum);
 }
 

@@ -27,7 +27,8 @@ static epf_status dispatch_and_run_shared(epf_call *call, const epf_layer_plan *
         return epf_ffn_run(&plan->shared, backend, call->stream);
     }
     epf_open_call *open = NULL;
-    EPF_TRY(epf_run_dispatch_send(call, &plan->dispatch, &open));
+    epf_step step = epf_next_dispatch_step(call, &plan->dispatch);
+    EPF_TRY(epf_run_dispatch_send(call, &step, &plan->dispatch, &open));
     epf_status status = epf_ffn_run(&plan->shared, backend, call->stream);
     EPF_TRY(epf_call_receive(call, open));
     return status;

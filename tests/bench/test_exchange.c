@@ -19,6 +19,9 @@ static void low_latency_in_every_form(void) {
         "--dtype fp8 --layout packed --way lockstep",
         "--layout token --way concurrent",
         "--reduce invariant --buffers arena",
+        "--dtype fp8 --in-place --combine-dtype fp8",
+        "--in-place --layout packed --way replay --buffers arena",
+        "--dtype fp8 --one-launch --way replay --combine-dtype fp8 --hidden 144",
     };
     for (size_t form = 0; form < EPF_COUNT_OF(forms); form++) {
         bench_run run = measure(1, SHAPE "--tokens 9 %s", forms[form]);
@@ -111,6 +114,9 @@ static void refuses_bad_options(void) {
     check_refusal("--topk is 8", "--experts 4");
     check_refusal("--max-tokens is 4", SHAPE "--tokens 5 --max-tokens 4");
     check_refusal("needs --mode ll", "--mode ht --way lockstep");
+    check_refusal("needs --mode ll", "--mode ht --in-place");
+    check_refusal("needs --mode ll", "--mode ht --combine-dtype fp8");
+    check_refusal("--gate needs --way", "--gate qwen3 --way replay");
     check_refusal("--ranks 2 or more", "--backend cuda --link pcie --ranks 1");
     check_refusal("--link pcie needs --mode ll", "--backend cuda --link pcie --mode ht");
     check_refusal("--way lockstep", "--backend cuda --link pcie --way concurrent");

@@ -90,6 +90,13 @@ static void refuse_handles(const test_trial *trial) {
     REFUSES(combine, it.handle.memory = NULL, "memory");
     REFUSES(return_weights, it.handle.memory = (char *)it.handle.memory + 8, "aligned");
     REFUSES(dispatch, it.handle.memory_bytes--, "memory_bytes");
+    REFUSES(dispatch, it.handle.flags = 4, "handle.flags is 0x4");
+    REFUSES(dispatch, it.dispatch.output_slots = it.receipt.row_ranks, "EPF_HANDLE_IN_PLACE");
+    if (me.regime == EPF_HIGH_THROUGHPUT) {
+        REFUSES(dispatch, it.handle.flags = EPF_HANDLE_IN_PLACE, "in place needs low latency");
+        REFUSES(combine, it.handle.flags = EPF_HANDLE_ONE_LAUNCH, "one launch needs low latency");
+        REFUSES(combine, it.combine.flags = EPF_COMBINE_FP8, "FP8 combine needs low latency");
+    }
 }
 
 static void refuse_routings(const test_trial *trial) {
@@ -195,6 +202,27 @@ static void refuse_overlaps(const test_trial *trial) {
                    EPF_ERROR_ARGUMENT, "overlaps handle.memory");
 }
 
+static void ask_for_slots(arguments *it, const void *slots) {
+    it->handle.flags = EPF_HANDLE_IN_PLACE;
+    it->dispatch.output = it->dispatch.output_scales = NULL;
+    it->dispatch.output_slots = mutable(slots);
+}
+
+static void refuse_in_place(const test_trial *trial) {
+    arguments it;
+    epf_window window = {.size = sizeof window};
+    EXPECT_OK(epf_group_get_window(trial->team->group, &window));
+    REFUSES(dispatch, it.handle.flags = EPF_HANDLE_IN_PLACE, "give output_slots");
+    REFUSES(dispatch, ask_for_slots(&it, NULL), "output_slots");
+    REFUSES(dispatch, ask_for_slots(&it, (char *)it.dispatch.output + 2), "aligned");
+    REFUSES(dispatch, ask_for_slots(&it, it.receipt.row_ranks), "overlaps receipt.row_ranks");
+    REFUSES(dispatch, ask_for_slots(&it, window.data), "overlaps the window");
+    REFUSES(prepare,
+            (it.handle.flags = EPF_HANDLE_ONE_LAUNCH,
+             it.receipt.expert_counts = mutable(it.routing.ids)),
+            "overlaps routing.ids");
+}
+
 static void bad_arguments(void) {
     test_team team;
     team_open(&team, usual_config());
@@ -209,6 +237,8 @@ static void bad_arguments(void) {
     refuse_dispatches(trial);
     refuse_combines(trial);
     refuse_overlaps(trial);
+    if (me.regime == EPF_LOW_LATENCY)
+        refuse_in_place(trial);
     EXPECT_RETURNS(epf_dispatch(team.group, NULL, &trial->dispatch, me.stream), EPF_ERROR_ARGUMENT,
                    "handle");
     EXPECT_RETURNS(epf_combine(team.group, &trial->handle, NULL, me.stream), EPF_ERROR_ARGUMENT,
@@ -235,6 +265,9 @@ static void regime_left_out(void) {
             low_latency ? "window_bytes 0" : "max_tokens 0");
     if (low_latency)
         REFUSES(combine, it.combine.reduction = EPF_REDUCE_INVARIANT, "invariant");
+    else
+        EXPECT_RETURNS(epf_group_get_window(team.group, &(epf_window){.size = sizeof(epf_window)}),
+                       EPF_ERROR_ARGUMENT, "max_tokens 0");
     trial_run(trial);
     trial_free(trial);
     team_close(&team);

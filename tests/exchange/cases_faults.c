@@ -18,6 +18,8 @@ static test_shape small_shape(void) {
     shape.placement = one_in(2) ? PLACE_ARENA : PLACE_ORDINARY;
     shape.unweighted = one_in(2);
     shape.addends = 1;
+    shape.one_launch = me.regime == EPF_LOW_LATENCY && one_in(2);
+    shape.fp8_combine = me.regime == EPF_LOW_LATENCY && one_in(3);
     return shape;
 }
 

@@ -84,7 +84,7 @@ typedef struct exchange_case {
 
 // Each ends with an entry that has no name.
 extern const exchange_case random_cases[], edge_cases[], order_cases[], size_cases[],
-    backward_cases[], fault_cases[], argument_cases[], node_cases[], link_cases[];
+    backward_cases[], fault_cases[], argument_cases[], node_cases[], link_cases[], lean_cases[];
 
 // ---- member.c ----
 

@@ -29,9 +29,9 @@
 #define SILENT_DEADLINES 3
 #define START_UP_SECONDS 12
 
-static const exchange_case *const case_lists[] = {random_cases,   edge_cases, order_cases,
-                                                  backward_cases, size_cases, fault_cases,
-                                                  argument_cases, node_cases, link_cases};
+static const exchange_case *const case_lists[] = {
+    random_cases, edge_cases,     order_cases, backward_cases, size_cases,
+    fault_cases,  argument_cases, node_cases,  link_cases,     lean_cases};
 
 typedef struct command_line {
     char *arguments[2]; // for run_cases: the program and the back end

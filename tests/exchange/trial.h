@@ -68,11 +68,13 @@ typedef struct test_shape {
 
     epf_dtype sum_dtype; // EPF_DTYPE_NONE: experts return what they got, in the same array
     epf_reduction reduction;
-    bool unweighted, late_weights, identity, topk_order;
+    bool unweighted, late_weights, identity, topk_order, fp8_combine;
     unsigned addends; // a bit for each
 
     bool cached; // the handle already holds the routing
     bool measures, prepares, halves, returns_weights, backward, plain_copies;
+    bool one_launch;       // on most ranks
+    bool in_place;         // then `sum_dtype` is set, and the case calls trial_verify_in_place
     bool frozen_last_rank; // in backward, it wants no optional gradient
 } test_shape;
 
@@ -141,7 +143,7 @@ typedef struct test_trial {
     epf_dispatch_backward_args dispatch_backward;
 
     test_array *handle_memory, *ids, *weights, *expert_counts, *source_counts, *row_weights;
-    test_array *input, *received, *scales, *results, *output, *returned_weights;
+    test_array *input, *received, *scales, *slots, *results, *output, *returned_weights;
     int first_receipt_array, first_sum_array;
 } test_trial;
 
@@ -151,6 +153,8 @@ test_trial *trial_new(test_team *team, const test_shape *shape);
 void trial_redraw(test_trial *trial);
 // Local. Reports what differs, from `role` on.
 void trial_verify(const test_trial *trial, array_role role);
+// Local, between dispatch and combine: waits for the stream, and checks the rows in the window.
+void trial_verify_in_place(const test_trial *trial);
 void trial_free(test_trial *trial);
 
 // Collective, with no wait on the host but in `measures`. Errors go to team_note.

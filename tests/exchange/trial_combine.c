@@ -66,7 +66,8 @@ void stage_combine(test_trial *trial) {
         .identity_stride = array_stride(identity),
         .addends = {array_data(first), array_data(last)},
         .addend_strides = {array_stride(first), array_stride(last)},
-        .flags = shape->topk_order ? EPF_COMBINE_TOPK_ORDER : 0,
+        .flags = (shape->topk_order ? EPF_COMBINE_TOPK_ORDER : 0) |
+                 (shape->fp8_combine ? EPF_COMBINE_FP8 : 0),
     };
     for (int64_t token = 0; token < trial->tokens; token++) {
         reference_sum sum = {
@@ -75,6 +76,7 @@ void stage_combine(test_trial *trial) {
             .hidden = shape->hidden,
             .unweighted = shape->unweighted,
             .topk_order = shape->topk_order,
+            .fp8 = shape->fp8_combine,
             .result = row_from_source,
             .context = &results,
             .weights = array_image(weights, token),

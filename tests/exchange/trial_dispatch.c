@@ -3,6 +3,7 @@
 
 #include "core/dtype.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 typedef struct scale_array {
@@ -76,31 +77,52 @@ static void make_recv_token(const test_shape *shape, reference_origin origin, vo
         make_row(shape, CONTENT_SCALES, origin, shape->scale_dtype, shape->scale_count, scales);
 }
 
-void stage_dispatch(test_trial *trial) {
+static void verify_slot(const test_trial *trial, int64_t row, const char *slot, char *wanted) {
     const test_shape *shape = &trial->shape;
-    bool routes = !shape->prepares && !shape->cached;
+    int64_t bytes = shape->hidden * (shape->quantization ? 1 : bytes_of(shape->dtype));
+    int64_t scale_bytes = shape->scale_count * (int64_t)epf_dtype_bytes(shape->scale_dtype) +
+                          reference_scale_count(shape->quantization, shape->hidden) * INT64_C(4);
+    int64_t scales = epf_round_up(bytes, 16);
+    void *scratch = reference_alloc(shape->hidden, sizeof(float));
+    make_recv_token(shape, trial->origins[row], scratch, wanted, wanted + scales);
+    EXPECT_THAT(memcmp(slot, wanted, (size_t)bytes) == 0, "row %" PRId64 " differs", row);
+    EXPECT_THAT(memcmp(slot + scales, wanted + scales, (size_t)scale_bytes) == 0,
+                "the scales of row %" PRId64 " differ", row);
+    free(scratch);
+}
+
+// It reads no slot but those of the rows, since peers may be writing the others.
+void trial_verify_in_place(const test_trial *trial) {
+    epf_window window = {.size = sizeof window};
+    announce(trial->team, &trial->shape);
+    CHECK_OK(epf_group_get_window(trial->team->group, &window));
+    int32_t *slots = array_fetch(trial->slots);
+    const int32_t *junk = array_image(trial->slots, 0);
+    char *slot = reference_alloc(2, (size_t)window.slot_bytes);
+    for (int64_t row = 0; row < trial->rows; row++) {
+        int source = trial->origins[row].source;
+        bool right = source >= 0 ? slots[row] >= 0 && slots[row] < window.slots
+                                 : slots[row] == (source == REFERENCE_GAP ? 0 : junk[row]);
+        EXPECT_THAT(right, "row %" PRId64 " from %d has slot %d", row, source, slots[row]);
+        if (source < 0 || !right)
+            continue;
+        device_copy(me.way->backend, slot,
+                    (const char *)window.data + slots[row] * window.slot_bytes,
+                    (size_t)window.slot_bytes, me.stream);
+        verify_slot(trial, row, slot, slot + window.slot_bytes);
+    }
+    free(slot);
+    free(slots);
+}
+
+static void stage_output(test_trial *trial, int64_t count, char *values) {
+    const test_shape *shape = &trial->shape;
     epf_dtype output_dtype = shape->quantization ? EPF_BYTE : shape->dtype;
-    trial->input = trial_token_rows(trial, "input", CONTENT_INPUT, 0, shape->dtype, shape->hidden);
     trial->received = trial_matrix(trial, "dispatch's output", ARRAY_OUTPUT, output_dtype,
                                    trial->rows, shape->hidden);
-    trial->dispatch = (epf_dispatch_args){
-        .size = sizeof trial->dispatch,
-        .routing = routes ? &trial->routing : NULL,
-        .receipt = routes && shape->receipt != RECEIPT_NONE ? &trial->receipt : NULL,
-        .dtype = shape->dtype,
-        .quantization = shape->quantization,
-        .hidden = shape->hidden,
-        .input = trial->input->data,
-        .input_stride = array_stride(trial->input),
-        .output = trial->received->data,
-        .output_stride = array_stride(trial->received),
-    };
-
-    int64_t count = shape->scale_count + reference_scale_count(shape->quantization, shape->hidden);
-    char *values = reference_alloc(count, sizeof(float));
+    trial->dispatch.output = trial->received->data;
+    trial->dispatch.output_stride = array_stride(trial->received);
     void *scratch = reference_alloc(shape->hidden, sizeof(float));
-    if (shape->scale_count)
-        stage_input_scales(trial, values);
     scale_array scales = count ? stage_output_scales(trial, count) : (scale_array){0};
     int64_t capacity = trial->reference.capacities[me.rank];
     for (int64_t row = 0; row < trial->rows; row++) {
@@ -117,6 +139,33 @@ void stage_dispatch(test_trial *trial) {
         if (scales.array)
             put_scales(&scales, row / capacity, row % capacity, count, values);
     }
-    free(values);
     free(scratch);
+}
+
+void stage_dispatch(test_trial *trial) {
+    const test_shape *shape = &trial->shape;
+    bool routes = !shape->prepares && !shape->cached;
+    trial->input = trial_token_rows(trial, "input", CONTENT_INPUT, 0, shape->dtype, shape->hidden);
+    trial->dispatch = (epf_dispatch_args){
+        .size = sizeof trial->dispatch,
+        .routing = routes ? &trial->routing : NULL,
+        .receipt = routes && shape->receipt != RECEIPT_NONE ? &trial->receipt : NULL,
+        .dtype = shape->dtype,
+        .quantization = shape->quantization,
+        .hidden = shape->hidden,
+        .input = trial->input->data,
+        .input_stride = array_stride(trial->input),
+    };
+
+    int64_t count = shape->scale_count + reference_scale_count(shape->quantization, shape->hidden);
+    char *values = reference_alloc(count, sizeof(float));
+    if (shape->scale_count)
+        stage_input_scales(trial, values);
+    if (shape->in_place) {
+        trial->slots = trial_dense(trial, "output_slots", ARRAY_SCRATCH, EPF_INT32, 1, trial->rows);
+        trial->dispatch.output_slots = trial->slots->data;
+    } else {
+        stage_output(trial, count, values);
+    }
+    free(values);
 }

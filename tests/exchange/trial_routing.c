@@ -113,7 +113,10 @@ static void stage_handle(test_trial *trial) {
         .alignment = shape->alignment,
         .capacity = trial->reference.capacities[me.rank],
         .sms = shape->sms,
+        .flags = shape->in_place ? EPF_HANDLE_IN_PLACE : 0,
     };
+    if (shape->one_launch && trial_draw(trial, 0, 3) > 0)
+        handle->flags |= EPF_HANDLE_ONE_LAUNCH;
     CHECK_OK(epf_handle_bytes(trial->team->group, handle, &handle->memory_bytes));
     array_form form = {"handle",
                        ARRAY_SCRATCH,

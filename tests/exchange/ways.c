@@ -13,7 +13,8 @@
 
 // Padded messages are sent unasked, so a refusal or a disagreement costs a deadline and a reset.
 #define DISAGREEMENTS                                                                              \
-    " bad_arguments regime_left_out calls_out_of_order one_rank_refuses ranks_disagree "
+    " bad_arguments regime_left_out calls_out_of_order one_rank_refuses ranks_disagree "           \
+    "overwritten_rows_are_refused options_must_agree "
 
 static void cpu_loopback(int worker) {
     (void)worker;
@@ -71,7 +72,7 @@ const test_way ways[] = {
     // The loopback copies on the host, which a graph cannot hold.
     {"loopback", EPF_BACKEND_CUDA, .shares_sms = true, .effort = 20, .deadline = 1, LOCAL_BOOTSTRAP,
      .transport = EPF_TRANSPORT_NCCL, .set_up = cuda_loopback,
-     .leaves_out = " graph_replay one_deadline_for_all_layers "},
+     .leaves_out = " graph_replay one_deadline_for_all_layers in_place_graph "},
     {"nccl", EPF_BACKEND_CUDA, .processes = 4, .shares_sms = true, .effort = 5, .deadline = 5,
      LOCAL_BOOTSTRAP, .transport = EPF_TRANSPORT_NCCL, .set_up = own_nccl_host},
     {"nccl_gin", EPF_BACKEND_CUDA, .processes = 4, .shares_sms = true, .effort = 5, .deadline = 5,

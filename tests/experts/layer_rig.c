@@ -209,7 +209,8 @@ void member_create(rank_context *self, member *m, void **spare) {
                              .tokens = what->tokens[self->rank],
                              .layer = LAYER,
                              .regime = what->regime,
-                             .reduction = what->reduction};
+                             .reduction = what->reduction,
+                             .combine_flags = what->fp8_combine ? EPF_COMBINE_FP8 : 0};
     create_objects(m);
     create_choices(m);
     size_t bytes = (size_t)(args->tokens * pitch()) + GUARD_BYTES;
@@ -309,7 +310,8 @@ static char *fetch_output(const member *m) {
 void member_check_output(const member *m) {
     // A map's choices are summed in the order of their ids.
     bool invariant = m->args.reduction == EPF_REDUCE_INVARIANT && !m->routing.map;
-    double bound = reference_layer_bound(&m->experts, m->args.shared_expert);
+    double bound = reference_layer_bound(&m->experts, m->args.shared_expert) +
+                   (m->args.combine_flags ? REFERENCE_FP8_COMBINE_BOUND : 0);
     char *rows = fetch_output(m);
     for (int at = 0; at < m->args.tokens; at++) {
         int token = m->first_token + at;

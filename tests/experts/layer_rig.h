@@ -35,7 +35,7 @@ typedef struct scenario {
     epf_regime regime;
     epf_reduction reduction;
     choice_source source;
-    bool balanced, in_place, strided, in_arena;
+    bool balanced, in_place, strided, in_arena, fp8_combine;
     bool all_sms; // the group has no limit
 } scenario;
 

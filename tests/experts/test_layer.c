@@ -74,6 +74,14 @@ static void invariant_mode_gives_the_same_bits(void) {
     run_all(full_model, scenarios, EPF_COUNT_OF(scenarios));
 }
 
+static void fp8_combine_is_close_and_invariant(void) {
+    static const scenario scenarios[] = {
+        {1, {20}, LL, INVARIANT, .fp8_combine = true, .all_sms = true},
+        {3, {2, 15, 3}, LL, INVARIANT, .fp8_combine = true},
+        {2, {1, 30}, LL, .fp8_combine = true}};
+    run_all(plain_model, scenarios, EPF_COUNT_OF(scenarios));
+}
+
 typedef struct reports {
     int32_t counts[SLOTS], loads[MOST_RANKS][EXPERTS], ids[TOKENS][TOPK], real_tokens;
 } reports;
@@ -277,6 +285,8 @@ static void try_bad_arguments(rank_context *self) {
     CHECK_REFUSED((args.topk = 1, gate.topk = 2), "gate.topk is 2");
     CHECK_REFUSED(args.regime = 2, "regime is 2");
     CHECK_REFUSED(args.reduction = 2, "reduction is 2");
+    CHECK_REFUSED(args.combine_flags = 4, "no epf_combine_flags");
+    CHECK_REFUSED((args.combine_flags = EPF_COMBINE_FP8, args.regime = HT), "needs low latency");
     CHECK_REFUSED(args.input = NULL, "input is NULL");
     CHECK_REFUSED(args.workspace = (char *)args.workspace + 16, "aligned to 256");
     CHECK_REFUSED((args.gate = NULL, args.routing = NULL), "both NULL");
@@ -339,6 +349,7 @@ static void the_exchange_leaves_sms_to_others(void) {
 int main(int argc, char **argv) {
     static const test_case cases[] = {CASE(it_matches_the_dense_layer),
                                       CASE(invariant_mode_gives_the_same_bits),
+                                      CASE(fp8_combine_is_close_and_invariant),
                                       CASE(loads_travel_with_the_call),
                                       CASE(a_graph_replays),
                                       CASE(a_refusal_fails_the_peers_and_keeps_the_step),

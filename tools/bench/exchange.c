@@ -3,6 +3,7 @@
 
 #include "bench/gpu.h"
 #include "bench/link.h"
+#include "bench/replay.h"
 #include "support/device.h"
 #include "support/loopback.h"
 
@@ -15,8 +16,14 @@
 
 // The options that choose among words, before their defaults are known.
 typedef struct choices {
-    int backend, mode, dtype, way, layout, reduce, buffers, launch, link;
+    int backend, mode, dtype, way, layout, reduce, buffers, launch, link, combine_dtype;
 } choices;
+
+enum {
+    CONCURRENT,
+    LOCKSTEP,
+    REPLAY
+};
 
 // In bytes a microsecond.
 typedef struct rates {
@@ -39,16 +46,23 @@ static const char *parse_options(int argc, char **argv, exchange_options *to, ch
         {"topk", "default 8, or what the trace has", .number = &to->topk, 1, EPF_MAX_TOPK},
         {"dtype", "of dispatched rows, default bf16; results are bf16", .choice = &chosen->dtype,
          .choices = "bf16|fp8"},
+        {"combine-dtype", "ll: of the rows that go home, default bf16",
+         .choice = &chosen->combine_dtype, .choices = "bf16|fp8"},
+        {"in-place", "ll: rows stay in the window, and a whole call is one launch",
+         .flag = &to->in_place},
+        {"one-launch", "ll: only the latter", .flag = &to->one_launch},
         {"quantize", "ht: dispatch makes the fp8 rows, as it always does in ll",
          .flag = &to->quantize},
         {"sms", "the most SMs a rank; default in ht 16, in ll all that fit", .number = &to->sms, 1,
          1024},
-        {"way", "lockstep (default for ll on cuda) gives times a rank, concurrent for all ranks",
-         .choice = &chosen->way, .choices = "concurrent|lockstep"},
+        {"way",
+         "concurrent times all ranks; in ll on cuda the default is a rank's share of lockstep, "
+         "or for one launch rank 0's replay",
+         .choice = &chosen->way, .choices = "concurrent|lockstep|replay"},
         {"link", LINK_HELP, .choice = &chosen->link, .choices = LINK_CHOICES},
         {"launch", "cuda: how timed calls start; default graph, in ht eager",
          .choice = &chosen->launch, .choices = "eager|graph"},
-        {"layout", "default padded, in ht token", .choice = &chosen->layout,
+        {"layout", "default padded; in place and in ht, token", .choice = &chosen->layout,
          .choices = "padded|packed|token"},
         {"reduce", "how combine sums", .choice = &chosen->reduce, .choices = "default|invariant"},
         {"buffers", "default ordinary, in ht arena", .choice = &chosen->buffers,
@@ -82,23 +96,35 @@ static void apply_choices(exchange_options *options, const choices *chosen) {
     bool low_latency = options->regime == EPF_LOW_LATENCY;
     options->quantize |= low_latency && options->fp8;
     options->arena = chosen->buffers == UNSET ? !low_latency : chosen->buffers;
-    options->lockstep =
-        chosen->way == UNSET ? low_latency && options->backend == EPF_BACKEND_CUDA : chosen->way;
+    options->fp8_combine = chosen->combine_dtype;
+    options->one_launch |= options->in_place;
+    int way = chosen->way;
+    if (way == UNSET && low_latency && options->backend == EPF_BACKEND_CUDA)
+        way = options->one_launch ? REPLAY : LOCKSTEP;
+    options->lockstep = way >= LOCKSTEP;
+    options->replay = way == REPLAY;
     options->graphs = options->backend == EPF_BACKEND_CUDA &&
                       (chosen->launch == UNSET ? low_latency : chosen->launch);
     if (chosen->layout != UNSET)
         options->layout = chosen->layout;
     else
-        options->layout = low_latency ? EPF_LAYOUT_PADDED : EPF_LAYOUT_BY_TOKEN;
+        options->layout =
+            low_latency && !options->in_place ? EPF_LAYOUT_PADDED : EPF_LAYOUT_BY_TOKEN;
 }
 
 static void refuse_conflicts(const exchange_options *options, const char *tokens) {
     if (options->link)
         require_link(options->backend, options->ranks);
     if (options->link && (!options->lockstep || !options->graphs || options->gate))
-        bench_fail("--link pcie needs --mode ll, --way lockstep and --launch graph, and no --gate");
+        bench_fail(
+            "--link pcie needs --mode ll, --way lockstep or replay, --launch graph, and no --gate");
     if (options->lockstep && options->regime == EPF_HIGH_THROUGHPUT)
-        bench_fail("--way lockstep needs --mode ll: high-throughput calls have no halves");
+        bench_fail("--way %s needs --mode ll: high-throughput calls have no halves",
+                   options->replay ? "replay" : "lockstep");
+    if ((options->one_launch || options->fp8_combine) && options->regime == EPF_HIGH_THROUGHPUT)
+        bench_fail("each of --in-place, --one-launch and --combine-dtype fp8 needs --mode ll");
+    if (options->gate && options->replay)
+        bench_fail("--gate needs --way lockstep or concurrent, since replicas take turns");
     if (options->nodes > options->ranks)
         bench_fail("--nodes is %" PRId64 "; it must be at most --ranks", options->nodes);
     if (options->nodes > 1 && (options->backend != EPF_BACKEND_CPU || options->lockstep))
@@ -148,7 +174,10 @@ static void report_setting(const cluster *all, int step) {
     report_count("max_tokens", all->config.max_tokens);
     if (on_gpu)
         report_count("sms", options->sms ? options->sms : gpu_sm_count());
-    report_text("way", options->lockstep ? "lockstep" : "concurrent");
+    report_text("way", options->replay ? "replay" : options->lockstep ? "lockstep" : "concurrent");
+    report_text("combine_dtype", options->fp8_combine ? "fp8" : "bf16");
+    report_truth("in_place", options->in_place);
+    report_truth("one_launch", options->one_launch);
     report_text("launch", options->graphs ? "graph" : "eager");
     report_text("layout", layouts[options->layout]);
     report_text("reduce", options->reduction == EPF_REDUCE_INVARIANT ? "invariant" : "default");
@@ -167,15 +196,25 @@ static int64_t count_received_rows(const reference_exchange *route) {
     return rows;
 }
 
-static void report_times(const cluster *all, int step, double copy_rate) {
+static int64_t count_received_tokens(const reference_exchange *route) {
+    int64_t tokens = 0;
+    for (int rank = 0; rank < route->ranks; rank++)
+        tokens += route->received[rank];
+    return tokens;
+}
+
+static void report_times(const cluster *all, int step, double copy_rate, checker *check) {
     static const char *const half_names[HALVES] = {"dispatch_send_us", "dispatch_receive_us",
                                                    "combine_send_us", "combine_receive_us"};
     const exchange_options *options = all->options;
     double tokens = all->work->tokens;
     double received_rows = count_received_rows(&all->work->routes[step]);
+    // In place, a token's one row in the window is dispatch's output.
+    double written_rows =
+        options->in_place ? count_received_tokens(&all->work->routes[step]) : received_rows;
     double scale_bytes = all->scale_count * sizeof(float);
     double dispatch_floor = (tokens * (all->input_bytes + (options->quantize ? 0 : scale_bytes)) +
-                             received_rows * (all->row_bytes + scale_bytes)) /
+                             written_rows * (all->row_bytes + scale_bytes)) /
                             copy_rate;
     double combine_floor =
         (tokens + received_rows) * options->hidden * sizeof(uint16_t) / copy_rate;
@@ -184,7 +223,14 @@ static void report_times(const cluster *all, int step, double copy_rate) {
     double share = options->lockstep ? 1.0 / all->ranks : 1.0;
 
     double halves[HALVES] = {0}, dispatch, combine, round_trip;
-    if (options->link) {
+    if (options->replay) {
+        replay_times times = time_replay(all, budget);
+        check_again(check);
+        report_text("timed", REPLAY_TIMED);
+        report_number("rewind_us", times.rewind_us);
+        dispatch = times.dispatch_us, round_trip = times.round_trip_us;
+        combine = round_trip - dispatch;
+    } else if (options->link) {
         time_halves(all, halves);
         report_text("timed", "rank 0");
         dispatch = halves[DISPATCH_SEND] + halves[DISPATCH_RECEIVE];
@@ -201,7 +247,7 @@ static void report_times(const cluster *all, int step, double copy_rate) {
     report_number("combine_us", combine);
     report_number("round_trip_us", round_trip);
     report_number("floor_us", share * floor_us);
-    for (int which = 0; options->lockstep && which < HALVES; which++)
+    for (int which = 0; options->lockstep && !options->replay && which < HALVES; which++)
         report_number(half_names[which], (options->link ? 1 : share) * halves[which]);
     if (report_as_json) {
         report_number("dispatch_floor_us", share * dispatch_floor);
@@ -245,7 +291,7 @@ static void run_workload(const exchange_options *options, const workload *work, 
         check_step(check, &all, step);
         report_setting(&all, step);
         report_truth("checked", true);
-        report_times(&all, step, measured.copy);
+        report_times(&all, step, measured.copy, check);
         report_traffic(&all, step, measured.link);
         if (work->gated)
             report_layer(&all);

@@ -13,6 +13,8 @@ typedef struct exchange_options {
     epf_layout layout;
     epf_reduction reduction;
     bool lockstep, graphs, arena, plain_copies;
+    bool replay; // as in replay.h; what is not timed runs in lockstep
+    bool in_place, one_launch, fp8_combine;
     bool link;          // as in link.h; only rank 0 is timed
     bool fp8, quantize; // FP8 rows arrive; dispatch makes them from bf16
     int64_t ranks, nodes, hidden, sms, window_mb, milliseconds, timeout_seconds;
@@ -59,6 +61,7 @@ typedef struct bench_rank {
     epf_receipt receipt;
     epf_dispatch_args dispatch;
     epf_combine_args combine;
+    epf_window window; // in place
 } bench_rank;
 
 typedef struct cluster {
@@ -72,6 +75,7 @@ typedef struct cluster {
 } cluster;
 
 typedef enum operation {
+    NO_OPERATION = 0,
     DISPATCH = 1,
     COMBINE = 2,
     ROUND_TRIP = DISPATCH | COMBINE,
@@ -90,6 +94,8 @@ typedef enum half {
 void cluster_create(const exchange_options *options, const workload *work, cluster *all);
 void cluster_destroy(cluster *all);
 
+// One rank's whole calls.
+void cluster_call_rank(const cluster *all, int rank, operation what);
 // Makes the calls that belong on one of the cluster's streams: one rank's, or in lockstep all.
 void cluster_call(const cluster *all, int stream, operation what);
 // Lockstep only: one half, called by the ranks from `first` up to `end`.
@@ -117,6 +123,9 @@ void checker_destroy(checker *check);
 // Loads a step's inputs, runs dispatch and combine once, and ends the program unless every row is
 // right. Leaves the buffers ready for timing.
 void check_step(checker *check, const cluster *all, int step);
+// The first overwrites the step's outputs, and the second checks them again.
+void wipe_outputs(const cluster *all);
+void check_again(checker *check);
 
 // ---- exchange_timing.c: microseconds for all ranks together ----
 
@@ -124,6 +133,12 @@ void check_step(checker *check, const cluster *all, int step);
 double measure_copy_rate(const exchange_options *options);
 // The median, over about `budget_us` of repetitions. `floor_us` hints at the size of the work.
 double time_operation(const cluster *all, operation what, double floor_us, double budget_us);
+// Rank 0's whole calls in a replay, without the time of the rewinds. Afterwards every rank's
+// outputs come from the timed round trips.
+typedef struct replay_times {
+    double dispatch_us, round_trip_us, rewind_us;
+} replay_times;
+replay_times time_replay(const cluster *all, double budget_us);
 // Lockstep only. Each time includes one timestamp. With a link, the times are rank 0's alone.
 void time_halves(const cluster *all, double times_us[HALVES]);
 

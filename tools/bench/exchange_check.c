@@ -4,7 +4,7 @@
 #include "bench/exchange.h"
 
 #include "bench/gpu.h"
-#include "core/dtype.h"
+#include "core/fp8.h"
 #include "support/device.h"
 #include "support/parallel.h"
 #include "support/random.h"
@@ -137,6 +137,13 @@ static const void *result_row(const checker *check, int64_t row, void *scratch) 
     return repeat_run(check, scratch);
 }
 
+static const void *whole_result(void *context, int rank, int64_t row, reference_origin origin,
+                                void *scratch) {
+    result_run(context, rank, row, origin, scratch);
+    return repeat_run(context, scratch);
+}
+
+// A block of FP8 has the run's scale, unless it is a last one that is too short to hold the run.
 static const void *combined_row(const checker *check, int64_t token, void *scratch) {
     const epf_combine_args *args = &check->all->rank[check->rank].combine;
     reference_sum sum = {.dtype = args->dtype,
@@ -144,9 +151,13 @@ static const void *combined_row(const checker *check, int64_t token, void *scrat
                          .hidden = run_length(check),
                          .unweighted = args->unweighted,
                          .result = result_run,
-                         .context = (void *)check};
+                         .context = (void *)check,
+                         .fp8 = args->flags & EPF_COMBINE_FP8};
+    bool repeats = !sum.fp8 || (check->hidden - 1) % EPF_FP8_BLOCK + 1 >= RUN_LENGTH;
+    if (!repeats)
+        sum.hidden = check->hidden, sum.result = whole_result;
     reference_combine(check->route, &sum, check->rank, token, scratch);
-    return repeat_run(check, scratch);
+    return repeats ? repeat_run(check, scratch) : scratch;
 }
 
 static void require_equal(const checker *check, const char *name, int64_t row, const void *found,
@@ -285,9 +296,29 @@ static void check_scale_columns(const checker *check, const bench_rank *rank) {
     free(scales);
 }
 
-static void check_outputs(const checker *check, const bench_rank *rank) {
+static void check_rows_in_place(const checker *check, const bench_rank *rank) {
     const cluster *all = check->all;
-    check_receipt(check, rank);
+    const epf_window *window = &rank->window;
+    int32_t *slots = fetch(check, rank->dispatch.output_slots, rank->rows * sizeof *slots);
+    char *rows = fetch(check, window->data, window->slots * window->slot_bytes);
+    for (int64_t row = 0; row < rank->rows; row++) {
+        if (check->origins[row].source < 0)
+            continue;
+        if (slots[row] < 0 || slots[row] >= window->slots)
+            bench_fail("wrong slot on rank %d: row %" PRId64 " has %d", check->rank, row,
+                       slots[row]);
+        const char *slot = rows + slots[row] * window->slot_bytes;
+        require_equal(check, "dispatched rows", row, slot, received_row(check, row, NULL),
+                      all->row_bytes);
+        require_equal(check, "scales", row, slot + epf_round_up(all->row_bytes, EPF_VECTOR_BYTES),
+                      received_scales(check, row, NULL), all->scale_count * sizeof(float));
+    }
+    free(slots);
+    free(rows);
+}
+
+static void check_copied_rows(const checker *check, const bench_rank *rank) {
+    const cluster *all = check->all;
     run_pass(&(pass){check, "dispatched rows", rank->dispatch.output, rank->rows, all->row_bytes,
                      .received = true, .content = received_row});
     if (rank->dispatch.output_scales_column_stride)
@@ -296,6 +327,11 @@ static void check_outputs(const checker *check, const bench_rank *rank) {
         run_pass(&(pass){check, "scales", rank->dispatch.output_scales, rank->rows,
                          all->scale_count * sizeof(float), .received = true,
                          .content = received_scales});
+}
+
+static void check_outputs(const checker *check, const bench_rank *rank) {
+    check_receipt(check, rank);
+    (check->all->options->in_place ? check_rows_in_place : check_copied_rows)(check, rank);
     run_pass(&(pass){check, "combined rows", rank->combine.output, rank->handle.tokens,
                      check->hidden * sizeof(uint16_t), .content = combined_row});
 }
@@ -324,7 +360,14 @@ checker *checker_create(const exchange_options *options) {
     return check;
 }
 
+static void free_pool(const checker *check) {
+    free(check->values);
+    free(check->codes);
+    free(check->scales);
+}
+
 void checker_destroy(checker *check) {
+    free_pool(check);
     if (check->backend == EPF_BACKEND_CUDA)
         gpu_pinned_free(check->worker->chunk);
     else
@@ -335,6 +378,7 @@ void checker_destroy(checker *check) {
 }
 
 void check_step(checker *check, const cluster *all, int step) {
+    free_pool(check);
     check->all = all;
     check->route = &all->work->routes[step];
     check->salt += UINT64_C(1) << 48;
@@ -350,7 +394,26 @@ void check_step(checker *check, const cluster *all, int step) {
     visit_ranks(check, load_inputs);
     cluster_run(all, all->work->gated ? LAYER : ROUND_TRIP);
     visit_ranks(check, check_outputs);
-    free(check->values);
-    free(check->codes);
-    free(check->scales);
+}
+
+void wipe_outputs(const cluster *all) {
+    for (const bench_rank *rank = all->rank; rank < all->rank + all->ranks; rank++) {
+        const struct {
+            void *data;
+            size_t bytes;
+        } outputs[] = {
+            {rank->receipt.expert_counts, rank->info.local_experts * sizeof(int32_t)},
+            {rank->dispatch.output, rank->rows * all->row_bytes},
+            {rank->dispatch.output_scales, rank->rows * all->scale_count * sizeof(float)},
+            {rank->dispatch.output_slots, rank->rows * sizeof(int32_t)},
+            {rank->combine.output, rank->handle.tokens * all->options->hidden * sizeof(uint16_t)}};
+        for (size_t at = 0; at < EPF_COUNT_OF(outputs); at++)
+            if (outputs[at].data)
+                device_fill(all->options->backend, outputs[at].data, 0xff, outputs[at].bytes,
+                            rank->stream);
+    }
+}
+
+void check_again(checker *check) {
+    visit_ranks(check, check_outputs);
 }

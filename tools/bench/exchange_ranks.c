@@ -23,6 +23,7 @@ enum {
     INPUT_SCALES,
     RECEIVED,
     RECEIVED_SCALES,
+    RECEIVED_SLOTS,
     RESULTS,
     OUTPUT,
     BUFFERS
@@ -87,12 +88,15 @@ static void shape_handles(cluster *all) {
     for (int r = 0; r < all->ranks; r++) {
         bench_rank *rank = &all->rank[r];
         *rank = (bench_rank){.info = preview(all, r)};
-        rank->handle = (epf_handle){.size = sizeof rank->handle,
-                                    .regime = all->options->regime,
-                                    .layout = all->options->layout,
-                                    .tokens = work->routings[r].tokens,
-                                    .topk = work->topk,
-                                    .capacity = capacity_of(all, r)};
+        rank->handle =
+            (epf_handle){.size = sizeof rank->handle,
+                         .regime = all->options->regime,
+                         .layout = all->options->layout,
+                         .tokens = work->routings[r].tokens,
+                         .topk = work->topk,
+                         .capacity = capacity_of(all, r),
+                         .flags = (all->options->in_place ? EPF_HANDLE_IN_PLACE : 0) |
+                                  (all->options->one_launch ? EPF_HANDLE_ONE_LAUNCH : 0)};
         for (int step = 0; step < work->steps; step++)
             work->routes[step].capacities[r] = rank->handle.capacity;
         rank->rows = reference_row_count(work->routes, r);
@@ -105,8 +109,9 @@ static size_t size_buffers(const cluster *all, const bench_rank *rank, size_t by
     size_t result_bytes = all->options->hidden * sizeof(uint16_t);
     bytes[INPUT] = rank->handle.tokens * all->input_bytes;
     bytes[INPUT_SCALES] = all->options->quantize ? 0 : rank->handle.tokens * scale_bytes;
-    bytes[RECEIVED] = rank->rows * all->row_bytes;
-    bytes[RECEIVED_SCALES] = rank->rows * scale_bytes;
+    bytes[RECEIVED] = all->options->in_place ? 0 : rank->rows * all->row_bytes;
+    bytes[RECEIVED_SCALES] = all->options->in_place ? 0 : rank->rows * scale_bytes;
+    bytes[RECEIVED_SLOTS] = all->options->in_place ? rank->rows * sizeof(int32_t) : 0;
     bytes[RESULTS] = rank->rows * result_bytes;
     bytes[OUTPUT] = rank->handle.tokens * result_bytes;
     size_t total = 0;
@@ -175,8 +180,12 @@ static void allocate_rows(const cluster *all, bench_rank *rank) {
                                          .input_scales = buffers[INPUT_SCALES],
                                          .scale_dtype = opaque ? EPF_FLOAT32 : EPF_DTYPE_NONE,
                                          .scale_count = opaque ? all->scale_count : 0,
-                                         .output_scales = buffers[RECEIVED_SCALES]};
-    if (options->fp8 && options->layout == EPF_LAYOUT_PADDED) {
+                                         .output_scales = buffers[RECEIVED_SCALES],
+                                         .output_slots = buffers[RECEIVED_SLOTS]};
+    if (options->in_place) {
+        rank->window.size = sizeof rank->window;
+        bench_require(epf_group_get_window(rank->group, &rank->window));
+    } else if (options->fp8 && options->layout == EPF_LAYOUT_PADDED) {
         rank->dispatch.output_scales_row_stride = 1;
         rank->dispatch.output_scales_column_stride = rank->handle.capacity;
         rank->dispatch.output_scales_expert_stride = rank->handle.capacity * all->scale_count;
@@ -188,7 +197,8 @@ static void allocate_rows(const cluster *all, bench_rank *rank) {
                                        .input = buffers[RESULTS],
                                        .output = buffers[OUTPUT],
                                        .unweighted = options->regime == EPF_HIGH_THROUGHPUT &&
-                                                     options->layout == EPF_LAYOUT_BY_TOKEN};
+                                                     options->layout == EPF_LAYOUT_BY_TOKEN,
+                                       .flags = options->fp8_combine ? EPF_COMBINE_FP8 : 0};
 }
 
 void cluster_create(const exchange_options *options, const workload *work, cluster *all) {
@@ -230,9 +240,10 @@ void cluster_destroy(cluster *all) {
         const void *routing[] = {rank->handle.memory,   rank->routing.ids,
                                  rank->routing.weights, rank->receipt.expert_counts,
                                  rank->receipt.row_ids, rank->receipt.row_weights};
-        const void *rows[] = {rank->dispatch.input,  rank->dispatch.input_scales,
-                              rank->dispatch.output, rank->dispatch.output_scales,
-                              rank->combine.input,   rank->combine.output};
+        const void *rows[] = {rank->dispatch.input,       rank->dispatch.input_scales,
+                              rank->dispatch.output,      rank->dispatch.output_scales,
+                              rank->combine.input,        rank->combine.output,
+                              rank->dispatch.output_slots};
         epf_group_destroy(rank->group);
         free_arrays(backend, routing, EPF_COUNT_OF(routing));
         free_arrays(backend, rows, all->options->arena ? 0 : EPF_COUNT_OF(rows));
@@ -252,6 +263,14 @@ void cluster_call_half(const cluster *all, half which, int first, int end) {
     }
 }
 
+void cluster_call_rank(const cluster *all, int r, operation what) {
+    const bench_rank *rank = &all->rank[r];
+    if (what & DISPATCH)
+        bench_require(epf_dispatch(rank->group, &rank->handle, &rank->dispatch, rank->stream));
+    if (what & COMBINE)
+        bench_require(epf_combine(rank->group, &rank->handle, &rank->combine, rank->stream));
+}
+
 void cluster_call(const cluster *all, int stream, operation what) {
     for (int rank = stream; what & GATE && rank < all->ranks; rank += all->streams)
         cluster_gate(all, rank);
@@ -261,11 +280,7 @@ void cluster_call(const cluster *all, int stream, operation what) {
                 cluster_call_half(all, which, 0, all->ranks);
         return;
     }
-    const bench_rank *rank = &all->rank[stream];
-    if (what & DISPATCH)
-        bench_require(epf_dispatch(rank->group, &rank->handle, &rank->dispatch, rank->stream));
-    if (what & COMBINE)
-        bench_require(epf_combine(rank->group, &rank->handle, &rank->combine, rank->stream));
+    cluster_call_rank(all, stream, what);
 }
 
 void cluster_finish(const cluster *all) {

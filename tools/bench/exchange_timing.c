@@ -3,6 +3,7 @@
 
 #include "bench/gpu.h"
 #include "bench/laps.h"
+#include "bench/replay.h"
 #include "support/device.h"
 
 #include <string.h>
@@ -23,6 +24,7 @@ typedef struct race {
     const cluster *all;
     operation what;
     int operations;
+    const step_replay *replay; // optional
 
     char *from, *to;
     size_t share;
@@ -56,21 +58,59 @@ double measure_copy_rate(const exchange_options *options) {
 
 static void call_operations(const void *context, int stream) {
     const race *self = context;
-    for (int call = 0; call < self->operations; call++)
-        cluster_call(self->all, stream, self->what);
+    for (int call = 0; call < self->operations; call++) {
+        if (self->replay)
+            replay_rewind(self->replay);
+        (self->replay ? cluster_call_rank : cluster_call)(self->all, stream, self->what);
+    }
 }
 
 static void finish_operations(const void *context) {
     cluster_finish(((const race *)context)->all);
 }
 
-double time_operation(const cluster *all, operation what, double floor_us, double budget_us) {
+static double time_calls(const cluster *all, operation what, const step_replay *replay,
+                         double floor_us, double budget_us) {
     race calls = {
         .timer = {all->options->backend, all->streams, call_operations, finish_operations, &calls},
         .all = all,
         .what = what,
+        .replay = replay,
         .operations = floor_us > LONG_OPERATION_US ? SHORT_LAP_OPERATIONS : LAP_OPERATIONS};
     return budgeted_lap_us(&calls.timer, all->options->graphs, budget_us) / calls.operations;
+}
+
+double time_operation(const cluster *all, operation what, double floor_us, double budget_us) {
+    return time_calls(all, what, NULL, floor_us, budget_us);
+}
+
+static void send_dispatches(const void *context, int first) {
+    const cluster *all = context;
+    cluster_call_half(all, DISPATCH_SEND, first, all->ranks);
+}
+
+static void finish_round_trips(const void *context, int first) {
+    const cluster *all = context;
+    for (half which = DISPATCH_RECEIVE; which < HALVES; which++)
+        cluster_call_half(all, which, first, all->ranks);
+    cluster_finish(all);
+}
+
+replay_times time_replay(const cluster *all, double budget_us) {
+    step_replay replay = {all->ranks, .send = send_dispatches, .finish = finish_round_trips,
+                          .context = all};
+    for (int r = 0; r < all->ranks; r++)
+        replay.groups[r] = all->rank[r].group;
+    replay_make_step(&replay);
+    replay_save_flags(&replay);
+    replay_times times = {.rewind_us = time_calls(all, NO_OPERATION, &replay, 0, budget_us)};
+    times.dispatch_us = time_calls(all, DISPATCH, &replay, 0, budget_us) - times.rewind_us;
+    replay_wipe_peers(&replay);
+    wipe_outputs(all);
+    times.round_trip_us = time_calls(all, ROUND_TRIP, &replay, 0, budget_us) - times.rewind_us;
+    replay_peers(&replay);
+    replay_free(&replay);
+    return times;
 }
 
 // Many round trips, as a list of calls of one half each. With a link a half is two such calls, rank

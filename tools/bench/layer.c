@@ -32,7 +32,7 @@ typedef struct rates {
 
 static const char *parse_options(int argc, char **argv, layer_options *to, choices *chosen) {
     const char *tokens = "1,8,128";
-    int backend = 0, format = 0, reduction = 0, link = 0;
+    int backend = 0, format = 0, reduction = 0, link = 0, combine = 0;
     const bench_option options[] = {
         {"backend", "default cpu", .choice = &backend, .choices = "cpu|cuda"},
         {"ranks", "default 1", .number = &to->ranks, 1, EPF_MAX_RANKS},
@@ -50,6 +50,8 @@ static const char *parse_options(int argc, char **argv, layer_options *to, choic
          .choice = &chosen->way, .choices = "concurrent|replay"},
         {"link", LINK_HELP, .choice = &link, .choices = LINK_CHOICES},
         {"reduce", "how combine sums", .choice = &reduction, .choices = "default|invariant"},
+        {"combine-dtype", "ll: of the rows that go home, default bf16", .choice = &combine,
+         .choices = "bf16|fp8"},
         {"sms", "the most SMs or threads a rank; default its share of all", .number = &to->sms, 1,
          1024},
         {"sets", "copies of the weights, used in turn; default by their size", .number = &to->sets,
@@ -65,6 +67,7 @@ static const char *parse_options(int argc, char **argv, layer_options *to, choic
     to->format = format;
     to->reduction = reduction;
     to->link = link;
+    to->fp8_combine = combine;
     if (to->link)
         require_link(to->backend, to->ranks);
     if (to->experts == 0)
@@ -152,12 +155,13 @@ static void report_setting(const layer_model *model) {
     report_count("intermediate", options->intermediate);
     report_count("tokens", model->tokens);
     if (options->replay)
-        report_text("timed", "rank 0, peers' rows and flags in place");
+        report_text("timed", REPLAY_TIMED);
     if (!report_as_json)
         return;
     report_text("device", device_name(options->backend));
     report_text("kernels", !on_gpu ? epf_cpu_isa_name() : options->mma ? "mma" : "default");
     report_text("reduce", options->reduction == EPF_REDUCE_INVARIANT ? "invariant" : "default");
+    report_text("combine_dtype", options->fp8_combine ? "fp8" : "bf16");
     report_text("way", options->replay ? "replay" : "concurrent");
     report_count("topk", options->topk);
     report_count("sms", options->sms);

@@ -4,6 +4,7 @@
 
 #include "bench/bench.h"
 #include "bench/gate_arrays.h"
+#include "bench/replay.h"
 
 #include <epflow/layer.h>
 
@@ -17,8 +18,8 @@ typedef struct layer_options {
     int64_t ranks, hidden, intermediate, experts, topk;
     int64_t sms; // of a rank; 0: all
     int64_t sets, milliseconds, timeout_seconds;
-    bool mma;
-    bool replay; // as in layer_replay.c; otherwise all ranks run at the same time
+    bool mma, fp8_combine;
+    bool replay; // as in replay.h; otherwise all ranks run at the same time
     bool link;   // as in link.h
 } layer_options;
 
@@ -39,18 +40,13 @@ typedef struct layer_rank {
     epf_feed_forward_args alone;
 } layer_rank;
 
-typedef struct layer_replay {
-    void *counters, *flags; // on the back end: rank 0's, as its step begins
-    char *outputs;          // on the host: [ranks, tokens, hidden], from the layer's parts
-    uint64_t sent_bytes;    // by rank 0 to its peers in the step
-} layer_replay;
-
 typedef struct layer_model {
     layer_options options;
     epf_experts distinct; // on the host; expert e has the weights of e % distinct.count
     layer_rank *rank;
     int64_t tokens;
-    layer_replay replay;
+    step_replay replay;
+    char *outputs_of_parts; // in a replay, on the host: [ranks, tokens, hidden]
 } layer_model;
 
 static inline int timed_ranks(const layer_options *options) {
@@ -87,13 +83,9 @@ double time_layer_work(const layer_model *model, layer_work work, double floor_u
 // ---- layer_replay.c ----
 
 // On new groups: makes the step that rank 0 will repeat, and has it repeat that once.
-void replay_create(layer_model *model);
-void replay_destroy(const layer_model *model);
-// Comes before each of rank 0's calls, on its stream.
-void replay_rewind(const layer_model *model);
-// Of these two, the second gives the peers' outputs from what rank 0 has sent since the first.
-void replay_wipe_peers(const layer_model *model);
-void replay_peers(const layer_model *model);
+void layer_replay_create(layer_model *model);
+// Before the groups are destroyed.
+void layer_replay_destroy(const layer_model *model);
 
 // ---- layer_check.c ----
 

@@ -20,7 +20,7 @@ static void compare_with_parts(const layer_model *model, double bound) {
     uint16_t *got = reference_alloc(1, bytes);
     double *wanted = reference_alloc(hidden, sizeof *wanted);
     for (int r = 0; r < options->ranks; r++) {
-        const char *parts = model->replay.outputs + r * bytes;
+        const char *parts = model->outputs_of_parts + r * bytes;
         device_copy(options->backend, got, model->rank[r].layer.output, bytes,
                     lasting_stream(options->backend, 0));
         for (int64_t token = 0; token < model->tokens; token++) {
@@ -68,7 +68,8 @@ double check_layer(const layer_model *model) {
     reference_run_layer(
         &(reference_layer){&model->distinct, NULL, samples, topk, input, NULL, ids, weights},
         wanted);
-    double bound = reference_layer_bound(model->rank->sets, NULL);
+    double bound = reference_layer_bound(model->rank->sets, NULL) +
+                   (options->fp8_combine ? REFERENCE_FP8_COMBINE_BOUND : 0);
     for (int64_t at = 0; at < samples; at++) {
         const char *row = got + at * row_bytes;
         double error = reference_row_error(row, EPF_BFLOAT16, wanted + at * hidden, hidden, 0);

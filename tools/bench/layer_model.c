@@ -153,7 +153,8 @@ static void allocate_layer(const layer_model *model, int r) {
                               .gate = &rank->gate,
                               .regime = options->regime,
                               .reduction = options->reduction,
-                              .max_tokens = model->tokens};
+                              .max_tokens = model->tokens,
+                              .combine_flags = options->fp8_combine ? EPF_COMBINE_FP8 : 0};
     bench_require(epf_layer_bytes(rank->group, layer, &layer->workspace_bytes));
     if (options->regime == EPF_LOW_LATENCY)
         layer->workspace = device_alloc(backend, layer->workspace_bytes);
@@ -241,7 +242,7 @@ void batch_create(layer_model *model, int64_t tokens) {
         describe_dispatch(model, &model->rank[r]);
     }
     if (model->options.replay) {
-        replay_create(model);
+        layer_replay_create(model);
         return;
     }
     run_threads(model->options.ranks, make_first_calls, model);
@@ -250,6 +251,8 @@ void batch_create(layer_model *model, int64_t tokens) {
 
 void batch_destroy(const layer_model *model) {
     bool in_arena = model->options.regime == EPF_HIGH_THROUGHPUT;
+    if (model->options.replay)
+        layer_replay_destroy(model);
     for (const layer_rank *rank = model->rank; rank < model->rank + model->options.ranks; rank++) {
         const void *arrays[] = {rank->layer.input,
                                 rank->layer.output,
@@ -266,8 +269,6 @@ void batch_destroy(const layer_model *model) {
         gate_arrays_destroy(&rank->gating);
         free(rank->host_input);
     }
-    if (model->options.replay)
-        replay_destroy(model);
 }
 
 typedef struct lap_plan {
@@ -285,7 +286,7 @@ static void run_lap(const void *context, int r) {
     for (int call = 0; call < plan->calls; call++) {
         layer.experts = &rank->sets[call % options->sets];
         if (options->replay && plan->work != EXPERTS_ALONE)
-            replay_rewind(plan->model);
+            replay_rewind(&plan->model->replay);
         if (plan->work == WHOLE_LAYER)
             bench_require(epf_layer(rank->group, &layer, stream));
         if (plan->work == EXPERTS_ALONE)
@@ -309,9 +310,9 @@ double time_layer_work(const layer_model *model, layer_work work, double floor_u
                     lasting_stream(options->backend, r));
     bool peers_follow = options->replay && work == WHOLE_LAYER;
     if (peers_follow)
-        replay_wipe_peers(model);
+        replay_wipe_peers(&model->replay);
     double lap_us = budgeted_lap_us(&timer, as_graphs, options->milliseconds * 1e3);
     if (peers_follow)
-        replay_peers(model);
+        replay_peers(&model->replay);
     return lap_us / plan.calls;
 }

@@ -87,6 +87,7 @@ typedef struct reference_sum {
     epf_reduction reduction;
     int64_t hidden;
     bool unweighted, topk_order;
+    bool fp8; // EPF_COMBINE_FP8
     // Gives row `row` of the experts' results on `rank`, which holds `origin`. It may build the row
     // in `scratch`, which has room for one.
     const void *(*result)(void *context, int rank, int64_t row, reference_origin origin,

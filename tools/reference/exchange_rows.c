@@ -46,6 +46,23 @@ static void add_row(const reference_sum *sum, float *total, float weight, const 
         total[at] = fmaf(weight, epf_load_float(row, sum->dtype, at), total[at]);
 }
 
+// Adds a row that goes home, and so may be quantised.
+static void add_sent_row(const reference_sum *sum, float *total, float weight, const void *row) {
+    if (!sum->fp8) {
+        add_row(sum, total, weight, row);
+        return;
+    }
+    uint8_t *codes = reference_alloc(sum->hidden, 1);
+    float *scales =
+        reference_alloc(reference_scale_count(EPF_QUANTIZE_FP8, sum->hidden), sizeof *scales);
+    reference_quantize(row, sum->dtype, sum->hidden, EPF_QUANTIZE_FP8, codes, scales);
+    for (int64_t at = 0; at < sum->hidden; at++)
+        total[at] =
+            fmaf(weight * scales[at / EPF_FP8_BLOCK], epf_fp8_to_float(codes[at]), total[at]);
+    free(codes);
+    free(scales);
+}
+
 static void round_row(const reference_sum *sum, const float *total, void *row) {
     for (int64_t at = 0; at < sum->hidden; at++)
         epf_store_float(row, sum->dtype, at, total[at]);
@@ -66,8 +83,9 @@ static void add_result(const token_sum *state, float *total, int k) {
     int64_t row = reference_row_of(state->exchange, state->home, choice_of(state, k));
     float weight =
         sum->weights ? sum->weights[k] : reference_row_weight(state->exchange, rank, origin);
-    add_row(sum, total, sum->unweighted ? 1.0f : weight,
-            sum->result(sum->context, rank, row, origin, state->scratch));
+    (sum->reduction == EPF_REDUCE_INVARIANT ? add_sent_row : add_row)(
+        sum, total, sum->unweighted ? 1.0f : weight,
+        sum->result(sum->context, rank, row, origin, state->scratch));
 }
 
 static void add_identity(const token_sum *state, int k) {
@@ -94,7 +112,7 @@ static bool add_partial_sum(const token_sum *state, float *total, int rank) {
     if (terms == 0)
         return false;
     round_row(state->sum, state->partial, state->scratch);
-    add_row(state->sum, total, 1.0f, state->scratch);
+    add_sent_row(state->sum, total, 1.0f, state->scratch);
     return true;
 }
 

@@ -20,4 +20,7 @@ void reference_run_layer(const reference_layer *layer, double *output);
 // What a right output's reference_row_error stays below. `experts` are on the back end under test.
 double reference_layer_bound(const epf_experts *experts, const epf_experts *shared_expert);
 
+// What EPF_COMBINE_FP8 adds to it. Rounding a row to FP8 moves it by about 0.026 of its length.
+#define REFERENCE_FP8_COMBINE_BOUND 0.04
+
 #endif

@@ -156,15 +156,17 @@ epf_status epf_gpu_wait_event(epf_event event, epf_stream stream) {
 
 epf_status epf_gpu_launch(const char *name, const void *kernel, epf_launch_config config,
                           const void *const *arguments, epf_stream stream) {
-    cudaLaunchAttribute dependent = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-                                     .val.programmaticStreamSerializationAllowed = 1};
+    cudaLaunchAttribute attributes[] = {
+        {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+         .val.programmaticStreamSerializationAllowed = 1},
+        {.id = cudaLaunchAttributeCooperative, .val.cooperative = 1}};
     cudaLaunchConfig_t launch = {
         .gridDim = {(unsigned)config.blocks, (unsigned)epf_max(config.blocks_y, 1), 1},
         .blockDim = {(unsigned)config.threads, (unsigned)epf_max(config.threads_y, 1), 1},
         .dynamicSmemBytes = (size_t)config.shared_bytes,
         .stream = stream,
-        .attrs = &dependent,
-        .numAttrs = config.pdl,
+        .attrs = attributes + !config.pdl,
+        .numAttrs = (unsigned)config.pdl + config.cooperative,
     };
     cudaError_t error = cudaLaunchKernelExC(&launch, kernel, (void **)arguments);
     char what[80] = "";

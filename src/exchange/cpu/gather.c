@@ -9,6 +9,20 @@ static char *slot_of(const epf_sum *sum, const epf_round *round, int64_t token, 
     return round->buffer + ((token - round->first) * sum->slots + slot) * sum->wire_bytes;
 }
 
+static void send_quantized(const epf_step *step, const epf_sum *sum, int home, char *slot,
+                           const epf_sum_terms *terms) {
+    epf_quantize_sum(sum, terms,
+                     epf_link_send_buffer(step, home, slot, epf_sum_sent_bytes(sum, true)));
+}
+
+static void send_row(const epf_step *step, const epf_sum *sum, int home, char *slot, int32_t row) {
+    const char *data = epf_row(sum->input, row);
+    if (sum->quantized)
+        send_quantized(step, sum, home, slot, &(epf_sum_terms){1, {{data, 1.0f}}});
+    else
+        epf_link_write(step, home, slot, data, sum->row_bytes);
+}
+
 static void send_recv_token(const epf_step_ctx *ctx, const epf_sum *sum, const epf_round *round,
                             int32_t number) {
     const epf_step *step = ctx->step;
@@ -17,18 +31,22 @@ static void send_recv_token(const epf_step_ctx *ctx, const epf_sum *sum, const e
         const epf_recv_choice *recv_choices = epf_recv_choices_of(ctx->route, number);
         for (int k = 0; k < ctx->route->topk; k++)
             if (recv_choices[k].row >= 0)
-                epf_link_write(step, recv_token.source, slot_of(sum, round, recv_token.token, k),
-                               epf_row(sum->input, recv_choices[k].row), sum->row_bytes);
+                send_row(step, sum, recv_token.source, slot_of(sum, round, recv_token.token, k),
+                         recv_choices[k].row);
         return;
     }
     char *slot = slot_of(sum, round, recv_token.token, recv_token.ordinal);
     if (sum->verbatim) {
-        epf_link_write(step, recv_token.source, slot, epf_row(sum->input, number), sum->row_bytes);
+        send_row(step, sum, recv_token.source, slot, number);
         return;
     }
     epf_sum_terms local;
     local.count = 0;
     epf_add_local_terms(step, sum, number, &local);
+    if (sum->quantized) {
+        send_quantized(step, sum, recv_token.source, slot, &local);
+        return;
+    }
     epf_cpu_row_kernels()->sum(sum->dtype, local.rows, local.count,
                                epf_link_send_buffer(step, recv_token.source, slot, sum->row_bytes),
                                0, sum->hidden);
@@ -36,11 +54,12 @@ static void send_recv_token(const epf_step_ctx *ctx, const epf_sum *sum, const e
 
 void epf_gather_send(const epf_step_ctx *ctx, const epf_sum *sum, const epf_round *round,
                      int home) {
-    if (home == ctx->comm->rank || epf_zero_copy_of(ctx, ctx->comm->rank))
+    if ((home == ctx->comm->rank && !sum->quantized) || epf_zero_copy_of(ctx, ctx->comm->rank))
         return;
     epf_span span = epf_recv_tokens_in(ctx->route, home, round);
     if (epf_link_is_internode(ctx->step, home)) {
-        uint64_t bytes = (uint64_t)(span.end - span.begin) * (uint64_t)sum->row_bytes;
+        uint64_t bytes =
+            (uint64_t)(span.end - span.begin) * (uint64_t)epf_sum_sent_bytes(sum, sum->quantized);
         epf_link_count(ctx->step, home, (epf_traffic){.bytes = bytes});
         return;
     }
@@ -57,7 +76,7 @@ static const char *row_for(const epf_step_ctx *ctx, const epf_sum *sum, const ep
                            int64_t token, int k) {
     const epf_choice *choice = &epf_choices_of(ctx->route, token)[k];
     int rank = epf_rank_of(ctx->comm, choice->expert);
-    if (rank == ctx->comm->rank) {
+    if (rank == ctx->comm->rank && !sum->quantized) {
         int32_t recv_token = own_recv_token(ctx, choice);
         int32_t row =
             sum->invariant ? epf_recv_choices_of(ctx->route, recv_token)[k].row : recv_token;
@@ -110,6 +129,7 @@ static void sum_token(const epf_step_ctx *ctx, const epf_sum *sum, const epf_rou
     const epf_choice *choices = epf_choices_of(route, token);
     const epf_choice *unsummed = NULL;
     int own = 0;
+    uint64_t returned = 0; // a bit for each term that has come home
     epf_sum_terms home;
     home.count = 0;
     if (sum->topk_order)
@@ -122,16 +142,18 @@ static void sum_token(const epf_step_ctx *ctx, const epf_sum *sum, const epf_rou
         if (!row)
             unsummed = &choices[k], own = choices[k].ordinal;
         home.rows[choices[k].ordinal] = (epf_weighted_row){row, 1.0f};
-        home.count++;
+        returned |= UINT64_C(1) << home.count++;
     }
     for (int k = 0; k < route->topk; k++) {
         if (sum->invariant && epf_is_sent(comm, &choices[k])) {
+            returned |= UINT64_C(1) << home.count;
             epf_add_term(&home, row_for(ctx, sum, round, token, k),
                          sum->weighted ? epf_choice_weight(route, sum, token, k) : 1.0f);
         } else if (sum->topk_order && epf_is_last_on_rank(comm, choices, route->topk, k)) {
             const char *row = row_for(ctx, sum, round, token, k);
             if (!row)
                 unsummed = &choices[k], own = home.count;
+            returned |= UINT64_C(1) << home.count;
             epf_add_term(&home, row, 1.0f);
         } else if (sum->identity.data && epf_is_identity(comm, &choices[k])) {
             epf_add_term(&home, epf_row(sum->identity, token),
@@ -140,6 +162,10 @@ static void sum_token(const epf_step_ctx *ctx, const epf_sum *sum, const epf_rou
     }
     if (!sum->topk_order)
         epf_add_addends(sum, token, &home);
+    if (sum->quantized) {
+        epf_sum_quantized(sum, &home, returned, epf_row(sum->output, token));
+        return;
+    }
 
     epf_sum_terms local;
     local.count = 0;

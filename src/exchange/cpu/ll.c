@@ -71,7 +71,10 @@ epf_status epf_cpu_ll_dispatch_receive(const epf_step *step, const epf_receipt *
     }
     if (sound) {
         epf_round rows = dispatch_window(&ctx, payload);
-        epf_scatter_receive(&ctx, payload, &rows);
+        if (payload->in_place)
+            epf_scatter_slots(&ctx, payload);
+        else
+            epf_scatter_receive(&ctx, payload, &rows);
         epf_zero_gaps(&ctx, payload);
     }
     return EPF_OK;

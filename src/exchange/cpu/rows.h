@@ -42,6 +42,8 @@ epf_row_ref epf_quantize_token(const epf_payload *payload, int32_t token, char *
 void epf_scatter_send(const epf_step_ctx *ctx, const epf_payload *payload, const epf_round *round);
 void epf_scatter_receive(const epf_step_ctx *ctx, const epf_payload *payload,
                          const epf_round *round);
+// In its place, for rows that stay in the window.
+void epf_scatter_slots(const epf_step_ctx *ctx, const epf_payload *payload);
 void epf_zero_gaps(const epf_step_ctx *ctx, const epf_payload *payload);
 
 // ---- gather.c: combine. The buffer holds the sum's `slots` for each of the round's tokens. ----
@@ -50,5 +52,13 @@ void epf_zero_gaps(const epf_step_ctx *ctx, const epf_payload *payload);
 void epf_gather_send(const epf_step_ctx *ctx, const epf_sum *sum, const epf_round *round, int home);
 void epf_gather_receive(const epf_step_ctx *ctx, const epf_sum *sum, const epf_round *round);
 void epf_zero_sums(const epf_step_ctx *ctx, const epf_sum *sum);
+
+// ---- fp8_sums.c: rows that go home quantised ----
+
+// Writes the codes and scales of the terms' sum, or in invariant mode of their one row.
+void epf_quantize_sum(const epf_sum *sum, const epf_sum_terms *terms, char *to);
+// Sums `terms`, of which those with a bit in `quantized` are codes and scales.
+void epf_sum_quantized(const epf_sum *sum, const epf_sum_terms *terms, uint64_t quantized,
+                       char *output);
 
 #endif

@@ -129,6 +129,9 @@ static void send_token(const epf_step_ctx *ctx, const epf_payload *payload, char
             send_to_peer(ctx, payload, peer, &choices[k], part + sent[peer]++ * wire_bytes, row);
         else if (epf_is_ht(ctx))
             deliver(ctx, payload, ctx->route->source_starts[peer] + choices[k].position, row);
+        else if (payload->in_place && !payload->quantization)
+            epf_copy_row_and_scales(
+                payload, epf_window_row(payload, part + sent[peer]++ * wire_bytes), row, false);
         else
             sent[peer]++;
     }
@@ -173,6 +176,22 @@ void epf_scatter_receive(const epf_step_ctx *ctx, const epf_payload *payload,
     for (int source = 0; payload->wire_bytes && source < ctx->comm->ranks; source++)
         receive_from(ctx, payload, round, source);
     epf_end_streaming();
+}
+
+void epf_scatter_slots(const epf_step_ctx *ctx, const epf_payload *payload) {
+    const epf_comm *comm = ctx->comm;
+    const int32_t *starts = ctx->route->source_starts;
+    int32_t *slots = (int32_t *)payload->output_scales.data;
+    for (int source = 0; source < comm->ranks; source++) {
+        int32_t slot = (epf_counter_parity(ctx->counter) * comm->ranks + source) * comm->max_tokens;
+        for (int32_t recv_token = starts[source]; recv_token < starts[source + 1]; recv_token++) {
+            const epf_recv_choice *recv_choices = epf_recv_choices_of(ctx->route, recv_token);
+            for (int k = 0; k < ctx->route->topk; k++)
+                if (recv_choices[k].row >= 0)
+                    slots[recv_choices[k].row] = slot;
+            slot++;
+        }
+    }
 }
 
 static void zero_row(const epf_payload *payload, int32_t row) {

@@ -158,7 +158,9 @@ EPF_COLD uint64_t check_summary(const epf_step *step, epf_step_key own, int sour
     return 0;
 }
 
-// Whether every rank runs this same step. `tokens` [R], if given, gets what each sends here.
+// Whether every rank runs this same step. `tokens` [R], if given, gets what each sends here. A
+// summary gets so many POLLS before it counts as late.
+template <int POLLS = 1>
 EPF_DEVICE bool await_summaries(const handshake *own, int32_t *tokens = NULL) {
     const epf_step *step = own->ctx.step;
     epf_step_key key = epf_own_key(&own->ctx);
@@ -166,10 +168,17 @@ EPF_DEVICE bool await_summaries(const handshake *own, int32_t *tokens = NULL) {
     int other_handle = -1;
     FOR_LANES (source, own->broken ? 0 : step->comm.ranks) {
         const epf_summary *summary = epf_summary_from(&own->ctx, source);
-        uint64_t signature = load_relaxed(&summary->signature);
-        uint64_t detail = load_relaxed(&summary->detail);
-        uint64_t flag = load_acquire(&summary->flag);
-        if (!epf_summary_matches(step, key, flag, signature, detail))
+        bool masked = POLLS > 1 && epf_is_masked(&step->comm, source), matches;
+        int polls = POLLS;
+        uint64_t flag;
+#pragma unroll 1
+        do {
+            uint64_t signature = load_relaxed(&summary->signature);
+            uint64_t detail = load_relaxed(&summary->detail);
+            flag = load_acquire(&summary->flag);
+            matches = epf_summary_matches(step, key, flag, signature, detail);
+        } while (POLLS > 1 && !matches && !masked && --polls > 0);
+        if (!matches)
             flag = check_summary(step, key, source, false);
         agreed &= flag != 0;
         other_handle = flag == OTHER_HANDLE ? source : other_handle;

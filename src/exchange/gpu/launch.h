@@ -39,6 +39,11 @@ epf_status epf_launch(const void *kernel, const epf_step *step, int64_t blocks, 
 epf_status epf_launch_pdl(const void *kernel, const epf_step *step, int64_t blocks,
                           size_t shared_bytes, const void *const *arguments, epf_stream stream);
 
+// The same, for a grid of `step->blocks` times `rows` blocks that wait for each other.
+epf_status epf_launch_cooperative(const void *kernel, const epf_step *step, int rows,
+                                  size_t shared_bytes, const void *const *arguments,
+                                  epf_stream stream);
+
 // ---- maps.cu ----
 
 // Turns a dense map into lists in the route's scratch, and points `routing` at them.
@@ -72,6 +77,9 @@ epf_status epf_cuda_ll_dispatch_receive(const epf_step *step, const epf_receipt 
                                         epf_stream stream);
 epf_status epf_cuda_ll_combine_send(const epf_step *step, const epf_sum *sum, epf_stream stream);
 epf_status epf_cuda_ll_combine_receive(const epf_step *step, const epf_sum *sum, epf_stream stream);
+epf_status epf_cuda_ll_dispatch(const epf_step *step, const epf_whole_dispatch *dispatch,
+                                epf_stream stream);
+epf_status epf_cuda_ll_combine(const epf_step *step, const epf_sum *sum, epf_stream stream);
 epf_status epf_cuda_measure(const epf_step *step, const epf_routing *routing, epf_stream stream);
 epf_status epf_cuda_ht_prepare(const epf_step *step, const epf_routing *routing,
                                const epf_receipt *receipt, epf_stream stream);
@@ -87,9 +95,9 @@ epf_status epf_cuda_row_gradients(const epf_step *step, const epf_gradients *gra
 epf_status epf_cuda_identity_gradients(const epf_step *step, const epf_gradients *gradients,
                                        epf_stream stream);
 
-extern const epf_kernel_list epf_ll_kernels, epf_map_kernels, epf_ht_number_kernels,
-    epf_ht_open_kernels, epf_ht_prepare_kernels, epf_ht_dispatch_kernels, epf_ht_combine_kernels,
-    epf_sends_kernels, epf_gradient_kernels, epf_network_kernels;
+extern const epf_kernel_list epf_ll_kernels, epf_ll_whole_kernels, epf_map_kernels,
+    epf_ht_number_kernels, epf_ht_open_kernels, epf_ht_prepare_kernels, epf_ht_dispatch_kernels,
+    epf_ht_combine_kernels, epf_sends_kernels, epf_gradient_kernels, epf_network_kernels;
 
 EPF_END_C
 #endif

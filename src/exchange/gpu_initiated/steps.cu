@@ -23,7 +23,7 @@ EPF_KERNEL put_rows(EPF_ARGUMENT send_plan plan, EPF_ARGUMENT epf_step step,
     end_send_half(&step, &link, routing.statistics_count);
 }
 
-template <epf_dtype DTYPE, bool ALIGNED>
+template <epf_dtype DTYPE, bool ALIGNED, bool FP8 = false>
 EPF_KERNEL put_sums(int warp_tokens, EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_sum sum,
                     EPF_ARGUMENT epf_link link) {
     int token_slots = sum.invariant ? step.route.topk : 1;
@@ -31,7 +31,7 @@ EPF_KERNEL put_sums(int warp_tokens, EPF_ARGUMENT epf_step step, EPF_ARGUMENT ep
     put_link used = step.route.max_received <= link.combine_tokens
                         ? put_link(&step, &link)
                         : put_link(&step, &link, batch_slots, token_slots);
-    run_roles(ll_combine_send<put_link, DTYPE, ALIGNED>{used, &step, &sum, warp_tokens});
+    run_roles(ll_combine_send<put_link, DTYPE, ALIGNED, FP8>{used, &step, &sum, warp_tokens});
     end_send_half(&step, &link, 0);
 }
 
@@ -98,10 +98,14 @@ EPF_KERNEL finish_steps(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_link link, 
 
 // ---- The table ----
 
+#define FP8_SUMS(dtype)                                                                            \
+    { (const void *)put_sums<dtype, false, true>, (const void *)put_sums<dtype, true, true> }
+
 static const struct {
-    const void *rows[4][2], *sums[3][2], *open, *refuse, *finish;
+    const void *rows[4][2], *sums[2][3][2], *open, *refuse, *finish;
 } kernels = {{EPF_PAYLOAD_FORMS(put_rows)},
-             {EPF_FLOAT_FORMS(put_sums)},
+             {{EPF_FLOAT_FORMS(put_sums)},
+              {FP8_SUMS(EPF_FLOAT32), FP8_SUMS(EPF_FLOAT16), FP8_SUMS(EPF_BFLOAT16)}},
              (const void *)open_step,
              (const void *)refuse_step,
              (const void *)finish_steps};
@@ -131,8 +135,8 @@ static epf_status combine_send(const epf_step *step, const epf_link *link, const
         warp_tokens = (int)epf_min(warp_tokens, link->combine_tokens / (COPY_WARPS * blocks));
     }
     const void *arguments[] = {&warp_tokens, step, sum, link};
-    return epf_launch_pdl(kernels.sums[epf_form_index(sum->dtype)][sum->aligned], step, blocks,
-                          put_link::shared_bytes(&step->comm), arguments, stream);
+    return epf_launch_pdl(kernels.sums[sum->quantized][epf_form_index(sum->dtype)][sum->aligned],
+                          step, blocks, put_link::shared_bytes(&step->comm), arguments, stream);
 }
 
 static epf_status launch_open(const epf_step *step, const epf_link *link,

@@ -23,8 +23,10 @@ static void sum_rows(const epf_stage_ctx *ctx, int group, int64_t item) {
     const epf_sum *sum = &ctx->args->sum;
     epf_row_sum total;
     epf_stage_sum(ctx, group, item, &total);
-    if (total.to && total.copies)
-        memcpy(total.to, total.terms.rows[0].data, (size_t)sum->row_bytes);
+    if (total.to && sum->quantized && ctx->args->stage == EPF_STAGE_PACK_SUMS)
+        epf_quantize_sum(sum, &total.terms, total.to);
+    else if (total.to && total.copies)
+        memcpy(total.to, total.terms.rows[0].data, (size_t)epf_sum_sent_bytes(sum, sum->quantized));
     else if (total.to)
         epf_cpu_row_kernels()->sum(sum->dtype, total.terms.rows, total.terms.count, total.to, 0,
                                    sum->hidden);

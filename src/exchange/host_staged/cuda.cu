@@ -19,7 +19,7 @@ EPF_KERNEL copy_rows(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_stage_args arg
 template <epf_dtype DTYPE, bool ALIGNED>
 EPF_KERNEL sum_rows(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_stage_args args) {
     epf_stage_ctx ctx = epf_make_stage_ctx(&step, &args);
-    sum_items<DTYPE, ALIGNED>(&ctx, grid_warp(), grid_warps());
+    sum_items<DTYPE, ALIGNED, true>(&ctx, grid_warp(), grid_warps());
 }
 
 // The writes and reads that the flag speaks of belong to kernels that have completed.

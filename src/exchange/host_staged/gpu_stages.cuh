@@ -4,8 +4,8 @@
 #ifndef EPF_EXCHANGE_HOST_STAGED_GPU_STAGES_CUH
 #define EPF_EXCHANGE_HOST_STAGED_GPU_STAGES_CUH
 
+#include "exchange/gpu/fp8_sums.cuh"
 #include "exchange/gpu/fragments.cuh"
-#include "exchange/gpu/sums.cuh"
 #include "exchange/host_staged/stages.h"
 
 constexpr int LOADS = 8;
@@ -55,16 +55,22 @@ EPF_COLD void plan_total(const epf_stage_ctx *ctx, int group, int64_t item, epf_
     epf_stage_sum(ctx, group, item, total);
 }
 
-template <epf_dtype DTYPE, bool ALIGNED>
+// Only a kernel that also serves LOW_LATENCY meets rows that go home as FP8.
+template <epf_dtype DTYPE, bool ALIGNED, bool LOW_LATENCY = false>
 EPF_DEVICE void sum_items(const epf_stage_ctx *ctx, int warp, int warps) {
     epf_row_sum *plan = &planned_sums[warp_id()];
-    int row_bytes = ctx->args->sum.row_bytes, parts = parts_of_sum(&ctx->args->sum, SUM_VECTORS);
+    const epf_sum *sum = &ctx->args->sum;
+    int row_bytes = sum->row_bytes, parts = parts_of_sum(sum, SUM_VECTORS);
+    bool quantized = LOW_LATENCY && sum->quantized;
+    bool has_codes = quantized && ctx->args->stage == EPF_STAGE_UNPACK_SUMS;
     for_own_items(ctx, warp, warps, [&](int group, int64_t item) {
         warp_sync();
         if (lane_id() == 0)
             plan_total(ctx, group, item, plan);
         warp_sync();
-        FOR_EVERY (part, 0, plan->to ? parts : 0, 1) {
+        FOR_EVERY (at, lane_id() * VECTOR, has_codes && plan->to ? sum->wire_bytes : 0, WARP_VECTOR)
+            store_once(plan->to + at, load_once(plan->terms.rows[0].data + at));
+        FOR_EVERY (part, 0, !has_codes && plan->to ? parts : 0, 1) {
             int offset = (part * SUM_VECTORS * WARP + lane_id()) * VECTOR;
             part_total<DTYPE, SUM_VECTORS> total;
             // A sum that starts at -0 changes no bit of its one row.
@@ -75,7 +81,11 @@ EPF_DEVICE void sum_items(const epf_stage_ctx *ctx, int warp, int warps) {
                                                 row_bytes);
                 add_to_total(&total, plan->terms.rows[at].weight, loaded);
             }
-            store_total<ALIGNED>(&total, plan->to, offset, row_bytes);
+            if (quantized)
+                store_total_as_fp8(&total, plan->to, plan->to + epf_sum_scales_offset(sum), offset,
+                                   row_bytes);
+            else
+                store_total<ALIGNED>(&total, plan->to, offset, row_bytes);
         }
     });
 }

@@ -8,6 +8,8 @@
 // wait for it.
 #include "exchange/host_staged/network.h"
 
+#include "exchange/row_ref.h"
+
 static int32_t lines(int64_t bytes) {
     return (int32_t)epf_round_up(bytes, EPF_LINE);
 }
@@ -191,7 +193,10 @@ static epf_status dispatch_send(const epf_step *step, const epf_routing *routing
     epf_stage_args *args = begin_pending(step, routing);
     args->payload = *payload;
     args->header_bytes = step->routes ? lines(epf_meta_bytes(step->route.topk)) : 0;
-    args->record_bytes = args->header_bytes + payload->wire_bytes;
+    // In place a slot is as long as the longest row.
+    args->record_bytes =
+        args->header_bytes +
+        (payload->in_place ? lines(epf_window_row_bytes(payload)) : payload->wire_bytes);
     EPF_TRY(write_headers(network, stream));
     EPF_TRY(epf_run_stage(step, args, EPF_STAGE_PACK_ROWS, step->route.tokens, stream));
     return start_messages(network, stream);
@@ -219,8 +224,8 @@ static epf_status complete_own(epf_step *step, epf_internode_rows *rows, epf_str
     epf_stage_args *args = &pending->args;
     if (!pending->open || pending->step.call_slot != step->call_slot)
         return EPF_OK;
-    args->leaves_rows =
-        network->backend->reads_in_place && !args->sum.invariant && !args->buffers.second_set;
+    args->leaves_rows = network->backend->reads_in_place && !args->sum.invariant &&
+                        !args->payload.in_place && !args->buffers.second_set;
     *rows =
         (epf_internode_rows){args->buffers.recv_bodies + args->prefix_bytes + args->header_bytes,
                              args->buffers.body_stride, args->record_bytes};

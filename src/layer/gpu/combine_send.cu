@@ -6,8 +6,8 @@
 
 constexpr unsigned POLL_INTERVAL_NS = 200;
 
-template <epf_dtype DTYPE>
-using send_half = ll_combine_send<send_link, DTYPE, true>;
+template <epf_dtype DTYPE, bool FP8>
+using send_half = ll_combine_send<send_link, DTYPE, true, FP8>;
 
 // Whether the lane's token has rows here, all of which lie below `end`. The whole warp calls it.
 template <typename SEND>
@@ -21,9 +21,9 @@ EPF_DEVICE bool has_rows_below(const SEND &send, int end) {
 // The results below this row are stored, or it is -1 once all are.
 static __shared__ int ready_rows;
 
-template <epf_dtype DTYPE>
+template <epf_dtype DTYPE, bool FP8>
 struct early_send {
-    send_half<DTYPE> send;
+    send_half<DTYPE, FP8> send;
     const epf_ffn_plan *experts;
     const epf_early_sends *early;
     int chunks, ready_chunks;
@@ -34,10 +34,8 @@ struct early_send {
         // dispatch's stands in for the wait that would otherwise make all of them visible.
         chunks = poll_acquire(experts->chunk_count);
         int listed = 0, sent = 0;
-        if (ROLE == PROTOCOL) {
-            send.own = load_handshake(send.step, counter_cell(send.step, send.step->counter_cell));
-            clear_list();
-        }
+        if (ROLE == PROTOCOL)
+            send.open();
         // The second kernel begins the step again, from the same cell and so with the same result.
         bool ready = ROLE != PROTOCOL || send.begin();
 #pragma unroll 1
@@ -45,29 +43,16 @@ struct early_send {
             if (ROLE == INDEX)
                 await_results();
             // More results are acquired, and the peers' windows are free.
-            int end = block_barrier_and(ready) ? ready_rows : -1, first = 0;
+            int end = block_barrier_and(ready) ? ready_rows : -1;
             if (end < 0)
                 break;
-#pragma unroll 1
-            do {
-                if (ROLE == COPY) {
-                    send.load_entries(first + warp * send.warp_tokens);
-                    if (has_rows_below(send, sent) == has_rows_below(send, end))
-                        send.leave_token_out();
-                    send.list_rows(listed);
-                }
-                block_barrier(); // The batch is listed.
-
-                if (ROLE == COPY) {
-                    listed += send.write_sums(list.length[0] - listed, warp);
-                    send.find_flag();
-                }
-                block_barrier(); // The sums are written, so their flags may follow them.
-
-                if (ROLE == COPY)
-                    send.signal_sums();
-                first += COPY_WARPS * send.warp_tokens;
-            } while (send.nth_of_block(first) < combine_shared.received);
+            auto select = [&] {
+                if (has_rows_below(send, sent) == has_rows_below(send, end))
+                    send.leave_token_out();
+            };
+            if (ROLE == COPY)
+                send.load_entries(warp * send.warp_tokens), select();
+            send.template send_batches<ROLE>(warp, true, listed, select);
             sent = end;
         }
         if (ROLE == INDEX && lane_id() == 0)
@@ -92,9 +77,9 @@ struct early_send {
     }
 };
 
-template <epf_dtype DTYPE>
+template <epf_dtype DTYPE, bool FP8>
 struct late_send {
-    send_half<DTYPE> send;
+    send_half<DTYPE, FP8> send;
     const epf_early_sends *early;
 
     template <warp_role ROLE>
@@ -106,27 +91,28 @@ struct late_send {
     }
 };
 
-template <epf_dtype DTYPE>
+template <epf_dtype DTYPE, bool FP8>
 EPF_KERNEL send_early_sums(int warp_tokens, EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_sum sum,
                            EPF_ARGUMENT epf_early_sends early, EPF_ARGUMENT epf_ffn_plan experts) {
-    run_roles<false>(early_send<DTYPE>{{{&step}, &step, &sum, warp_tokens}, &experts, &early});
+    run_roles<false>(early_send<DTYPE, FP8>{{{&step}, &step, &sum, warp_tokens}, &experts, &early});
 }
 
-template <epf_dtype DTYPE>
+template <epf_dtype DTYPE, bool FP8>
 EPF_KERNEL send_late_sums(int warp_tokens, EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_sum sum,
                           EPF_ARGUMENT epf_early_sends early) {
-    run_roles(late_send<DTYPE>{{{&step}, &step, &sum, warp_tokens}, &early});
+    run_roles(late_send<DTYPE, FP8>{{{&step}, &step, &sum, warp_tokens}, &early});
 }
 
-static const void *const kernels[2][2] = {
-    {(const void *)send_early_sums<EPF_FLOAT16>, (const void *)send_late_sums<EPF_FLOAT16>},
-    {(const void *)send_early_sums<EPF_BFLOAT16>, (const void *)send_late_sums<EPF_BFLOAT16>}};
+#define PAIR(dtype, fp8)                                                                           \
+    { (const void *)send_early_sums<dtype, fp8>, (const void *)send_late_sums<dtype, fp8> }
+static const void *const kernels[2][2][2] = {{PAIR(EPF_FLOAT16, false), PAIR(EPF_FLOAT16, true)},
+                                             {PAIR(EPF_BFLOAT16, false), PAIR(EPF_BFLOAT16, true)}};
 const epf_kernel_list epf_layer_send_kernels = EPF_KERNEL_LIST(kernels);
 
 epf_status epf_layer_combine_send(const epf_step *step, const epf_sum *sum,
                                   const epf_ffn_plan *experts, const epf_early_sends *early,
                                   epf_stream stream) {
-    const void *const *pair = kernels[sum->dtype == EPF_BFLOAT16];
+    const void *const *pair = kernels[sum->dtype == EPF_BFLOAT16][sum->quantized];
     int warp_tokens = WARP / step->route.topk;
     size_t shared_bytes = send_link::shared_bytes(&step->comm);
     const void *arguments[] = {&warp_tokens, step, sum, early, experts};

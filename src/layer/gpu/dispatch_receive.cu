@@ -1,7 +1,7 @@
 // Dispatch's receive half, whose last block also lists the experts' chunks while rows are copied.
 // That saves the launch of the kernel that would otherwise list them. Weights begin to stream as
-// soon as it is known which experts have rows.
-#include "exchange/gpu/ll/dispatch_receive.cuh"
+// soon as it is known which experts have rows. It is a kernel, or the end of a whole dispatch's.
+#include "exchange/gpu/ll/whole.cuh"
 #include "experts/gpu/list.cuh"
 #include "layer/gpu/launch.h"
 
@@ -19,7 +19,8 @@ EPF_DEVICE void prefetch_weights(const epf_weight_prefetch *prefetch, const int3
         chosen = min(chosen + count_lanes(with_rows(first)), prefetch->most_experts);
     if (chosen < prefetch->least_experts)
         return;
-    int bytes = (int)epf_min(BLOCK_PREFETCH_BYTES / chosen, prefetch->expert_bytes / gridDim.x);
+    int bytes =
+        (int)epf_min(BLOCK_PREFETCH_BYTES * gridDim.y / chosen, prefetch->expert_bytes / gridDim.x);
     bytes -= bytes % LINE_BYTES;
     const char *own = prefetch->weights + blockIdx.x * bytes;
     for (int first = 0; first < experts && bytes > 0; first += WARP)
@@ -29,9 +30,9 @@ EPF_DEVICE void prefetch_weights(const epf_weight_prefetch *prefetch, const int3
                                cache_policy(true));
 }
 
-template <bool ALIGNED>
+template <typename RECEIVE>
 struct receive_and_list {
-    ll_dispatch_receive<receive_link, ALIGNED> receive;
+    RECEIVE receive;
     const epf_ffn_plan *experts;
     const epf_weight_prefetch *prefetch;
 
@@ -54,12 +55,23 @@ EPF_KERNEL receive_rows(EPF_ARGUMENT receive_plan plan, EPF_ARGUMENT epf_step st
                         EPF_ARGUMENT epf_receipt receipt, EPF_ARGUMENT epf_payload payload,
                         EPF_ARGUMENT epf_ffn_plan experts,
                         EPF_ARGUMENT epf_weight_prefetch prefetch) {
-    run_roles(receive_and_list<ALIGNED>{
+    run_roles(receive_and_list<ll_dispatch_receive<receive_link, ALIGNED>>{
         {{&step}, &step, &receipt, &payload, &plan}, &experts, &prefetch});
 }
 
-static const void *const kernels[] = {(const void *)receive_rows<false>,
-                                      (const void *)receive_rows<true>};
+template <epf_dtype FORM>
+EPF_KERNEL exchange_rows(EPF_ARGUMENT whole_dispatch_args args, EPF_ARGUMENT epf_ffn_plan experts,
+                         EPF_ARGUMENT epf_weight_prefetch prefetch) {
+    run_whole_dispatch<FORM>(
+        args, receive_and_list<whole_dispatch_receive>{receive_half_of(args), &experts, &prefetch});
+}
+
+// The experts take no fp32 on a GPU.
+static const struct {
+    const void *receives[2], *copies, *quantizes[2];
+} kernels = {{(const void *)receive_rows<false>, (const void *)receive_rows<true>},
+             (const void *)exchange_rows<EPF_BYTE>,
+             {(const void *)exchange_rows<EPF_FLOAT16>, (const void *)exchange_rows<EPF_BFLOAT16>}};
 const epf_kernel_list epf_layer_receive_kernels = EPF_KERNEL_LIST(kernels);
 
 epf_status epf_layer_dispatch_receive(const epf_step *step, const epf_receipt *receipt,
@@ -68,6 +80,15 @@ epf_status epf_layer_dispatch_receive(const epf_step *step, const epf_receipt *r
                                       const epf_weight_prefetch *prefetch, epf_stream stream) {
     receive_plan plan = plan_receive(step, receipt, statistics_count, payload);
     const void *arguments[] = {&plan, step, receipt, payload, experts, prefetch};
-    return epf_launch_pdl(kernels[payload->aligned], step, step->blocks,
+    return epf_launch_pdl(kernels.receives[payload->aligned], step, step->blocks,
                           recv_tables_bytes(&step->comm), arguments, stream);
+}
+
+epf_status epf_layer_dispatch(const epf_step *step, const epf_whole_dispatch *dispatch,
+                              const epf_ffn_plan *experts, const epf_weight_prefetch *prefetch,
+                              epf_stream stream) {
+    const epf_payload *sent = dispatch->sent;
+    return launch_whole_dispatch(sent->quantization ? kernels.quantizes[sent->dtype == EPF_BFLOAT16]
+                                                    : kernels.copies,
+                                 step, dispatch, experts, prefetch, stream);
 }

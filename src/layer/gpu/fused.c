@@ -20,8 +20,9 @@ static epf_early_sends plan_early_sends(const epf_call *call, const epf_layer_pl
                                         epf_ffn *ffn, epf_ffn_plan *experts) {
     const epf_comm *comm = &call->step.comm;
     int64_t tokens = layer->shape.args.tokens, topk = layer->shape.args.topk;
-    int64_t link_bytes = tokens * epf_min(topk, comm->ranks) * layer->sum.row_bytes / comm->ranks *
-                         (comm->ranks - 1);
+    int64_t row_bytes = epf_sum_sent_bytes(&layer->sum, layer->sum.quantized);
+    int64_t link_bytes =
+        tokens * epf_min(topk, comm->ranks) * row_bytes / comm->ranks * (comm->ranks - 1);
     bool forced = __atomic_load_n(&forces_early_sends, __ATOMIC_RELAXED);
     int32_t blocks = ffn->sms / (forced ? 4 : SMS_PER_EARLY_BLOCK);
     blocks = (int32_t)epf_min(blocks, epf_min(call->step.blocks, EPF_MOST_EARLY_BLOCKS));
@@ -55,11 +56,21 @@ static epf_weight_prefetch plan_prefetch(const epf_ffn *ffn, const epf_ffn_plan 
 // The shared expert runs while the rows travel.
 static epf_status dispatch(epf_call *call, const epf_layer_plan *layer, const epf_ffn *ffn,
                            const epf_ffn_plan *experts) {
+    const epf_dispatch_request *request = &layer->dispatch;
+    epf_weight_prefetch prefetch = plan_prefetch(ffn, experts);
+    epf_step step = epf_next_dispatch_step(call, request);
+    // The caller's receipt may overlap the routing, which one launch does not allow.
+    if (epf_call_is_one_launch(call, request->payload.aligned) && layer->shared.rows == 0 &&
+        !layer->shape.args.receipt) {
+        epf_whole_dispatch whole = {&request->routing, &request->receipt, &request->payload,
+                                    &request->payload};
+        if (epf_layer_dispatch(&step, &whole, experts, &prefetch, call->stream) == EPF_OK)
+            return EPF_OK;
+    }
     epf_open_call *open = NULL;
-    EPF_TRY(epf_run_dispatch_send(call, &layer->dispatch, &open));
+    EPF_TRY(epf_run_dispatch_send(call, &step, request, &open));
     epf_status status = epf_ffn_run(&layer->shared, EPF_BACKEND_CUDA, call->stream);
     epf_call_close(call, open);
-    epf_weight_prefetch prefetch = plan_prefetch(ffn, experts);
     EPF_TRY(epf_layer_dispatch_receive(&open->step, &open->receipt, open->statistics_count,
                                        &open->payload, experts, &prefetch, call->stream));
     EPF_TRY(epf_describe_sends(call, &open->receipt));

@@ -31,6 +31,11 @@ epf_status epf_layer_dispatch_receive(const epf_step *step, const epf_receipt *r
                                       const epf_ffn_plan *experts,
                                       const epf_weight_prefetch *prefetch, epf_stream stream);
 
+// Both halves in one launch, as epf_exchange_backend's `ll_dispatch`.
+epf_status epf_layer_dispatch(const epf_step *step, const epf_whole_dispatch *dispatch,
+                              const epf_ffn_plan *experts, const epf_weight_prefetch *prefetch,
+                              epf_stream stream);
+
 // Combine's send half, directly after the experts' kernel, whose plan `reports_results`.
 epf_status epf_layer_combine_send(const epf_step *step, const epf_sum *sum,
                                   const epf_ffn_plan *experts, const epf_early_sends *early,

@@ -136,10 +136,11 @@ typedef struct dim3 {
 
 typedef struct cudaLaunchAttribute {
     enum {
-        cudaLaunchAttributeProgrammaticStreamSerialization
+        cudaLaunchAttributeProgrammaticStreamSerialization,
+        cudaLaunchAttributeCooperative
     } id;
     union {
-        int programmaticStreamSerializationAllowed;
+        int programmaticStreamSerializationAllowed, cooperative;
     } val;
 } cudaLaunchAttribute;
 

@@ -6,6 +6,11 @@
 
 #include "exchange/gpu/ll/sums.cuh"
 
+// Sharing pays until each of an SM's four schedulers has one part.
+static inline token_split split_sums(const epf_step *step, const epf_sum *sum) {
+    return split_tokens(step, (int)epf_div_up(parts_of_sum(sum, LIST_VECTORS), 4));
+}
+
 static __shared__ bool summaries_agree;
 
 // A wait for a row must follow the summaries, which tell whether it will ever end. A single poll of
@@ -17,13 +22,14 @@ struct awaited_row {
 };
 
 // For a masked rank, the lane writes zeros to that rank's slots instead of waiting.
+template <bool WHOLE>
 EPF_COLD bool await_late_sums(const epf_step *step, const epf_sum *sum, int token,
                               awaited_row row) {
     const epf_comm *comm = &step->comm;
     int source = epf_rank_of(comm, row.expert);
     if (!epf_is_masked(comm, source))
         return await_late_row(comm, row.flag, row.step_id, source);
-    char *slots = epf_combine_rows_of(comm, epf_counter_parity(*call_counter_of(step))) +
+    char *slots = epf_combine_rows_of(comm, epf_counter_parity(*receive_counter<WHOLE>(step))) +
                   token_slots_offset(sum, token);
     FOR_EVERY (k, 0, step->route.topk, 1) {
         epf_choice choice = step->route.choices[token * step->route.topk + k];
@@ -36,7 +42,7 @@ EPF_COLD bool await_late_sums(const epf_step *step, const epf_sum *sum, int toke
     return true;
 }
 
-template <typename LINK, epf_dtype DTYPE, bool ALIGNED>
+template <typename LINK, epf_dtype DTYPE, bool ALIGNED, bool FP8 = false, bool WHOLE = false>
 struct ll_combine_receive {
     LINK link;
     const epf_step *step;
@@ -54,12 +60,12 @@ struct ll_combine_receive {
         if (ROLE == INDEX)
             prefetch_flags(&step->comm);
         if (ROLE == PROTOCOL) {
-            own = load_handshake(step, call_counter_of(step));
+            own = load_handshake(step, receive_counter<WHOLE>(step));
             clear_list();
         }
         block_barrier(); // The list is empty.
 
-        if (ROLE == INDEX && is_last_block())
+        if (ROLE == INDEX && !WHOLE && is_last_block())
             begin_receive_half(link, step);
         bool agreed = ROLE != PROTOCOL || compare_summaries(&own);
 #pragma unroll 1
@@ -71,7 +77,7 @@ struct ll_combine_receive {
             // The batch is listed. The vote: the summaries agree, and every flag has been acquired.
             if (!block_barrier_and(agreed && !row.flag)) {
                 bool came =
-                    summaries_agree && (!row.flag || await_late_sums(step, sum, token, row));
+                    summaries_agree && (!row.flag || await_late_sums<WHOLE>(step, sum, token, row));
                 if (!block_barrier_and(came)) // The late rows have been acquired too.
                     break;
             }
@@ -97,7 +103,7 @@ struct ll_combine_receive {
         if (token >= end)
             return;
         choice = weighed_choice(&step->route, sum, token);
-        ctx->counter = *call_counter_of(step);
+        ctx->counter = *receive_counter<WHOLE>(step);
         ctx->header = *step->route.header;
         ctx->first_step = epf_own_state(&step->comm)->first_step;
     }
@@ -117,10 +123,13 @@ struct ll_combine_receive {
         if (rows.count == 0)
             warp_zero_row<ALIGNED>(epf_row(sum->output, token), sum->row_bytes);
         int at = reserve_list_entries(rows.count, listed);
-        list_home_rows(comm, sum, token, choice, rows, returned_row(sum, choice, slots),
-                       list.rows + at);
+        list_home_rows(comm, sum, token, choice, rows,
+                       returned_row(sum, choice, slots) + (FP8 ? CODES_MARK : 0), list.rows + at);
         if (rows.count && lane_id() == 0)
             list.offsets[at + rows.count - 1] = token * sum->output.stride;
+        if (WHOLE && row.flag && !epf_is_masked(comm, epf_rank_of(comm, choice.expert)))
+            FOR_EVERY (polls, 1, seen == row.step_id ? 0 : EARLY_POLLS<WHOLE>, 1)
+                seen = load_relaxed(row.flag);
         if (row.flag && seen == row.step_id) {
             acquire_seen(row.flag);
             row.flag = NULL;
@@ -129,17 +138,22 @@ struct ll_combine_receive {
     }
 
     EPF_MEMBER int write_output(int count, int warp) const {
-        sum_list<DTYPE, ALIGNED>(count, 0.0f, sum->row_bytes,
-                                 (warp << split.sharing) + share_of(split),
-                                 COPY_WARPS << split.sharing,
-                                 [&](int, int64_t offset) { return sum->output.data + offset; });
+        int part = (warp << split.sharing) + share_of(split), parts = COPY_WARPS << split.sharing;
+        auto store = [&](const list_total<DTYPE> *total, int, int at, int offset) {
+            store_total<ALIGNED>(total, sum->output.data + list.offsets[at], offset,
+                                 sum->row_bytes);
+        };
+        if constexpr (FP8)
+            sum_list<DTYPE, coded_part<DTYPE, ALIGNED>>(sum, count, 0.0f, part, parts, store);
+        else
+            sum_list<DTYPE, plain_part<DTYPE, ALIGNED>>(sum, count, 0.0f, part, parts, store);
         return count;
     }
 
     // ---- The protocol warp ----
 
     EPF_MEMBER bool compare_summaries(const handshake *own) const {
-        bool agreed = await_summaries(own);
+        bool agreed = await_summaries<EARLY_POLLS<WHOLE>>(own);
         if (lane_id() == 0)
             summaries_agree = agreed;
         return agreed;

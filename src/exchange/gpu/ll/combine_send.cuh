@@ -11,7 +11,12 @@ static __shared__ struct {
     int received;
 } combine_shared;
 
-template <typename LINK, epf_dtype DTYPE, bool ALIGNED>
+// For the scales of FP8 rows, by their place in the list. Those that do not fit go as they are
+// made.
+constexpr int SUM_SCALES_ROOM = 8192;
+static __shared__ uint4 sum_scales[SUM_SCALES_ROOM / VECTOR];
+
+template <typename LINK, epf_dtype DTYPE, bool ALIGNED, bool FP8 = false>
 struct ll_combine_send {
     LINK link;
     const epf_step *step;
@@ -28,6 +33,7 @@ struct ll_combine_send {
     epf_recv_choice recv_choice;
     typename LINK::remote_flag flag;
     uint64_t step_id;
+    int closed_at; // the entry's place in the list, if it is the last row of a sum; otherwise -1
 
     template <warp_role ROLE>
     EPF_MEMBER void run(int warp) {
@@ -37,22 +43,31 @@ struct ll_combine_send {
     // `select` follows each load_entries, and may leave tokens out.
     template <warp_role ROLE, typename SELECT>
     EPF_MEMBER void run(int warp, SELECT select) {
-        int first = 0, listed = 0;
+        int listed = 0;
         if (ROLE == COPY)
             load_entries(warp * warp_tokens), select();
-        if (ROLE == PROTOCOL) {
-            own = load_handshake(step, counter_cell(step, step->counter_cell));
-            clear_list();
-        }
+        if (ROLE == PROTOCOL)
+            open();
         block_barrier(); // The list is empty.
 
         bool ready = ROLE != PROTOCOL || begin();
+        if (send_batches<ROLE>(warp, ready, listed, select) && ROLE == PROTOCOL &&
+            is_last_block()) {
+            put_summaries(link, &own.ctx, NULL);
+            signal_summaries(link, &own.ctx, 0, NULL);
+        }
+    }
+
+    // Goes through the block's tokens, whose first entries are loaded and selected. False, with
+    // nothing sent, unless all warps are `ready`.
+    template <warp_role ROLE, typename SELECT>
+    EPF_MEMBER bool send_batches(int warp, bool ready, int &listed, SELECT select) {
 #pragma unroll 1
-        for (;;) {
+        for (int first = 0;;) {
             if (ROLE == COPY)
                 list_rows(listed);
             if (!block_barrier_and(ready)) // The batch is listed, and the peers' windows are free.
-                return;
+                return false;
 
             if (ROLE == COPY) {
                 listed += write_sums(list.length[0] - listed, warp);
@@ -64,13 +79,9 @@ struct ll_combine_send {
                 signal_sums();
             first += COPY_WARPS * warp_tokens;
             if (nth_of_block(first) >= combine_shared.received)
-                break;
+                return true;
             if (ROLE == COPY)
                 load_entries(first + warp * warp_tokens), select();
-        }
-        if (ROLE == PROTOCOL && is_last_block()) {
-            put_summaries(link, &own.ctx, NULL);
-            signal_summaries(link, &own.ctx, 0, NULL);
         }
     }
 
@@ -111,9 +122,21 @@ struct ll_combine_send {
         return sum->invariant ? index * step->route.topk + column : index;
     }
 
+    EPF_MEMBER int64_t row_offset() const {
+        return link.row_offset(recv_token.source, slot_offset(map.column), send_slot(map.column));
+    }
+
+    EPF_MEMBER int gathered_bytes() const {
+        return (epf_sum_scales_bytes(sum) + VECTOR - 1) & -VECTOR;
+    }
+
+    EPF_MEMBER bool gathers_scales(int at) const {
+        return (int64_t)(at + 1) * gathered_bytes() <= SUM_SCALES_ROOM;
+    }
+
     EPF_MEMBER void list_rows(int listed) {
         int topk = step->route.topk;
-        columns = 0;
+        columns = 0, closed_at = -1;
         exists = index < own.ctx.header.received &&
                  epf_route_is_filled(&step->route, own.ctx.header, own.ctx.first_step);
         if (!lists)
@@ -135,9 +158,9 @@ struct ll_combine_send {
             return;
         bool closes = sum->invariant || columns == 1;
         const char *row = epf_row(sum->input, once ? (int)index : recv_choice.row);
+        closed_at = closes ? at : -1;
         list.rows[at] = {row, weight, closes ? recv_token.source : -1};
-        list.offsets[at] =
-            link.row_offset(recv_token.source, slot_offset(map.column), send_slot(map.column));
+        list.offsets[at] = row_offset();
         // A broken group's row indices may be anything, and that is not known yet.
         if (ALIGNED && at >= LIST_BATCH && (once || recv_choice.row < step->route.rows))
             prefetch_to_l2(row, sum->row_bytes);
@@ -146,9 +169,18 @@ struct ll_combine_send {
     // An invariant row goes home alone, as a sum that starts at -0, which changes no bit of it.
     EPF_MEMBER int write_sums(int count, int warp) const {
         char *window = epf_combine_rows_of(&step->comm, combine_shared.parity);
-        sum_list<DTYPE, ALIGNED>(
-            count, sum->invariant ? -0.0f : 0.0f, sum->row_bytes, warp, COPY_WARPS,
-            [&](int home, int64_t offset) { return link.row_buffer(home, window, offset); });
+        auto store = [&](const list_total<DTYPE> *total, int home, int at, int offset) {
+            char *row = link.row_buffer(home, window, list.offsets[at]);
+            if constexpr (FP8)
+                store_total_as_fp8(total, row,
+                                   gathers_scales(at) ? (char *)sum_scales + at * gathered_bytes()
+                                                      : row + epf_sum_scales_offset(sum),
+                                   offset, sum->row_bytes);
+            else
+                store_total<ALIGNED>(total, row, offset, sum->row_bytes);
+        };
+        sum_list<DTYPE, plain_part<DTYPE, ALIGNED>>(sum, count, sum->invariant ? -0.0f : 0.0f, warp,
+                                                    COPY_WARPS, store);
         return count;
     }
 
@@ -162,12 +194,23 @@ struct ll_combine_send {
                                                       recv_token.token, recv_token.ordinal));
     }
 
+    EPF_MEMBER void send_scales() const {
+        char *window = epf_combine_rows_of(&step->comm, combine_shared.parity), *to = NULL;
+        if (closed_at >= 0 && gathers_scales(closed_at))
+            to = link.row_buffer(recv_token.source, window, row_offset()) +
+                 epf_sum_scales_offset(sum);
+        send_gathered_scales(to, (const char *)sum_scales, closed_at * gathered_bytes(),
+                             gathered_bytes());
+    }
+
     EPF_MEMBER void signal_sums() const {
+        if constexpr (FP8)
+            send_scales();
         auto puts = [&] {
             char *window = epf_combine_rows_of(&step->comm, combine_shared.parity);
             FOR_SET_LANES (column, sum->invariant ? columns : 1)
                 link.put_row(recv_token.source, window, slot_offset(column), send_slot(column),
-                             sum->row_bytes);
+                             epf_sum_sent_bytes(sum, FP8));
         };
         if (exists && map.column == 0) {
             release_fence();
@@ -177,6 +220,11 @@ struct ll_combine_send {
     }
 
     // ---- The protocol warp ----
+
+    EPF_MEMBER void open() {
+        own = load_handshake(step, counter_cell(step, step->counter_cell));
+        clear_list();
+    }
 
     EPF_MEMBER bool begin() {
         bool ready = begin_send_half(link, &own);

@@ -1,4 +1,4 @@
-// What the four low-latency kernels share.
+// What the low-latency kernels share: the four halves, and the two whole calls of whole.cuh.
 //
 // Each lasts a few microseconds, in which one warp runs only a few hundred instructions. So the
 // warps of a block are specialised, and overlap:
@@ -12,6 +12,7 @@
 #ifndef EPF_EXCHANGE_GPU_LL_COMMON_CUH
 #define EPF_EXCHANGE_GPU_LL_COMMON_CUH
 
+#include "device/vector.cuh"
 #include "exchange/gpu/handshake.cuh"
 
 constexpr int COPY_WARPS = WARPS - 2;
@@ -75,6 +76,18 @@ EPF_DEVICE epf_step_counter *call_counter_of(const epf_step *step) {
     return &epf_own_state(&step->comm)->call_counters[step->call_slot];
 }
 
+// In a WHOLE call no kernel has ended since the step began, so each block advances the counter.
+static __shared__ epf_step_counter whole_call_counter;
+
+template <bool WHOLE>
+EPF_DEVICE const epf_step_counter *receive_counter(const epf_step *step) {
+    return WHOLE ? &whole_call_counter : call_counter_of(step);
+}
+
+// There the first poll of a flag usually comes too early, and the path for late ones is slower.
+template <bool WHOLE>
+constexpr int EARLY_POLLS = WHOLE ? 32 : 1;
+
 // Called by the protocol warp of each block of a send half. Block 0 stores the advanced step
 // counter, for the next step and for this call's receive half.
 template <typename LINK>
@@ -84,6 +97,20 @@ EPF_DEVICE bool begin_send_half(LINK link, handshake *own) {
     if (blockIdx.x == 0 && lane_id() == 0)
         *call_counter_of(step) = *counter_cell(step, !step->counter_cell) = own->ctx.counter;
     return ready;
+}
+
+// Each small store costs a link a packet. So the warps that quantise a row leave its few scales
+// each in shared memory, and after a barrier one warp sends them together. The whole warp calls
+// this; a lane gives its row's scales as `from` and `to`, or a NULL `to`. Both have room for whole
+// vectors.
+EPF_DEVICE void send_gathered_scales(char *to, const char *gathered, int from, int bytes) {
+    FOR_SET_LANES (lane, warp_ballot(to)) {
+        char *target = warp_shuffle_pointer(to, lane);
+        const char *source = gathered + warp_shuffle(from, lane);
+        FOR_EVERY (at, lane_id() * VECTOR, bytes, WARP_VECTOR)
+            store_once(target + at, *(const uint4 *)(source + at));
+    }
+    warp_sync();
 }
 
 // Dispatch's window in a step, from some slot on.

@@ -1,6 +1,6 @@
 // Low-latency dispatch, the receive half. The summaries tell how many rows each source sends. A
 // copy warp then acquires one row's flag, and copies a part of that row from the window to the
-// output row of each local expert that the token chose.
+// output row of each local expert that the token chose. In place, it writes the row's slot instead.
 #ifndef EPF_EXCHANGE_GPU_LL_DISPATCH_RECEIVE_CUH
 #define EPF_EXCHANGE_GPU_LL_DISPATCH_RECEIVE_CUH
 
@@ -28,7 +28,7 @@ static __shared__ struct {
     int received; // tokens, or -1 if the ranks did not agree on the step
 } receive_shared;
 
-template <typename LINK, bool ALIGNED>
+template <typename LINK, bool ALIGNED, bool WHOLE = false>
 struct ll_dispatch_receive {
     LINK link;
     const epf_step *step;
@@ -40,7 +40,7 @@ struct ll_dispatch_receive {
     uint64_t step_id;
     // A copy warp's part of a received token.
     part_iter iter;
-    int source;
+    int source, slot;
     fragment<RECEIVE_LOADS> part;
     epf_token_meta meta;
     epf_topk_meta entry;         // the lane's top-k entry, in a step that routes
@@ -100,10 +100,10 @@ struct ll_dispatch_receive {
         const epf_comm *comm = &step->comm;
         tables = shared_tables(comm);
         iter = start_iter(plan->iter, warp * gridDim.x + blockIdx.x);
-        int slot = lane_id() * gridDim.x + blockIdx.x;
+        slot = lane_id() * gridDim.x + blockIdx.x;
         if (warp > 0 || slot >= epf_dispatch_slots(comm) || !payload->wire_bytes)
             return;
-        epf_step_counter counter = *call_counter_of(step);
+        epf_step_counter counter = *receive_counter<WHOLE>(step);
         uint64_t even = load_relaxed(epf_dispatch_flags_of(comm, 0) + slot);
         uint64_t odd = load_relaxed(epf_dispatch_flags_of(comm, 1) + slot);
         if ((epf_counter_parity(counter) ? odd : even) == counter.step)
@@ -115,7 +115,7 @@ struct ll_dispatch_receive {
         const epf_comm *comm = &step->comm;
         const dispatch_window &window = receive_shared.window;
         source = find_range(tables.source_starts, comm->ranks, iter.row);
-        int slot = source * comm->max_tokens + (iter.row - tables.source_starts[source]);
+        slot = source * comm->max_tokens + (iter.row - tables.source_starts[source]);
         uint64_t awaited = window.step_id;
         const uint64_t *flag = window.flags + slot;
         if (!warp_all(load_acquire(flag) == awaited || await_late_row(comm, flag, awaited, source)))
@@ -134,6 +134,12 @@ struct ll_dispatch_receive {
         return true;
     }
 
+    // The two windows' flags are one array too.
+    EPF_MEMBER int32_t slot_in_both_windows() const {
+        return (int32_t)(receive_shared.window.flags - epf_dispatch_flags_of(&step->comm, 0)) +
+               slot;
+    }
+
     // Each lane names one output row, or none. Knowing that row's expert saves a division.
     EPF_MEMBER void store_part() {
         const epf_scales *scales = &payload->output_scales;
@@ -144,7 +150,9 @@ struct ll_dispatch_receive {
         char *to_scales =
             step->routes ? epf_expert_scale_row(scales, scales->expert_rows ? entry.expert : 0, row)
                          : epf_scale_row(scales, row);
-        FOR_SET_LANES (lane, warp_ballot(row >= 0))
+        if (payload->in_place && row >= 0)
+            *(int32_t *)to_scales = slot_in_both_windows();
+        FOR_SET_LANES (lane, warp_ballot(row >= 0 && !payload->in_place))
             store_fragment<EPF_BYTE, ALIGNED, RECEIVE_LOADS>(payload, &part, iter.part,
                                                              {warp_shuffle_pointer(to, lane),
                                                               warp_shuffle_pointer(to_scales, lane),
@@ -167,13 +175,13 @@ struct ll_dispatch_receive {
     // ---- The index warp ----
 
     EPF_MEMBER void open_window() {
-        epf_step_counter counter = *call_counter_of(step);
+        epf_step_counter counter = *receive_counter<WHOLE>(step);
         prefetch_flags(&step->comm);
         tables = shared_tables(&step->comm);
         step_id = counter.step;
         if (lane_id() == 0)
             receive_shared.window = find_window(step, payload, counter, 0);
-        if (is_last_block())
+        if (!WHOLE && is_last_block())
             begin_receive_half(link, step);
     }
 
@@ -181,12 +189,12 @@ struct ll_dispatch_receive {
 
     EPF_MEMBER void count_sources() {
         int ranks = step->comm.ranks, received = -1;
-        handshake own = load_handshake(step, call_counter_of(step));
+        handshake own = load_handshake(step, receive_counter<WHOLE>(step));
         tables = shared_tables(&step->comm);
         step_id = own.ctx.counter.step;
         FOR_LANES (rank, step->routes ? 0 : ranks)
             tables.source_starts[rank] = step->route.source_starts[rank];
-        if (await_summaries(&own, step->routes ? tables.source_starts : NULL))
+        if (await_summaries<EARLY_POLLS<WHOLE>>(&own, step->routes ? tables.source_starts : NULL))
             received = step->routes ? warp_prefix_sum(tables.source_starts, ranks)
                                     : own.ctx.header.received;
         if (lane_id() == 0)

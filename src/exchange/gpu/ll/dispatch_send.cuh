@@ -16,21 +16,36 @@ struct send_plan {
     token_split split;
     int batch_tokens; // WARP / K, so that the index warp has a lane for each top-k entry
     part_iter iter;
+    int gathered_bytes; // of a token's scales in `send_shared`; 0: the copy warps send them
 };
+
+constexpr int SEND_SCALES_ROOM = 2048, META_WORDS = 3;
+static_assert(sizeof(epf_token_meta) == 4 * META_WORDS && sizeof(epf_topk_meta) == 4 * META_WORDS);
+// With fewer, gathering their scales costs more than it saves a link.
+constexpr int LEAST_GATHERING_TOKENS = 8;
 
 static inline send_plan plan_send(const epf_step *step, const epf_payload *payload) {
     // Every dtype's part has the same number of elements.
     int parts = payload->quantization
                     ? parts_of_row<EPF_BFLOAT16, SEND_LOADS<EPF_BFLOAT16>>(payload)
                     : parts_of_row<EPF_BYTE, SEND_LOADS<EPF_BYTE>>(payload);
-    return {split_tokens(step, (int)epf_min(step->comm.ranks, step->route.topk)),
-            WARP / step->route.topk, plan_iter(COPY_WARPS, parts)};
+    send_plan plan = {split_tokens(step, (int)epf_min(step->comm.ranks, step->route.topk)),
+                      WARP / step->route.topk, plan_iter(COPY_WARPS, parts)};
+    int64_t bytes = epf_round_up(payload->scale_count * payload->scale_bytes, VECTOR);
+    if (payload->quantization && step->comm.ranks > 1 &&
+        step->route.tokens >= LEAST_GATHERING_TOKENS &&
+        epf_min(plan.batch_tokens, plan.split.block_tokens) * bytes <= SEND_SCALES_ROOM)
+        plan.gathered_bytes = (int)bytes;
+    return plan;
 }
 
 static __shared__ struct {
     dispatch_window window; // from this rank's first slot on
     bool routed;
     char *rows[WARP]; // where each choice of the batch sends its token's row, or NULL
+    epf_token_meta heads[WARP];
+    epf_topk_meta entries[WARP]; // with the group's ids
+    uint4 scales[SEND_SCALES_ROOM / VECTOR];
 } send_shared;
 
 template <typename LINK, epf_dtype FORM, bool ALIGNED>
@@ -88,7 +103,7 @@ struct ll_dispatch_send {
             encode();
         if (early && !ready_barrier())
             return;
-        if (ROLE == PROTOCOL && is_last_block())
+        if (ROLE == PROTOCOL && is_last_sender())
             put_summaries(link, &own.ctx, NULL);
 #pragma unroll 1
         for (;;) {
@@ -101,7 +116,7 @@ struct ll_dispatch_send {
             if (ROLE == INDEX)
                 write_metadata();
             first += plan->batch_tokens;
-            if (ROLE == COPY && first >= end && is_last_block() && step->routes)
+            if (ROLE == COPY && first >= end && is_last_sender() && step->routes)
                 write_totals();
             block_barrier(); // The batch is written, so its flags may follow it.
 
@@ -114,9 +129,18 @@ struct ll_dispatch_send {
                 number_within_batch();
             }
         }
-        if (ROLE == PROTOCOL && is_last_block())
+        if (ROLE == PROTOCOL && is_last_sender())
             signal_summaries(link, &own.ctx, routing->statistics_count,
                              histogram() + step->comm.experts);
+    }
+
+    // The grid of a whole call may have more blocks, which do not run this half.
+    EPF_MEMBER bool is_last_sender() const {
+        return blockIdx.x + 1 >= plan->split.blocks;
+    }
+
+    EPF_MEMBER bool gathers_scales() const {
+        return FORM != EPF_BYTE && plan->gathered_bytes;
     }
 
     EPF_MEMBER int32_t *histogram() const {
@@ -156,12 +180,14 @@ struct ll_dispatch_send {
             int part = iter.part;
             char *row =
                 lane_id() < topk ? send_shared.rows[(iter.row - first) * topk + lane_id()] : NULL;
+            char *gathered = (char *)send_shared.scales + (iter.row - first) * plan->gathered_bytes;
             advance(&iter);
             load_part();
-            FOR_SET_LANES (lane, warp_ballot(row))
-                store_fragment<FORM, ALIGNED, LOADS>(
-                    payload, &encoded, part,
-                    epf_window_row(payload, warp_shuffle_pointer(row, lane)));
+            FOR_SET_LANES (lane, warp_ballot(row)) {
+                epf_row_ref to = epf_window_row(payload, warp_shuffle_pointer(row, lane));
+                to.scales = gathers_scales() ? gathered : to.scales;
+                store_fragment<FORM, ALIGNED, LOADS>(payload, &encoded, part, to);
+            }
             if (iter.row < end)
                 encode();
         }
@@ -222,8 +248,8 @@ struct ll_dispatch_send {
         send_shared.rows[lane_id()] = sends ? row : NULL;
     }
 
-    // A lane that `sends` finds its flag, and writes the head of its token's metadata. Then each
-    // lane fills in its top-k entry, in every copy of its token's metadata.
+    // A lane that `sends` finds its flag. The warp then writes each such lane's metadata with a
+    // word for each lane, which a link carries as one packet.
     EPF_MEMBER void write_metadata() {
         epf_choice choice = numbered.choice;
         flag = link.find_flag(rank, send_shared.window.flags + choice.position);
@@ -231,19 +257,27 @@ struct ll_dispatch_send {
         if (!step->routes)
             return;
         char *meta = link.send_buffer(rank, metadata_place());
-        int destination = epf_destination_of(&step->comm, choice.expert);
-        int local = choice.expert - epf_first_expert(&step->comm, destination);
-        if (sends)
-            *(epf_token_meta *)meta = {token, choice.position, choice.ordinal};
-        lane_mask lanes = warp_ballot(sends) & token_lanes(map, step->route.topk);
-#pragma unroll 1
-        for (; !warp_all(!lanes); lanes &= lanes - 1) {
-            int lane = lowest_lane(lanes);
-            int target = warp_shuffle(destination, lane);
-            char *entries = warp_shuffle_pointer(meta, lane) + sizeof(epf_token_meta);
-            if (lanes)
-                ((epf_topk_meta *)entries)[map.column] = {target == destination ? local : -1,
-                                                          choice.index, choice.weight};
+        int first_expert = epf_first_expert(&step->comm, rank);
+        unsigned experts = epf_first_expert(&step->comm, rank + 1) - first_expert;
+        send_shared.heads[lane_id()] = {token, choice.position, choice.ordinal};
+        send_shared.entries[lane_id()] = {choice.expert, choice.index, choice.weight};
+        warp_sync();
+        int words = META_WORDS * (1 + step->route.topk);
+        FOR_EVERY (first_word, 0, words, WARP) {
+            int word = first_word + lane_id(), in_entries = min(word, words - 1) - META_WORDS;
+            bool is_id = in_entries >= 0 && in_entries % META_WORDS == 0;
+            FOR_SET_LANES (lane, warp_ballot(sends)) {
+                int token_lane = lane - warp_shuffle(map.column, lane);
+                int32_t value =
+                    *(in_entries < 0
+                          ? (const int32_t *)&send_shared.heads[lane] + word
+                          : (const int32_t *)&send_shared.entries[token_lane] + in_entries);
+                unsigned local = (unsigned)value - warp_shuffle(first_expert, lane);
+                int32_t id = local < warp_shuffle(experts, lane) ? (int32_t)local : -1;
+                int32_t *to = (int32_t *)warp_shuffle_pointer(meta, lane);
+                if (word < words)
+                    to[word] = is_id ? id : value;
+            }
         }
         if (token < end && share_of(plan->split) == 0)
             write_choice(choice_in_route(), choice);
@@ -255,6 +289,11 @@ struct ll_dispatch_send {
             link.put_row(rank, send_shared.window.rows, window_offset(), send_slot(),
                          epf_window_row_bytes(payload), payload->data_bytes > 0);
         };
+        if (gathers_scales())
+            send_gathered_scales(sends ? send_shared.rows[lane_id()] + payload->scales_offset
+                                       : NULL,
+                                 (const char *)send_shared.scales, map.token * plan->gathered_bytes,
+                                 plan->gathered_bytes);
         if (sends) {
             release_fence();
             link.put_signal(flag, step_id, puts);

@@ -29,12 +29,23 @@ EPF_KERNEL receive_sums(EPF_ARGUMENT token_split split, EPF_ARGUMENT epf_step st
     run_roles(ll_combine_receive<receive_link, DTYPE, ALIGNED>{{&step}, &step, &sum, split});
 }
 
+template <epf_dtype DTYPE, bool ALIGNED>
+EPF_KERNEL send_fp8_sums(int warp_tokens, EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_sum sum) {
+    run_roles(ll_combine_send<send_link, DTYPE, ALIGNED, true>{{&step}, &step, &sum, warp_tokens});
+}
+
+template <epf_dtype DTYPE, bool ALIGNED>
+EPF_KERNEL receive_fp8_sums(EPF_ARGUMENT token_split split, EPF_ARGUMENT epf_step step,
+                            EPF_ARGUMENT epf_sum sum) {
+    run_roles(ll_combine_receive<receive_link, DTYPE, ALIGNED, true>{{&step}, &step, &sum, split});
+}
+
 static const struct {
-    const void *send_rows[4][2], *receive_rows[2], *send_sums[3][2], *receive_sums[3][2];
+    const void *send_rows[4][2], *receive_rows[2], *send_sums[2][3][2], *receive_sums[2][3][2];
 } kernels = {{EPF_PAYLOAD_FORMS(send_rows)},
              {(const void *)receive_rows<false>, (const void *)receive_rows<true>},
-             {EPF_FLOAT_FORMS(send_sums)},
-             {EPF_FLOAT_FORMS(receive_sums)}};
+             {{EPF_FLOAT_FORMS(send_sums)}, {EPF_FLOAT_FORMS(send_fp8_sums)}},
+             {{EPF_FLOAT_FORMS(receive_sums)}, {EPF_FLOAT_FORMS(receive_fp8_sums)}}};
 const epf_kernel_list epf_ll_kernels = {(const void *const *)&kernels,
                                         sizeof kernels / sizeof(const void *)};
 
@@ -62,16 +73,16 @@ epf_status epf_cuda_ll_dispatch_receive(const epf_step *step, const epf_receipt 
 epf_status epf_cuda_ll_combine_send(const epf_step *step, const epf_sum *sum, epf_stream stream) {
     int warp_tokens = WARP / step->route.topk;
     const void *arguments[] = {&warp_tokens, step, sum};
-    return epf_launch_pdl(kernels.send_sums[epf_form_index(sum->dtype)][sum->aligned], step,
-                          step->route.max_received, send_link::shared_bytes(&step->comm), arguments,
-                          stream);
+    return epf_launch_pdl(
+        kernels.send_sums[sum->quantized][epf_form_index(sum->dtype)][sum->aligned], step,
+        step->route.max_received, send_link::shared_bytes(&step->comm), arguments, stream);
 }
 
 epf_status epf_cuda_ll_combine_receive(const epf_step *step, const epf_sum *sum,
                                        epf_stream stream) {
-    // Sharing pays until each of an SM's four schedulers has one part.
-    token_split split = split_tokens(step, (int)epf_div_up(parts_of_sum(sum, LIST_VECTORS), 4));
+    token_split split = split_sums(step, sum);
     const void *arguments[] = {&split, step, sum};
-    return epf_launch_pdl(kernels.receive_sums[epf_form_index(sum->dtype)][sum->aligned], step,
-                          split.blocks, 0, arguments, stream);
+    return epf_launch_pdl(
+        kernels.receive_sums[sum->quantized][epf_form_index(sum->dtype)][sum->aligned], step,
+        split.blocks, 0, arguments, stream);
 }

@@ -105,6 +105,10 @@ EPF_DEVICE uint32_t pack_fp8(float low, float high) {
     return epf_float_to_fp8(low) | (uint32_t)epf_float_to_fp8(high) << 8;
 }
 
+EPF_DEVICE float2 unpack_fp8(uint16_t pair) {
+    return {epf_fp8_to_float((uint8_t)pair), epf_fp8_to_float((uint8_t)(pair >> 8))};
+}
+
 // ---- Memory and ordering ----
 
 EPF_DEVICE uint64_t load_relaxed(const uint64_t *flag) {
