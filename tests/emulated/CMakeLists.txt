@@ -59,3 +59,9 @@ emulated_suite(convert convert there_and_back a_range_has_its_own_columns
                bad_choices_are_dropped_and_reported random_shapes_match_the_reference
                rows_may_lie_far_apart graphs_replay_on_new_inputs)
 emulated_suite(activation activation every_function random_shapes)
+
+# The GPU-initiated kernels, on the network of tests/networks.
+add_dependencies(emulated_tests test_exchange_delayed)
+epflow_add_test(emulated.32.exchange.delayed test_exchange_delayed cuda every_format
+                fewest_launches_and_puts send_buffers_are_used_again graphs_take_any_tokens
+                effort=0.02 patience=10)
