@@ -1,7 +1,8 @@
 // Creating groups, and what they consist of. No step runs here.
 #include "comm/loader.h"
 #include "comm/system.h"
-#include "group/group.h"
+#include "exchange/gpu_initiated/backend.h"
+#include "group/parts.h"
 #include "ranks.h"
 #include "support/device.h"
 #include "support/loopback.h"
@@ -59,6 +60,14 @@ static void the_decode_window_is_small(void) {
     epf_group_info info = preview(config, 0, 8);
     CHECK(info.total_window_bytes >= 56 << 20 && info.total_window_bytes <= 64 << 20 &&
           info.arena_bytes == 0);
+#if EPF_WITH_CUDA
+    // With the send buffers of a transport that kernels drive, at 256 ranks of 132 SMs.
+    epf_group group = {.device_sms = 132};
+    CHECK_OK(epf_read_config(&config, 0, 256, &group.config, &group.comm));
+    int64_t bytes = epf_link_segment_bytes(&group);
+    CHECK_THAT(bytes > group.comm.offsets.end && bytes <= 1100000000, "it takes %lld bytes",
+               (long long)bytes);
+#endif
 }
 
 #define CHECK_REFUSED(field, value, words)                                                         \
