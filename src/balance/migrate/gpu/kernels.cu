@@ -14,7 +14,7 @@ static __device__ __noinline__ void pass_messages(const epf_control_plane *plane
 }
 
 // The thread's mailbox is across PCIe, so that read is under way while the loads are counted.
-static __global__ void __launch_bounds__(END_STEP_THREADS)
+static __global__ void __launch_bounds__(END_STEP_THREADS, 1)
     control_end_step(const __grid_constant__ epf_control_plane plane,
                      const __grid_constant__ epf_balancer_memory memory) {
     bool controls = blockIdx.x == 0 && threadIdx.x == 0;
