@@ -25,7 +25,12 @@ epf_replica_rule epf_automatic_rule(const epf_balancer *balancer, const epf_grou
                      group->comm.max_statistics >= config->experts;
     if (regime_of(group, regime) == EPF_HIGH_THROUGHPUT)
         return can_share ? EPF_RULE_SPLIT : EPF_RULE_ROUND_ROBIN;
-    bool pays = can_share && !group->network && group->config.hidden >= LEAST_SHARED_HIDDEN;
+    // Beyond the matching's sizes, solving takes longer than it saves. A rebalancer's staging
+    // slots, by default one a rank, hold no replica.
+    bool matches = config->ranks <= EPF_MATCHING_RANKS &&
+                   config->slots - config->experts <= EPF_MATCHING_EXPERTS + config->ranks;
+    bool pays =
+        can_share && matches && !group->network && group->config.hidden >= LEAST_SHARED_HIDDEN;
     return pays ? EPF_RULE_SHARED : EPF_RULE_FIXED;
 }
 
