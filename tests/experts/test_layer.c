@@ -243,6 +243,9 @@ static void lose_the_last_rank(rank_context *self) {
 static void a_silent_rank_times_out_and_is_masked(void) {
     run_in_both_regimes(full_model, (scenario){.ranks = 3, .tokens = {6, 9, 4}},
                         lose_the_last_rank);
+    rig_create(plain_model);
+    rig_run((scenario){.ranks = 3, .tokens = {1, 2, 1}, .fp8_combine = true}, lose_the_last_rank);
+    rig_destroy();
 }
 
 #define CHECK_REFUSED(change, words)                                                               \
