@@ -69,7 +69,8 @@ typedef struct epf_dispatch_args {
 /// `output` would, and from the next multiple of 16 bytes on its scales, dense.
 typedef struct epf_window {
     size_t size;
-    const void *data; ///< [slots, slot_bytes], aligned to 128 bytes. Not to be written.
+    /// [slots, slot_bytes], aligned to 128 bytes. Written only for EPF_COMBINE_IN_PLACE.
+    void *data;
     int64_t slots;
     int64_t slot_bytes; ///< A multiple of 128.
 } epf_window;
@@ -98,7 +99,12 @@ typedef enum epf_combine_flags {
     /// Low latency only. Each row that goes home, also to its own rank, is quantised as by
     /// EPF_QUANTIZE_FP8, and there adds fmaf(weight * scale, code, sum). That halves the bytes of
     /// 16-bit rows, for a relative error of about 2.6%. The backward pass ignores it.
-    EPF_COMBINE_FP8 = 2
+    EPF_COMBINE_FP8 = 2,
+    /// In place of `input`, the experts have written each result over its row in the epf_window,
+    /// and home reads it there. It needs a dispatch with EPF_HANDLE_IN_PLACE, the by-token layout,
+    /// `unweighted`, no FP8, and all ranks on one node. The slots may be written only between that
+    /// dispatch and this combine, which must follow it, once.
+    EPF_COMBINE_IN_PLACE = 4
 } epf_combine_flags;
 
 typedef struct epf_combine_args {

@@ -76,7 +76,7 @@ typedef struct epf_layer_args {
     void *workspace;
     size_t workspace_bytes;
 
-    uint64_t combine_flags; ///< Any epf_combine_flags, such as EPF_COMBINE_FP8.
+    uint64_t combine_flags; ///< Any epf_combine_flags but EPF_COMBINE_IN_PLACE.
 } epf_layer_args;
 
 /// Gives the `workspace_bytes` of this call, which also serve it with fewer tokens. It reads no

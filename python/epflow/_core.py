@@ -128,8 +128,7 @@ class Core:
         self._map_columns = experts + identity_experts
         self.has_arena = has_arena
         self.fp8_combine = fp8_combine
-        # Views of the window, by the columns and dtype of the rows and of their scales.
-        self.window_views: dict[tuple[object, ...], tuple[Tensor, Tensor | None]] = {}
+        self.window_views: dict[tuple[int, int, torch.dtype], Tensor] = {}
         # epf_layer holds the experts to the group's `sms` too, which only ranks that share a GPU
         # have reason to want.
         self.limits_experts = sms > 0 and not _native.shares_gpu(native)
@@ -358,22 +357,30 @@ class Core:
         experts = (self.local_experts,) if shape.layout == PADDED else ()
         return x.new_zeros((*experts, shape.capacity), dtype=torch.int32)
 
-    def view_window(
-        self, x: Tensor, scales: Tensor | None, quantization: int
-    ) -> tuple[Tensor, Tensor | None]:
-        """Every slot's row and scales, as an in-place dispatch of `x` has left them."""
-        dtype = torch.float8_e4m3fn if quantization else x.dtype
-        key = (x.shape[1], dtype, form := _scales_form(x, scales, quantization))
+    def view_window(self, start: int, columns: int, dtype: torch.dtype) -> Tensor:
+        """Every slot's `columns` elements from its byte `start` on."""
+        key = (start, columns, dtype)
         if key not in self.window_views:
             capsule, slot_bytes = _native.window(self.native)
+            if start + columns * dtype.itemsize > slot_bytes:
+                raise ArgumentError(
+                    f"{columns} elements of {dtype} do not fit a slot of {slot_bytes} bytes"
+                )
             with torch.inference_mode(False):
                 slots = torch.from_dlpack(capsule).view(-1, slot_bytes)  # type: ignore[attr-defined]
-                rows, window_scales = slots.view(dtype)[:, : x.shape[1]], None
-                if form is not None:
-                    start = -(-x.shape[1] * dtype.itemsize // _SCALES_ALIGNMENT) * _SCALES_ALIGNMENT
-                    window_scales = slots[:, start:].view(form[1])[:, : form[0]]
-            self.window_views[key] = rows, window_scales
+                self.window_views[key] = slots[:, start:].view(dtype)[:, :columns]
         return self.window_views[key]
+
+    def view_arrivals(
+        self, x: Tensor, scales: Tensor | None, quantization: int
+    ) -> tuple[Tensor, Tensor | None]:
+        """Every slot's row and scales, as an in-place dispatch of `x` leaves them."""
+        dtype = torch.float8_e4m3fn if quantization else x.dtype
+        rows = self.view_window(0, x.shape[1], dtype)
+        if (form := _scales_form(x, scales, quantization)) is None:
+            return rows, None
+        start = -(-x.shape[1] * dtype.itemsize // _SCALES_ALIGNMENT) * _SCALES_ALIGNMENT
+        return rows, self.view_window(start, *form)
 
     # ---- steps ----
 
@@ -465,7 +472,7 @@ class Core:
         self, shape: Shape, memory: Tensor, rows: Tensor, *, weights: Tensor | None,
         identity: Tensor | None, weighted: bool, invariant: bool, first_addend: Tensor | None,
         second_addend: Tensor | None, out: Tensor | None = None, wait: bool = True,
-        fp8: bool = False,
+        fp8: bool = False, in_place: bool = False,
     ) -> Tensor:  # fmt: skip
         """Without `weights`, those in the handle's `memory` apply."""
         try:
@@ -478,7 +485,7 @@ class Core:
         copies = _native.combine(
             self.native, shape, memory, rows=rows, weights=weights, identity=identity,
             weighted=weighted, invariant=invariant, first_addend=first_addend,
-            second_addend=second_addend, fp8=fp8, out=out, wait=wait,
+            second_addend=second_addend, fp8=fp8, in_place=in_place, out=out, wait=wait,
         )  # fmt: skip
         if not wait:
             arrays = (rows, weights, identity, first_addend, second_addend, out, memory)

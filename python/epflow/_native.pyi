@@ -203,6 +203,7 @@ def combine(
     second_addend: _Array | None = None,
     topk_order: bool = False,
     fp8: bool = False,
+    in_place: bool = False,
     out: _Array,
     wait: bool,
 ) -> object: ...

@@ -177,6 +177,14 @@ class Group(Recovery):
         sizes = [require_size("a size", size, 0) for size in sizes]
         return self._core.arena_tensor(sizes, self.dtype if dtype is None else dtype)
 
+    def window(self, hidden: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        """The low-latency window as [slots, hidden], by default with the group's hidden and dtype.
+
+        For `combine(..., in_place=True)`, write each result to its row's place, `handle.slots`.
+        """
+        hidden = self.hidden if hidden is None else require_size("hidden", hidden, 1)
+        return self._core.view_window(0, hidden, self.dtype if dtype is None else dtype)
+
     def dispatch(
         self,
         x: Tensor,
@@ -239,7 +247,7 @@ class Group(Recovery):
                 int for a constant, and would compile each layer anew. So let a module hold its tag
                 as `torch.fx.experimental.sym_node.DynamicInt(tag)`, an int that stays symbolic.
             in_place: In low latency, rows stay where they arrived. `rows` and `handle.scales` are
-                then read-only views of the whole window, and `rows[handle.slots]` stands in the
+                then views of the whole window, and `rows[handle.slots]` stands in the
                 layout; `out` is where to put the slots. The rows last until the handle's combine,
                 which must come before the second dispatch after this one. Implies `one_launch`.
             one_launch: In low latency on CUDA, this call and the handle's combine are one
@@ -325,7 +333,7 @@ class Group(Recovery):
         )  # fmt: skip
         if in_place:
             handle.slots = rows
-            rows, handle.scales = core.view_window(x, scales, quantization)
+            rows, handle.scales = core.view_arrivals(x, scales, quantization)
         return rows, handle
 
     def combine(
@@ -341,6 +349,7 @@ class Group(Recovery):
         out: Tensor | None = None,
         wait: bool = True,
         fp8: bool | None = None,
+        in_place: bool = False,
     ) -> Tensor:
         """Brings the experts' rows home, and returns each token's weighted sum, [T, H].
 
@@ -356,13 +365,16 @@ class Group(Recovery):
             wait: False, in low latency, only sends; `receive(handle)` then completes the result.
             fp8: In low latency, rows go home as FP8 with block scales: half the bytes, for a
                 relative error of about 2.6%. Gradients pass straight through. None: as the group.
+            in_place: `rows` is `window(...)`, in which the results have replaced the rows of an
+                in-place dispatch, and peers read them there. Only by token, with `weighted=False`,
+                on one node.
         """
         if getattr(handle, "_combine_refused", False):
             handle._combine_refused = False
             raise ArgumentError("the handle holds no routing, as its dispatch lacked capacity")
         try:
             shape = _arguments.require_handle(handle)
-            if shape.layout == PADDED:
+            if shape.layout == PADDED and not in_place:
                 require_dimensions("rows", rows, 3, "[local experts, capacity, hidden]")
             else:
                 require_dimensions("rows", rows, 2, "[capacity, hidden]")
@@ -371,16 +383,16 @@ class Group(Recovery):
             first, second = (*addends, None, None)[:2]
             invariant = self.invariant if invariant is None else bool(invariant)
             if fp8 is None:
-                fp8 = self._core.fp8_combine and shape.regime == LOW_LATENCY
+                fp8 = self._core.fp8_combine and shape.regime == LOW_LATENCY and not in_place
             given = weights is not None
             weights = _arguments.widen_weights(weights) if given else handle._topk_weights
             edge, memory = handle._autograd_edge, handle._memory
             needs_grad = _arguments.any_requires_grad(rows, weights, edge, identity, first, second)
-            eager_only = out is not None or not wait
+            eager_only = out is not None or not wait or in_place
             if needs_grad and eager_only:
                 raise ArgumentError(
-                    "autograd cannot record a combine with out or wait=False; call it under "
-                    "torch.no_grad()"
+                    "autograd cannot record a combine with out, wait=False or in_place; call it "
+                    "under torch.no_grad()"
                 )
             compiling = is_compiling()
             as_operator = needs_grad or (compiling and not eager_only)
@@ -403,7 +415,7 @@ class Group(Recovery):
         return self._core.combine(
             shape, memory, rows, weights=weights if given else None, identity=identity,
             weighted=bool(weighted), invariant=invariant, first_addend=first,
-            second_addend=second, out=out, wait=wait, fp8=bool(fp8),
+            second_addend=second, out=out, wait=wait, fp8=bool(fp8), in_place=bool(in_place),
         )  # fmt: skip
 
     def receive(self, handle: Handle) -> None:

@@ -1,6 +1,8 @@
 // The exchange's calls, forward and backward.
 #include "step.h"
 
+#include "core/dtype.h"
+
 #define ROWS (EPY_FLOATS | EPY_BYTE)
 #define SCALES (ROWS | EPY_INT32 | EPY_STRIDED | EPY_OPTIONAL)
 
@@ -255,31 +257,45 @@ static epf_status poll_after(epy_step *step, epf_status status) {
     return clean ? epy_group_poll(step->group) : status;
 }
 
+// Results in place come as a view of the window, which gives their dtype and length.
+static epy_array read_window(epy_step *step, PyObject *object) {
+    epf_window window = {.size = sizeof window};
+    epy_array rows =
+        EPY_ARRAY(&step->call, object, "rows", EPY_FLOATS | EPY_WRITTEN, EPY_ANY, EPY_ANY);
+    if (epf_group_get_window(step->group->group, &window) != EPF_OK || rows.data != window.data ||
+        rows.row_stride * epf_dtype_bytes(rows.dtype) != window.slot_bytes)
+        epy_fail(&step->call, epy_error_class(EPF_ERROR_ARGUMENT),
+                 "in place, rows must be a view of the whole window, as Group.window gives");
+    return rows;
+}
+
 static PyObject *combine(PyObject *module, PyObject *const *objects, Py_ssize_t count,
                          PyObject *kwnames) {
     struct {
         epy_step_objects common;
         sum_objects sum;
-        PyObject *first_addend, *second_addend, *topk_order, *fp8, *out, *wait;
+        PyObject *first_addend, *second_addend, *topk_order, *fp8, *in_place, *out, *wait;
     } in;
     static epy_keywords keywords = {.names = SUM_KEYWORDS
-                                    " first_addend second_addend topk_order fp8 out wait"};
+                                    " first_addend second_addend topk_order fp8 in_place out wait"};
     epy_step step;
     (void)module;
     if (!epy_step_begin(&step, &in, sizeof in, &keywords, objects, count, kwnames))
         return NULL;
-    epy_array rows = epy_received(&step, in.sum.rows, "rows", EPY_FLOATS, EPY_ANY);
-    int64_t hidden = columns_of(&step, &rows);
+    bool in_place = in.in_place == Py_True;
+    epy_array rows = in_place ? read_window(&step, in.sum.rows)
+                              : epy_received(&step, in.sum.rows, "rows", EPY_FLOATS, EPY_ANY);
+    int64_t hidden = in_place ? rows.shape[1] : columns_of(&step, &rows);
     epy_array out = epy_per_token(&step, in.out, "out", same_dtype(&rows) | EPY_WRITTEN, hidden);
     epf_combine_args args = {
         .dtype = rows.dtype,
         .hidden = hidden,
-        .input = rows.data,
+        .input = in_place ? NULL : rows.data,
         .input_stride = rows.row_stride,
         .output = out.data,
         .output_stride = out.row_stride,
         .flags = (in.topk_order == Py_True ? EPF_COMBINE_TOPK_ORDER : 0) |
-                 (in.fp8 == Py_True ? EPF_COMBINE_FP8 : 0),
+                 (in.fp8 == Py_True ? EPF_COMBINE_FP8 : 0) | (in_place ? EPF_COMBINE_IN_PLACE : 0),
     };
     read_sum(&step, &in.sum, &args);
     PyObject *addends[] = {in.first_addend, in.second_addend};

@@ -393,7 +393,7 @@ static PyObject *window(PyObject *module, PyObject *capsule) {
     epf_status status = epf_group_get_window(group->group, &found);
     if (status != EPF_OK)
         return epy_raise(status);
-    PyObject *bytes = wrap_memory(group, (void *)found.data, found.slots * found.slot_bytes, false);
+    PyObject *bytes = wrap_memory(group, found.data, found.slots * found.slot_bytes, false);
     return Py_BuildValue("NL", bytes, (long long)found.slot_bytes);
 }
 

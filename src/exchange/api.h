@@ -22,14 +22,20 @@ typedef struct epf_open_call {
     epf_sum sum;
 } epf_open_call;
 
+// A low-latency dispatch whose rows are in one of the two windows.
+typedef struct epf_recent_dispatch {
+    const epf_route_header *handle; // NULL if it was refused
+    bool awaits_combine;            // it was in place, and has not been combined
+    uint64_t refused_combine;       // the number of the latest that was refused meanwhile, or 0
+} epf_recent_dispatch;
+
 // The host's view of the order of calls. All zero at creation and after a reset.
 struct epf_calls {
     uint64_t steps; // made by the host; replays of a graph are not among them
     uint8_t counter_cell;
     epf_open_call slots[EPF_OPEN_CALLS];
-    // The handles of the latest low-latency dispatch and of the one before, whose rows are in the
-    // two windows. NULL for a refused one.
-    const epf_route_header *dispatched[2];
+    epf_recent_dispatch dispatched[2]; // the latest first
+    uint64_t received;                 // the highest number of a step that has waited for the peers
 };
 
 // A public call under way.
@@ -66,6 +72,8 @@ void epf_call_refuse(epf_call *call, epf_step_kind kind);
 // ranks must agree on, beyond the handle's.
 epf_step epf_call_next_step(epf_call *call, epf_step_kind kind, epf_dtype dtype, uint64_t params);
 
+// Once the latest step has been launched with its waits, and so has no receive half to come.
+void epf_call_note_whole(const epf_call *call);
 // Whether a whole low-latency call of `aligned` rows goes to the back end as one.
 bool epf_call_is_one_launch(const epf_call *call, bool aligned);
 
@@ -139,9 +147,14 @@ epf_status epf_read_output_slots(const epf_call *call, const epf_dispatch_args *
                                  epf_payload *payload);
 // What the receive half takes, of a dispatch that sends `payload`.
 epf_payload epf_received_payload(const epf_payload *payload);
+// In place of combine's input.
+epf_status epf_read_results_in_place(const epf_call *call, const epf_combine_args *args,
+                                     epf_sum *sum);
 // Before a low-latency dispatch or prepare, and before a combine.
 epf_status epf_require_free_window(const epf_call *call);
 epf_status epf_require_rows_kept(const epf_call *call);
+// Once a combine's arguments have passed.
+void epf_note_combined(const epf_call *call);
 
 // ---- overlaps.c ----
 

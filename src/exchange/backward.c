@@ -104,6 +104,7 @@ static epf_status read_combine_backward(epf_call *call, const epf_handle *handle
     work->sends_weights = work->weighted && forward.reduction == EPF_REDUCE_INVARIANT;
     EPF_TRY(epf_read_handle(call, handle));
     EPF_TRY(epf_call_check_order(call, true));
+    EPF_TRY(epf_require_free_window(call));
     EPF_TRY(read_gradients(call, &args, &forward, work));
     return epf_require_combine_backward_apart(call, &work->gradients, args.grad_weights);
 }

@@ -103,7 +103,7 @@ static void count_step(epf_calls *calls, epf_step_kind kind, const epf_route_hea
     if (kind != EPF_STEP_LL_DISPATCH)
         return;
     calls->dispatched[1] = calls->dispatched[0];
-    calls->dispatched[0] = handle;
+    calls->dispatched[0] = (epf_recent_dispatch){.handle = handle};
 }
 
 void epf_call_refuse(epf_call *call, epf_step_kind kind) {
@@ -113,6 +113,9 @@ void epf_call_refuse(epf_call *call, epf_step_kind kind) {
     step.counter_cell = calls->counter_cell;
     step.finished_lag = !oldest_open(calls);
     count_step(calls, step.kind, NULL);
+    for (int at = 0; at < 2; at++)
+        if (step.kind == EPF_STEP_LL_COMBINE && calls->dispatched[at].awaits_combine)
+            calls->dispatched[at].refused_combine = calls->steps;
 
     // The caller needs to hear why the call was refused, whatever becomes of telling the peers.
     char reason[EPF_MESSAGE_BYTES];
@@ -130,6 +133,8 @@ epf_step epf_call_next_step(epf_call *call, epf_step_kind kind, epf_dtype dtype,
     step.call_slot = open == &calls->slots[0];
     step.finished_lag = open ? 2 : 1;
     count_step(calls, kind, step.route.header);
+    if (kind > EPF_STEP_LL_COMBINE)
+        epf_call_note_whole(call);
 
     params = epf_hash(epf_hash(params, (uint64_t)step.route.topk), call->tag);
     if (kind >= EPF_STEP_HT_PREPARE)
@@ -138,6 +143,10 @@ epf_step epf_call_next_step(epf_call *call, epf_step_kind kind, epf_dtype dtype,
                      (uint64_t)dtype << EPF_SIGNATURE_DTYPE_SHIFT |
                      (uint64_t)kind << EPF_SIGNATURE_KIND_SHIFT;
     return step;
+}
+
+void epf_call_note_whole(const epf_call *call) {
+    call->group->calls->received = call->group->calls->steps;
 }
 
 bool epf_call_is_one_launch(const epf_call *call, bool aligned) {
@@ -173,6 +182,7 @@ void epf_call_close(epf_call *call, epf_open_call *open) {
     step->finished_lag = step->finished_lag == 2 && oldest_open(calls) == open;
     step->counter_cell = calls->counter_cell;
     calls->counter_cell = 0;
+    calls->received = open->number > calls->received ? open->number : calls->received;
     open->open = false;
     call->step.route = step->route;
     call->step.blocks = step->blocks;

@@ -31,9 +31,9 @@ static epf_status check_reduction(const epf_call *call, const epf_combine_args *
 }
 
 static epf_status read_flags(const epf_call *call, uint64_t flags, epf_sum *sum) {
-    EPF_REQUIRE(!(flags & ~(uint64_t)(EPF_COMBINE_TOPK_ORDER | EPF_COMBINE_FP8)),
-                "flags is %#llx, which has bits that are no epf_combine_flags",
-                (unsigned long long)flags);
+    EPF_REQUIRE(
+        !(flags & ~(uint64_t)(EPF_COMBINE_TOPK_ORDER | EPF_COMBINE_FP8 | EPF_COMBINE_IN_PLACE)),
+        "flags is %#llx, which has bits that are no epf_combine_flags", (unsigned long long)flags);
     sum->topk_order = flags & EPF_COMBINE_TOPK_ORDER;
     sum->quantized = flags & EPF_COMBINE_FP8;
     EPF_REQUIRE(!sum->quantized || call->low_latency,
@@ -82,8 +82,11 @@ epf_status epf_read_sum(const epf_call *call, const epf_combine_args *args, epf_
     const epf_route *route = &call->step.route;
     EPF_TRY(epf_read_sum_modes(call, args, sum));
     int element_bytes = epf_dtype_bytes(sum->dtype);
-    EPF_TRY(epf_read_rows("input", args->input, route->rows, sum->hidden, element_bytes,
-                          args->input_stride, &sum->input));
+    if (args->flags & EPF_COMBINE_IN_PLACE)
+        EPF_TRY(epf_read_results_in_place(call, args, sum));
+    else
+        EPF_TRY(epf_read_rows("input", args->input, route->rows, sum->hidden, element_bytes,
+                              args->input_stride, &sum->input));
     EPF_TRY(epf_read_rows("output", args->output, route->tokens, sum->hidden, element_bytes,
                           args->output_stride, &sum->output));
     for (size_t at = 0; at < EPF_COUNT_OF(args->addends); at++)
@@ -110,7 +113,7 @@ static epf_status read_combine(epf_call *call, const epf_handle *handle,
 
 epf_step epf_next_combine_step(epf_call *call, const epf_sum *sum, bool by_recv_token) {
     uint64_t modes = (uint64_t)(sum->invariant + 2 * sum->weighted + 4 * by_recv_token +
-                                8 * sum->topk_order + 16 * sum->quantized);
+                                8 * sum->topk_order + 16 * sum->quantized + 32 * sum->in_place);
     epf_step step =
         epf_call_next_step(call, call->low_latency ? EPF_STEP_LL_COMBINE : EPF_STEP_HT_COMBINE,
                            sum->dtype, epf_hash(epf_hash(0, (uint64_t)sum->hidden), modes));
@@ -132,8 +135,10 @@ static epf_status run(epf_call *call, const epf_sum *sum, bool by_recv_token) {
         return call->group->backend->ht_combine(&step, sum, call->stream);
     // As in dispatch, the halves remain for a GPU that cannot hold the whole grid.
     if (epf_call_is_one_launch(call, sum->aligned) &&
-        call->group->backend->ll_combine(&step, sum, call->stream) == EPF_OK)
+        call->group->backend->ll_combine(&step, sum, call->stream) == EPF_OK) {
+        epf_call_note_whole(call);
         return EPF_OK;
+    }
     epf_open_call *open = NULL;
     EPF_TRY(send(call, &step, sum, &open));
     return epf_call_receive(call, open);
@@ -160,10 +165,12 @@ epf_status epf_combine(epf_group *group, const epf_handle *handle, const epf_com
     epf_sum sum;
     EPF_TRY(epf_call_enter(&call, group, handle, stream));
     epf_status status = read_combine(&call, handle, args, &sum);
-    if (status != EPF_OK)
+    if (status != EPF_OK) {
         epf_call_refuse(&call, EPF_STEP_LL_COMBINE);
-    else
+    } else {
+        epf_note_combined(&call);
         status = epf_run_combine(&call, &sum);
+    }
     return epf_call_leave(&call, status);
 }
 
@@ -179,6 +186,7 @@ epf_status epf_combine_send(epf_group *group, const epf_handle *handle,
         epf_call_refuse(&call, EPF_STEP_LL_COMBINE);
     } else {
         epf_open_call *open = NULL;
+        epf_note_combined(&call);
         epf_step step = epf_next_combine_step(&call, &sum, false);
         status = send(&call, &step, &sum, &open);
     }

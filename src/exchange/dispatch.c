@@ -198,6 +198,8 @@ epf_step epf_next_dispatch_step(epf_call *call, const epf_dispatch_request *requ
                            request->payload.dtype, request_hash(request, routes));
     step.routes = routes;
     step.by_recv_token = request->by_recv_token;
+    if (request->payload.in_place)
+        call->group->calls->dispatched[0].awaits_combine = true;
     return step;
 }
 
@@ -219,8 +221,10 @@ static epf_status run_ll_dispatch(epf_call *call, const epf_dispatch_request *re
         epf_payload received = epf_received_payload(&request->payload);
         epf_whole_dispatch whole = {&request->routing, &request->receipt, &request->payload,
                                     &received};
-        if (call->group->backend->ll_dispatch(&step, &whole, call->stream) == EPF_OK)
+        if (call->group->backend->ll_dispatch(&step, &whole, call->stream) == EPF_OK) {
+            epf_call_note_whole(call);
             return epf_describe_sends(call, &request->receipt);
+        }
     }
     epf_open_call *open = NULL;
     EPF_TRY(epf_run_dispatch_send(call, &step, request, &open));

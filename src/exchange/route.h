@@ -71,6 +71,12 @@ EPF_INLINE const epf_recv_choice *epf_recv_choices_of(const epf_route *route, in
     return route->recv_choices + recv_token * route->topk;
 }
 
+// Which window the latest in-place dispatch used, in the lowest bit of a word that low latency has
+// no other use for.
+EPF_INLINE int32_t *epf_in_place_parity_of(const epf_route *route) {
+    return route->remote_rows;
+}
+
 EPF_INLINE bool epf_route_is_filled(const epf_route *route, epf_route_header header,
                                     uint64_t first_step) {
     return header.shape == route->shape && header.step >= first_step;

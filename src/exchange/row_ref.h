@@ -69,6 +69,13 @@ EPF_INLINE int32_t epf_remote_row(const epf_step *step, int rank, const epf_choi
                                           : step->route.remote_rows[choice->expert] + choice->index;
 }
 
+// In place: where the result of an own choice lies, in the segment of its expert's rank.
+EPF_INLINE char *epf_result_slot(const epf_comm *comm, const epf_sum *sum, int parity,
+                                 const epf_choice *choice) {
+    int32_t slot = comm->rank * comm->max_tokens + choice->position;
+    return epf_dispatch_rows_of(comm, parity & 1) + (int64_t)slot * sum->wire_bytes;
+}
+
 // ---- The terms of a sum, as epf_sum describes them ----
 
 typedef struct epf_weighted_row {

@@ -128,6 +128,8 @@ typedef struct epf_sum {
     // Rows go home unchanged (invariant, or by token and unweighted). In high throughput, home then
     // reads its own rank's in place, and those of each rank with a zero-copy descriptor.
     bool verbatim;
+    // In low latency, home reads them in their slots of dispatch's window, of `wire_bytes` each.
+    bool in_place;
     epf_rows input, output, identity, addends[2]; // the last three may have NULL data
     const float *weights;                         // NULL: the choices' own
     int64_t weights_stride;                       // in elements

@@ -248,6 +248,7 @@ epf_status epf_read_layer(epf_call *call, const epf_layer_args *args, epf_layer_
     EPF_TRY(epf_read_layer_shape(call->group, args, &plan->shape));
     EPF_TRY(read_workspace(call, &plan->shape));
     EPF_TRY(epf_call_check_order(call, true));
+    EPF_TRY(epf_require_free_window(call));
     EPF_TRY(read_routing(call, plan));
     EPF_TRY(read_receipt(call, plan));
     EPF_TRY(read_exchange(call, plan));

@@ -29,6 +29,18 @@ static void low_latency_in_every_form(void) {
     }
 }
 
+// Every token chooses both ranks, and reads one result from the other.
+static void results_in_place_are_read_from_the_peers(void) {
+    static const char *const forms[] = {"--way lockstep", "--way replay --dtype fp8"};
+    for (size_t form = 0; form < EPF_COUNT_OF(forms); form++) {
+        bench_run run = measure(1,
+                                "--ranks 2 --experts 2 --topk 2 --hidden 256 --tokens 5 "
+                                "--milliseconds 1 --in-place %s",
+                                forms[form]);
+        CHECK(field(run.line[0], "remote_read_bytes") == 2 * 5 * 512);
+    }
+}
+
 static void high_throughput_in_every_form(void) {
     static const char *const forms[] = {
         "",
@@ -131,10 +143,15 @@ static void refuses_bad_options(void) {
 
 int main(int argc, char **argv) {
     static const test_case cases[] = {
-        CASE(low_latency_in_every_form),   CASE(high_throughput_in_every_form),
-        CASE(a_list_of_token_counts),      CASE(floor_and_traffic_follow_from_the_shape),
-        CASE(network_rows_are_the_fewest), CASE(prints_a_table),
-        CASE(refuses_bad_options),         CASE(from_logits_to_output),
+        CASE(low_latency_in_every_form),
+        CASE(high_throughput_in_every_form),
+        CASE(results_in_place_are_read_from_the_peers),
+        CASE(a_list_of_token_counts),
+        CASE(floor_and_traffic_follow_from_the_shape),
+        CASE(network_rows_are_the_fewest),
+        CASE(prints_a_table),
+        CASE(refuses_bad_options),
+        CASE(from_logits_to_output),
         CASE(link_on_a_gpu_only),
     };
     return run_cases(argc, argv, cases, EPF_COUNT_OF(cases));

@@ -4,6 +4,7 @@
 
 #include "group/group.h"
 
+#include <epflow/recovery.h>
 #include <inttypes.h>
 
 static test_shape in_place(test_shape shape) {
@@ -12,16 +13,31 @@ static test_shape in_place(test_shape shape) {
     return shape;
 }
 
-static test_trial *small_in_place(test_team *team) {
+static test_shape with_results(test_shape shape) {
+    shape.results_in_place = shape.unweighted = true;
+    shape.layout = EPF_LAYOUT_BY_TOKEN;
+    shape.reduction = EPF_REDUCE_AT_EXPERTS;
+    shape.fp8_combine = shape.late_weights = false;
+    return in_place(shape);
+}
+
+static test_trial *small_in_place(test_team *team, bool results) {
     test_shape shape = in_place(plain_shape(8, 4, 256));
     shape.layout = (epf_layout)draw(EPF_LAYOUT_PADDED, EPF_LAYOUT_BY_TOKEN);
+    shape = results ? with_results(shape) : shape;
     return trial_new(team, &shape);
+}
+
+static void run_experts(const test_trial *trial) {
+    trial_verify_in_place(trial);
+    if (trial->shape.results_in_place)
+        trial_write_in_place(trial);
 }
 
 static void run_in_place(test_trial *trial) {
     barrier();
     trial_dispatch(trial);
-    trial_verify_in_place(trial);
+    run_experts(trial);
     trial_combine(trial);
     trial_backward(trial);
     trial_conclude(trial);
@@ -39,12 +55,14 @@ static void random_in_place(void) {
         team_open(&team, draw_config());
         for (int round = 0; round < 5 && worth_going_on(); round++) {
             test_shape shape = in_place(draw_shape(&team, EPF_LOW_LATENCY, 20000));
+            bool results = !me.way->transport && one_in(2);
+            shape = results ? with_results(shape) : shape;
             test_trial *first = trial_new(&team, &shape);
             run_in_place(first);
             shape.cached = true;
             shape.measures = false;
             draw_rows(&team, &shape);
-            shape = in_place(shape);
+            shape = results ? with_results(shape) : in_place(shape);
             test_trial *later = trial_new(&team, &shape);
             later->handle = first->handle;
             run_in_place(later);
@@ -85,7 +103,7 @@ static void rows_outlast_fast_peers(void) {
     const int count = EPF_COUNT_OF(trials);
     team_open(&team, usual_config());
     for (int at = 0; at < count; at++)
-        trials[at] = small_in_place(&team);
+        trials[at] = small_in_place(&team, !me.way->transport && at % 3 > 0);
     barrier();
     trial_dispatch(trials[0]);
     for (int at = 0; at < count; at++) {
@@ -93,7 +111,7 @@ static void rows_outlast_fast_peers(void) {
             trial_dispatch_send(trials[at + 1]);
         if (me.rank == at % me.ranks)
             pause_for(2e-3);
-        trial_verify_in_place(trials[at]);
+        run_experts(trials[at]);
         trial_combine(trials[at]);
         if (at + 1 < count)
             trial_receive(trials[at + 1]);
@@ -108,7 +126,7 @@ static void overwritten_rows_are_refused(void) {
     test_trial *trials[3];
     team_open(&team, usual_config());
     for (int at = 0; at < 3; at++)
-        trials[at] = small_in_place(&team);
+        trials[at] = small_in_place(&team, false);
     barrier();
     for (int at = 0; at < 3; at++)
         trial_dispatch(trials[at]);
@@ -124,6 +142,71 @@ static void overwritten_rows_are_refused(void) {
     trial_combine(trials[2]);
     for (int at = 0; at < 3; at++)
         end_trial(trials[at]);
+    team_close(&team);
+}
+
+static epf_status combine_with(test_trial *trial, epf_combine_args args) {
+    return epf_combine(trial->team->group, &trial->handle, &args, me.stream);
+}
+
+static void results_in_place_have_rules(void) {
+    test_team team;
+    team_open(&team, usual_config());
+    test_trial *trial = small_in_place(&team, true), *other = small_in_place(&team, false);
+    epf_combine_args args = trial->combine;
+    barrier();
+    trial_dispatch(trial);
+    run_experts(trial);
+    if (team.info.transport != EPF_TRANSPORT_PEER_MEMORY) {
+        EXPECT_RETURNS(combine_with(trial, args), EPF_ERROR_ARGUMENT, "on one node");
+        array_want_anything(trial->output);
+    } else {
+        args.unweighted = false;
+        EXPECT_RETURNS(combine_with(trial, args), EPF_ERROR_ARGUMENT, "unweighted");
+        args.unweighted = true, args.input = trial->results->data;
+        EXPECT_RETURNS(combine_with(trial, args), EPF_ERROR_ARGUMENT, "input is set");
+        trial_combine(trial);
+        EXPECT_RETURNS(combine_with(trial, trial->combine), EPF_ERROR_ARGUMENT,
+                       "not been combined");
+    }
+    trial_conclude(trial);
+
+    // A rank that refuses a combine has not waited for its peers' experts.
+    trial_dispatch(other);
+    EXPECT_OK(epf_prepare(team.group, &trial->handle, &trial->routing, NULL, me.stream));
+    args = other->combine;
+    args.hidden = 0;
+    EXPECT_RETURNS(combine_with(other, args), EPF_ERROR_ARGUMENT, "hidden");
+    EXPECT_RETURNS(epf_dispatch(team.group, &other->handle, &other->dispatch, me.stream),
+                   EPF_ERROR_ARGUMENT, "combine was refused");
+    EXPECT_SETTLED(&team, EPF_OK, NULL);
+    trial_free(other);
+    trial_free(trial);
+    trial = small_in_place(&team, false);
+    run_in_place(trial);
+    trial_free(trial);
+    team_close(&team);
+}
+
+static void results_in_place_without_a_masked_rank(void) {
+    test_team team;
+    team_open(&team, usual_config());
+    test_shape shape = with_results(plain_shape(8, 4, 256));
+    shape.tokens[2] = 0;
+    shape.last_rank_masked = true;
+    shape.receipt = RECEIPT_NONE;
+    quiesce();
+    if (me.rank < 2)
+        EXPECT_OK(epf_group_mask(team.group, (const bool[]){false, false, true}));
+    barrier();
+    for (int round = 0; round < 2 && me.rank < 2; round++) {
+        shape.halves = round;
+        test_trial *trial = trial_new(&team, &shape);
+        trial_dispatch(trial);
+        run_experts(trial);
+        trial_combine(trial);
+        end_trial(trial);
+    }
     team_close(&team);
 }
 
@@ -201,6 +284,9 @@ const exchange_case lean_cases[] = {
     EXCHANGE_CASE(in_place_graph, LOW_LATENCY, 3),
     EXCHANGE_CASE(rows_outlast_fast_peers, LOW_LATENCY | WHOLE_CALLS, 3),
     EXCHANGE_CASE(overwritten_rows_are_refused, LOW_LATENCY | WHOLE_CALLS, 2),
+    EXCHANGE_CASE(results_in_place_have_rules, LOW_LATENCY | WHOLE_CALLS, 2),
+    EXCHANGE_CASE(results_in_place_without_a_masked_rank, LOW_LATENCY | WHOLE_CALLS | PEER_MEMORY,
+                  3),
     EXCHANGE_CASE(options_must_agree, LOW_LATENCY | WHOLE_CALLS, 2),
     EXCHANGE_CASE(fp8_combine_in_every_form, LOW_LATENCY, 3),
     EXCHANGE_CASE(fp8_combine_halves_the_bytes, LOW_LATENCY | PEER_MEMORY, 3),

@@ -166,23 +166,24 @@ void announce(const test_team *team, const test_shape *shape) {
     for (int rank = 0, used = 0; rank < epf_min(me.ranks, TOKEN_COUNTS); rank++)
         used += snprintf(tokens + used, sizeof tokens - (size_t)used, "%s%" PRId64, rank ? "," : "",
                          shape->tokens[rank]);
-    doing(
-        "shape %" PRIu64 ": %s %s T=%s K=%d H=%" PRId64 " %s%s scales=%dx%d%s align=%d sms=%d "
-        "%s %s %s; sum %s%s%s%s%s addends=%u%s%s;%s%s%s%s%s%s%s%s%s%s%s%s%s%s; group E=%d+%d K=%d "
-        "H=%" PRId64 " %s M=%" PRId64 " window=%zu sms=%d nodes=%d",
-        shape->seed, shape->regime == EPF_LOW_LATENCY ? "ll" : "ht", layouts[shape->layout], tokens,
-        shape->topk, shape->hidden, epf_dtype_name(shape->dtype),
-        quantizations[shape->quantization], shape->scale_count, epf_dtype_bytes(shape->scale_dtype),
-        WORD(shape, column_major), shape->alignment, shape->sms, spreads[shape->spread],
-        spacings[shape->spacing], placements[shape->placement],
-        shape->sum_dtype ? epf_dtype_name(shape->sum_dtype) : "of the received rows",
-        shape->reduction ? " invariant" : "", WORD(shape, unweighted), WORD(shape, late_weights),
-        WORD(shape, identity), shape->addends, WORD(shape, topk_order), WORD(shape, fp8_combine),
-        WORD(shape, one_launch), WORD(shape, in_place), WORD(shape, map), WORD(shape, wide_ids),
-        WORD(shape, bad_ids), WORD(shape, unit_weights), WORD(shape, wild), WORD(shape, cached),
-        WORD(shape, measures), WORD(shape, prepares), WORD(shape, halves),
-        WORD(shape, returns_weights), WORD(shape, backward), WORD(shape, plain_copies),
-        config->experts, config->identity_experts, config->max_topk, config->hidden,
-        epf_dtype_name(config->dtype), config->max_tokens, config->window_bytes, config->sms,
-        team->info.nodes);
+    doing("shape %" PRIu64 ": %s %s T=%s K=%d H=%" PRId64 " %s%s scales=%dx%d%s align=%d sms=%d "
+          "%s %s %s; sum %s%s%s%s%s addends=%u%s%s;%s%s%s%s%s%s%s%s%s%s%s%s%s%s%s; group E=%d+%d "
+          "K=%d "
+          "H=%" PRId64 " %s M=%" PRId64 " window=%zu sms=%d nodes=%d",
+          shape->seed, shape->regime == EPF_LOW_LATENCY ? "ll" : "ht", layouts[shape->layout],
+          tokens, shape->topk, shape->hidden, epf_dtype_name(shape->dtype),
+          quantizations[shape->quantization], shape->scale_count,
+          epf_dtype_bytes(shape->scale_dtype), WORD(shape, column_major), shape->alignment,
+          shape->sms, spreads[shape->spread], spacings[shape->spacing],
+          placements[shape->placement],
+          shape->sum_dtype ? epf_dtype_name(shape->sum_dtype) : "of the received rows",
+          shape->reduction ? " invariant" : "", WORD(shape, unweighted), WORD(shape, late_weights),
+          WORD(shape, identity), shape->addends, WORD(shape, topk_order), WORD(shape, fp8_combine),
+          WORD(shape, one_launch), WORD(shape, in_place), WORD(shape, results_in_place),
+          WORD(shape, map), WORD(shape, wide_ids), WORD(shape, bad_ids), WORD(shape, unit_weights),
+          WORD(shape, wild), WORD(shape, cached), WORD(shape, measures), WORD(shape, prepares),
+          WORD(shape, halves), WORD(shape, returns_weights), WORD(shape, backward),
+          WORD(shape, plain_copies), config->experts, config->identity_experts, config->max_topk,
+          config->hidden, epf_dtype_name(config->dtype), config->max_tokens, config->window_bytes,
+          config->sms, team->info.nodes);
 }

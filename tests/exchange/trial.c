@@ -58,8 +58,9 @@ test_array *trial_received_rows(test_trial *trial, const char *name, row_content
 const void *row_from_source(void *source, int rank, int64_t row, reference_origin origin,
                             void *scratch) {
     const row_source *from = source;
-    (void)rank;
     (void)row;
+    if (from->shape->last_rank_masked && rank == me.ranks - 1)
+        return memset(scratch, 0, (size_t)(from->shape->hidden * bytes_of(from->dtype)));
     if (from->content == CONTENT_INPUT)
         origin.column = 0;
     make_row(from->shape, from->content, origin, from->dtype, from->shape->hidden, scratch);

@@ -75,6 +75,8 @@ typedef struct test_shape {
     bool measures, prepares, halves, returns_weights, backward, plain_copies;
     bool one_launch;       // on most ranks
     bool in_place;         // then `sum_dtype` is set, and the case calls trial_verify_in_place
+    bool results_in_place; // and then trial_write_in_place
+    bool last_rank_masked; // its experts give zeros
     bool frozen_last_rank; // in backward, it wants no optional gradient
 } test_shape;
 
@@ -155,6 +157,8 @@ void trial_redraw(test_trial *trial);
 void trial_verify(const test_trial *trial, array_role role);
 // Local, between dispatch and combine: waits for the stream, and checks the rows in the window.
 void trial_verify_in_place(const test_trial *trial);
+// Next, it writes the experts' results over them.
+void trial_write_in_place(const test_trial *trial);
 void trial_free(test_trial *trial);
 
 // Collective, with no wait on the host but in `measures`. Errors go to team_note.

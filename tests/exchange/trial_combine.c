@@ -1,6 +1,8 @@
 // A trial's combine: the experts' results, and the sums that must come home.
 #include "trial.h"
 
+#include <stdlib.h>
+
 row_source trial_results(const test_trial *trial) {
     const test_shape *shape = &trial->shape;
     return shape->sum_dtype ? (row_source){shape, CONTENT_RESULT, shape->sum_dtype}
@@ -28,6 +30,19 @@ static test_array *optional_rows(test_trial *trial, bool given, const char *name
                                  row_content content, int column, epf_dtype dtype) {
     return given ? trial_token_rows(trial, name, content, column, dtype, trial->shape.hidden)
                  : NULL;
+}
+
+void trial_write_in_place(const test_trial *trial) {
+    epf_window window = {.size = sizeof window};
+    CHECK_OK(epf_group_get_window(trial->team->group, &window));
+    int32_t *slots = array_fetch(trial->slots);
+    for (int64_t row = 0; row < trial->rows && trial->origins[row].source >= 0; row++) {
+        CHECK(slots[row] >= 0 && slots[row] < window.slots);
+        device_copy(me.way->backend, (char *)window.data + slots[row] * window.slot_bytes,
+                    array_image(trial->results, row),
+                    (size_t)(trial->shape.hidden * bytes_of(trial->shape.sum_dtype)), me.stream);
+    }
+    free(slots);
 }
 
 void stage_combine(test_trial *trial) {
@@ -69,6 +84,10 @@ void stage_combine(test_trial *trial) {
         .flags = (shape->topk_order ? EPF_COMBINE_TOPK_ORDER : 0) |
                  (shape->fp8_combine ? EPF_COMBINE_FP8 : 0),
     };
+    if (shape->results_in_place) {
+        trial->combine.flags |= EPF_COMBINE_IN_PLACE;
+        trial->combine.input = NULL;
+    }
     for (int64_t token = 0; token < trial->tokens; token++) {
         reference_sum sum = {
             .dtype = dtype,

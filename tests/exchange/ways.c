@@ -14,7 +14,7 @@
 // Padded messages are sent unasked, so a refusal or a disagreement costs a deadline and a reset.
 #define DISAGREEMENTS                                                                              \
     " bad_arguments regime_left_out calls_out_of_order one_rank_refuses ranks_disagree "           \
-    "overwritten_rows_are_refused options_must_agree "
+    "overwritten_rows_are_refused results_in_place_have_rules options_must_agree "
 
 static void cpu_loopback(int worker) {
     (void)worker;

@@ -288,7 +288,8 @@ static void try_bad_arguments(rank_context *self) {
     CHECK_REFUSED((args.topk = 1, gate.topk = 2), "gate.topk is 2");
     CHECK_REFUSED(args.regime = 2, "regime is 2");
     CHECK_REFUSED(args.reduction = 2, "reduction is 2");
-    CHECK_REFUSED(args.combine_flags = 4, "no epf_combine_flags");
+    CHECK_REFUSED(args.combine_flags = 8, "no epf_combine_flags");
+    CHECK_REFUSED(args.combine_flags = EPF_COMBINE_IN_PLACE, "in place");
     CHECK_REFUSED((args.combine_flags = EPF_COMBINE_FP8, args.regime = HT), "needs low latency");
     CHECK_REFUSED(args.input = NULL, "input is NULL");
     CHECK_REFUSED(args.workspace = (char *)args.workspace + 16, "aligned to 256");

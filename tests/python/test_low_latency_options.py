@@ -70,6 +70,31 @@ def test_rows_in_place_are_those_that_dispatch_copies(on_ranks, device):
     on_ranks(3, in_place, device)
 
 
+def results_in_place(peers, device):
+    with make_group(peers, device) as group:
+        mine = batch_of(group.rank, device, torch.bfloat16)
+        options = {"low_latency": True, "layout": "by_token", "receipt": ["source_counts"]}
+        rows, handle = group.dispatch(*mine, **options)
+        wanted = group.combine(rows.float() * (group.rank + 2), handle, weighted=False)
+        for wait in (True, False):
+            rows, handle = group.dispatch(*mine, in_place=True, **options)
+            slots, results = handle.slots[: int(handle.source_counts.sum())], group.window()
+            results[slots] = rows[slots].float() * (group.rank + 2)
+            with pytest.raises(errors.ArgumentError, match="view of the whole window"):
+                group.combine(results.clone(), handle, weighted=False, in_place=True)
+            found = group.combine(results, handle, weighted=False, in_place=True, wait=wait)
+            if not wait:
+                group.receive(handle)
+            assert torch.equal(found, wanted)
+        with pytest.raises(errors.ArgumentError, match="do not fit a slot"):
+            group.window(4 * HIDDEN)
+        group.synchronize()
+
+
+def test_results_in_place_give_the_same_sums(on_ranks, device):
+    on_ranks(3, results_in_place, device)
+
+
 def test_refusals(device):
     with make_group(None, device) as group:
         mine = batch_of(0, device)

@@ -110,6 +110,8 @@ static void apply_choices(exchange_options *options, const choices *chosen) {
     else
         options->layout =
             low_latency && !options->in_place ? EPF_LAYOUT_PADDED : EPF_LAYOUT_BY_TOKEN;
+    options->results_in_place = options->in_place && options->layout == EPF_LAYOUT_BY_TOKEN &&
+                                !options->fp8_combine && options->nodes == 1;
 }
 
 static void refuse_conflicts(const exchange_options *options, const char *tokens) {
@@ -177,6 +179,7 @@ static void report_setting(const cluster *all, int step) {
     report_text("way", options->replay ? "replay" : options->lockstep ? "lockstep" : "concurrent");
     report_text("combine_dtype", options->fp8_combine ? "fp8" : "bf16");
     report_truth("in_place", options->in_place);
+    report_truth("results_in_place", options->results_in_place);
     report_truth("one_launch", options->one_launch);
     report_text("launch", options->graphs ? "graph" : "eager");
     report_text("layout", layouts[options->layout]);
@@ -238,8 +241,12 @@ static void report_times(const cluster *all, int step, double copy_rate, checker
         round_trip = dispatch + combine;
     } else {
         dispatch = share * time_operation(all, DISPATCH, dispatch_floor, budget);
-        combine = share * time_operation(all, COMBINE, combine_floor, budget);
+        // Results in place can be combined only once.
+        combine = options->results_in_place
+                      ? 0
+                      : share * time_operation(all, COMBINE, combine_floor, budget);
         round_trip = share * time_operation(all, ROUND_TRIP, floor_us, budget);
+        combine = options->results_in_place ? round_trip - dispatch : combine;
         if (options->lockstep)
             time_halves(all, halves);
     }

@@ -15,8 +15,9 @@ typedef struct exchange_options {
     bool lockstep, graphs, arena, plain_copies;
     bool replay; // as in replay.h; what is not timed runs in lockstep
     bool in_place, one_launch, fp8_combine;
-    bool link;          // as in link.h; only rank 0 is timed
-    bool fp8, quantize; // FP8 rows arrive; dispatch makes them from bf16
+    bool results_in_place; // wherever rows in place allow it
+    bool link;             // as in link.h; only rank 0 is timed
+    bool fp8, quantize;    // FP8 rows arrive; dispatch makes them from bf16
     int64_t ranks, nodes, hidden, sms, window_mb, milliseconds, timeout_seconds;
     int64_t experts, topk, max_tokens; // 0: not given
     const char *trace, *loads, *gate;

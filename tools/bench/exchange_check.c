@@ -41,6 +41,9 @@ struct checker {
     int workers;
     worker worker[MOST_WORKERS];
 
+    // No expert runs, so results in place are what lies in the rows' slots: [ranks][rows, hidden].
+    uint16_t *results_in_place[EPF_MAX_RANKS];
+
     // The rank in hand, and what stands in its received rows.
     int rank;
     reference_origin *origins;
@@ -143,6 +146,13 @@ static const void *whole_result(void *context, int rank, int64_t row, reference_
     return repeat_run(context, scratch);
 }
 
+static const void *result_in_place(void *context, int rank, int64_t row, reference_origin origin,
+                                   void *scratch) {
+    (void)origin, (void)scratch;
+    const checker *check = context;
+    return check->results_in_place[rank] + row * check->hidden;
+}
+
 // A block of FP8 has the run's scale, unless it is a last one that is too short to hold the run.
 static const void *combined_row(const checker *check, int64_t token, void *scratch) {
     const epf_combine_args *args = &check->all->rank[check->rank].combine;
@@ -153,9 +163,10 @@ static const void *combined_row(const checker *check, int64_t token, void *scrat
                          .result = result_run,
                          .context = (void *)check,
                          .fp8 = args->flags & EPF_COMBINE_FP8};
-    bool repeats = !sum.fp8 || (check->hidden - 1) % EPF_FP8_BLOCK + 1 >= RUN_LENGTH;
+    bool in_place = args->flags & EPF_COMBINE_IN_PLACE;
+    bool repeats = !in_place && (!sum.fp8 || (check->hidden - 1) % EPF_FP8_BLOCK + 1 >= RUN_LENGTH);
     if (!repeats)
-        sum.hidden = check->hidden, sum.result = whole_result;
+        sum.hidden = check->hidden, sum.result = in_place ? result_in_place : whole_result;
     reference_combine(check->route, &sum, check->rank, token, scratch);
     return repeats ? repeat_run(check, scratch) : scratch;
 }
@@ -236,9 +247,10 @@ static void load_inputs(const checker *check, const bench_rank *rank) {
     if (rank->dispatch.input_scales)
         run_pass(&(pass){check, .array = rank->dispatch.input_scales, .rows = tokens,
                          .row_bytes = all->scale_count * sizeof(float), .content = input_scales});
-    run_pass(&(pass){check, .array = rank->combine.input, .rows = rank->rows,
-                     .row_bytes = check->hidden * sizeof(uint16_t), .received = true,
-                     .content = result_row});
+    if (rank->combine.input)
+        run_pass(&(pass){check, .array = rank->combine.input, .rows = rank->rows,
+                         .row_bytes = check->hidden * sizeof(uint16_t), .received = true,
+                         .content = result_row});
 }
 
 // For the caller to free.
@@ -312,6 +324,9 @@ static void check_rows_in_place(const checker *check, const bench_rank *rank) {
                       all->row_bytes);
         require_equal(check, "scales", row, slot + epf_round_up(all->row_bytes, EPF_VECTOR_BYTES),
                       received_scales(check, row, NULL), all->scale_count * sizeof(float));
+        if (all->options->results_in_place)
+            memcpy(check->results_in_place[check->rank] + row * check->hidden, slot,
+                   check->hidden * sizeof(uint16_t));
     }
     free(slots);
     free(rows);
@@ -329,9 +344,12 @@ static void check_copied_rows(const checker *check, const bench_rank *rank) {
                          .content = received_scales});
 }
 
-static void check_outputs(const checker *check, const bench_rank *rank) {
+static void check_dispatch(const checker *check, const bench_rank *rank) {
     check_receipt(check, rank);
     (check->all->options->in_place ? check_rows_in_place : check_copied_rows)(check, rank);
+}
+
+static void check_combine(const checker *check, const bench_rank *rank) {
     run_pass(&(pass){check, "combined rows", rank->combine.output, rank->handle.tokens,
                      check->hidden * sizeof(uint16_t), .content = combined_row});
 }
@@ -393,7 +411,7 @@ void check_step(checker *check, const cluster *all, int step) {
     run_threads(check->workers, fill_pool, check);
     visit_ranks(check, load_inputs);
     cluster_run(all, all->work->gated ? LAYER : ROUND_TRIP);
-    visit_ranks(check, check_outputs);
+    check_again(check);
 }
 
 void wipe_outputs(const cluster *all) {
@@ -415,5 +433,13 @@ void wipe_outputs(const cluster *all) {
 }
 
 void check_again(checker *check) {
-    visit_ranks(check, check_outputs);
+    const cluster *all = check->all;
+    int kept = all->options->results_in_place ? all->ranks : 0;
+    for (int r = 0; r < kept; r++)
+        check->results_in_place[r] =
+            reference_alloc(check->route->received[r] * check->hidden, sizeof(uint16_t));
+    visit_ranks(check, check_dispatch);
+    visit_ranks(check, check_combine);
+    for (int r = 0; r < kept; r++)
+        free(check->results_in_place[r]);
 }

@@ -112,7 +112,7 @@ static size_t size_buffers(const cluster *all, const bench_rank *rank, size_t by
     bytes[RECEIVED] = all->options->in_place ? 0 : rank->rows * all->row_bytes;
     bytes[RECEIVED_SCALES] = all->options->in_place ? 0 : rank->rows * scale_bytes;
     bytes[RECEIVED_SLOTS] = all->options->in_place ? rank->rows * sizeof(int32_t) : 0;
-    bytes[RESULTS] = rank->rows * result_bytes;
+    bytes[RESULTS] = all->options->results_in_place ? 0 : rank->rows * result_bytes;
     bytes[OUTPUT] = rank->handle.tokens * result_bytes;
     size_t total = 0;
     for (int buffer = 0; buffer < BUFFERS; buffer++)
@@ -199,6 +199,10 @@ static void allocate_rows(const cluster *all, bench_rank *rank) {
                                        .unweighted = options->regime == EPF_HIGH_THROUGHPUT &&
                                                      options->layout == EPF_LAYOUT_BY_TOKEN,
                                        .flags = options->fp8_combine ? EPF_COMBINE_FP8 : 0};
+    if (options->results_in_place) {
+        rank->combine.unweighted = true;
+        rank->combine.flags = EPF_COMBINE_IN_PLACE;
+    }
 }
 
 void cluster_create(const exchange_options *options, const workload *work, cluster *all) {

@@ -13,6 +13,8 @@
 #define LONG_OPERATION_US 3000
 #define SHORT_LAP_OPERATIONS 2
 #define COPY_LAPS 7
+// Not NaN, since results in place take in what dispatch has left of a slot.
+#define WIPED_ROW_BYTE 0x3c
 #define HALF_ROUND_TRIPS 40
 // Far larger than any cache.
 #define GPU_COPY_BYTES ((size_t)1 << 30)
@@ -98,7 +100,7 @@ static void finish_round_trips(const void *context, int first) {
 
 replay_times time_replay(const cluster *all, double budget_us) {
     step_replay replay = {all->ranks, .send = send_dispatches, .finish = finish_round_trips,
-                          .context = all};
+                          .context = all, .wiped_byte = WIPED_ROW_BYTE};
     for (int r = 0; r < all->ranks; r++)
         replay.groups[r] = all->rank[r].group;
     replay_make_step(&replay);

@@ -4,6 +4,9 @@
 #include "bench/laps.h"
 #include "support/device.h"
 
+// NaN in every format of a row.
+#define WIPED_ROW_BYTE 0xff
+
 static epf_stream stream_of(const layer_model *model) {
     return lasting_stream(model->options.backend, 0);
 }
@@ -44,8 +47,9 @@ void layer_replay_create(layer_model *model) {
     const layer_options *options = &model->options;
     step_replay *replay = &model->replay;
     size_t bytes = batch_bytes(model);
-    *replay = (step_replay){(int)options->ranks, .send = gate_and_send,
-                            .finish = receive_and_combine, .context = model};
+    *replay =
+        (step_replay){(int)options->ranks, .send = gate_and_send, .finish = receive_and_combine,
+                      .context = model, .wiped_byte = WIPED_ROW_BYTE};
     for (int r = 0; r < options->ranks; r++)
         replay->groups[r] = model->rank[r].group;
 

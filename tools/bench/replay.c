@@ -10,8 +10,6 @@
 // The step counters lead a rank's state.
 #define COUNTER_BYTES offsetof(epf_state, first_step)
 _Static_assert(COUNTER_BYTES == (2 + EPF_OPEN_CALLS) * sizeof(epf_step_counter), "nothing else");
-// NaN in every format of a row.
-#define WIPED_ROW_BYTE 0xff
 
 static epf_backend backend_of(const step_replay *replay) {
     return replay->groups[0]->config.backend;
@@ -45,7 +43,7 @@ static void wipe_received(const step_replay *replay, int r) {
     device_fill(backend, flags_of(comm), 0, flag_bytes(comm), stream_of(replay));
     device_fill(backend, comm->segment + at->metadata[0], 0, at->dispatch_rows[0] - at->metadata[0],
                 stream_of(replay));
-    device_fill(backend, comm->segment + at->dispatch_rows[0], WIPED_ROW_BYTE,
+    device_fill(backend, comm->segment + at->dispatch_rows[0], replay->wiped_byte,
                 at->window - at->dispatch_rows[0], stream_of(replay));
 }
 

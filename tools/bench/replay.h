@@ -24,12 +24,13 @@ typedef struct step_replay {
     void (*send)(const void *context, int first);
     void (*finish)(const void *context, int first);
     const void *context;
+    int wiped_byte; // of the windows' rows
 
     void *counters, *flags; // on the back end: rank 0's, as its round trip begins
     uint64_t sent_bytes;    // by rank 0 to its peers
 } step_replay;
 
-// Parts 1 and 2, once the first five fields are set.
+// Parts 1 and 2, once the fields above these are set.
 void replay_make_step(step_replay *replay);
 void replay_save_flags(step_replay *replay);
 // Part 3 begins with the first. The second comes before each of rank 0's round trips.

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MAX_FIELDS 48
+#define MAX_FIELDS 56
 
 typedef struct field {
     const char *name;

@@ -76,7 +76,7 @@ static const char *row_for(const epf_step_ctx *ctx, const epf_sum *sum, const ep
                            int64_t token, int k) {
     const epf_choice *choice = &epf_choices_of(ctx->route, token)[k];
     int rank = epf_rank_of(ctx->comm, choice->expert);
-    if (rank == ctx->comm->rank && !sum->quantized) {
+    if (rank == ctx->comm->rank && !sum->quantized && !sum->in_place) {
         int32_t recv_token = own_recv_token(ctx, choice);
         int32_t row =
             sum->invariant ? epf_recv_choices_of(ctx->route, recv_token)[k].row : recv_token;
@@ -84,14 +84,20 @@ static const char *row_for(const epf_step_ctx *ctx, const epf_sum *sum, const ep
     }
     if (epf_is_masked(ctx->comm, rank))
         return ctx->comm->segment + ctx->comm->offsets.zero_row;
+    uint64_t bytes = (uint64_t)sum->row_bytes;
+    epf_traffic read = {.bytes = bytes, .remote_read_bytes = bytes};
+    if (sum->in_place) {
+        char *slot = epf_result_slot(ctx->comm, sum, *epf_in_place_parity_of(ctx->route), choice);
+        epf_link_count(ctx->step, rank, read);
+        return epf_link_peer_pointer(ctx->step, rank) + (slot - ctx->comm->segment);
+    }
     const char *internode_row = epf_internode_row(ctx->step, rank, choice->position);
     if (internode_row)
         return internode_row;
     const epf_zero_copy *zero_copy = epf_zero_copy_of(ctx, rank);
     if (!zero_copy)
         return slot_of(sum, round, token, sum->invariant ? k : choice->ordinal);
-    uint64_t bytes = (uint64_t)sum->row_bytes;
-    epf_link_count(ctx->step, rank, (epf_traffic){.bytes = bytes, .remote_read_bytes = bytes});
+    epf_link_count(ctx->step, rank, read);
     return epf_link_peer_pointer(ctx->step, rank) + zero_copy->rows +
            epf_remote_row(ctx->step, rank, choice) * zero_copy->row_stride;
 }

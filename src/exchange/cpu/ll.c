@@ -88,7 +88,7 @@ epf_status epf_cpu_ll_combine_send(const epf_step *step, const epf_sum *sum, epf
     epf_round rows = combine_window(&ctx);
     for (int nth = 0; nth < step->comm.ranks; nth++) {
         int home = epf_nth_peer(&step->comm, nth);
-        if (epf_has_routing(&ctx))
+        if (epf_has_routing(&ctx) && !sum->in_place)
             epf_gather_send(&ctx, sum, &rows, home);
         epf_post_summary(&ctx, home, 0, NULL);
     }

@@ -182,6 +182,7 @@ void epf_scatter_slots(const epf_step_ctx *ctx, const epf_payload *payload) {
     const epf_comm *comm = ctx->comm;
     const int32_t *starts = ctx->route->source_starts;
     int32_t *slots = (int32_t *)payload->output_scales.data;
+    *epf_in_place_parity_of(ctx->route) = epf_counter_parity(ctx->counter);
     for (int source = 0; source < comm->ranks; source++) {
         int32_t slot = (epf_counter_parity(ctx->counter) * comm->ranks + source) * comm->max_tokens;
         for (int32_t recv_token = starts[source]; recv_token < starts[source + 1]; recv_token++) {

@@ -173,6 +173,15 @@ EPF_INLINE bool needs_grid_record(const epf_route *route, const epf_receipt *rec
     return (rows && gaps) || receipt->statistics;
 }
 
+// By token, `threads` mark the rows from `first` on as standing for no token.
+EPF_DEVICE void mark_unused_rows(const epf_route *route, const epf_receipt *receipt, int64_t first,
+                                 int thread, int threads) {
+    FOR_EVERY (row, first + thread, route->rows, threads)
+        describe_row(receipt, (int)row, -1, -1);
+    FOR_EVERY (at, first * route->topk + thread, (int64_t)route->rows * route->topk, threads)
+        describe_choice(receipt, at, -1, 0.0f);
+}
+
 // The grid's first `warps` warps of each block mark the rows that stand for no token, and copy the
 // statistics of step `step_id`, or zeros if that is 0.
 EPF_COLD void record_in_grid(const epf_step *step, const epf_receipt *receipt, int statistics_count,
@@ -181,14 +190,9 @@ EPF_COLD void record_in_grid(const epf_step *step, const epf_receipt *receipt, i
     const epf_route *route = &step->route;
     recv_tables tables = shared_tables(comm);
     int grid_warps = warps * gridDim.x, thread = grid_warp() * WARP + lane_id();
-    if (route->layout == EPF_LAYOUT_BY_TOKEN) {
-        int64_t first = tables.source_starts[comm->ranks];
-        FOR_EVERY (row, first + thread, route->rows, grid_warps * WARP)
-            describe_row(receipt, (int)row, -1, -1);
-        FOR_EVERY (at, first * route->topk + thread, (int64_t)route->rows * route->topk,
-                   grid_warps * WARP)
-            describe_choice(receipt, at, -1, 0.0f);
-    }
+    if (route->layout == EPF_LAYOUT_BY_TOKEN)
+        mark_unused_rows(route, receipt, tables.source_starts[comm->ranks], thread,
+                         grid_warps * WARP);
     FOR_EVERY (expert, grid_warp(), route->layout == EPF_LAYOUT_PACKED ? comm->local_experts : 0,
                grid_warps) {
         FOR_EVERY (row, tables.expert_starts[expert] + tables.expert_counts[expert] + lane_id(),

@@ -62,8 +62,8 @@ EPF_KERNEL receive_rows(EPF_ARGUMENT receive_plan plan, EPF_ARGUMENT epf_step st
 template <epf_dtype FORM>
 EPF_KERNEL exchange_rows(EPF_ARGUMENT whole_dispatch_args args, EPF_ARGUMENT epf_ffn_plan experts,
                          EPF_ARGUMENT epf_weight_prefetch prefetch) {
-    run_whole_dispatch<FORM>(
-        args, receive_and_list<whole_dispatch_receive>{receive_half_of(args), &experts, &prefetch});
+    run_whole_dispatch<FORM>(args, receive_and_list<whole_dispatch_receive<false>>{
+                                       receive_half_of<false>(args), &experts, &prefetch});
 }
 
 // The experts take no fp32 on a GPU.

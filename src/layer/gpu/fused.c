@@ -7,6 +7,11 @@
 #define SMS_PER_EARLY_BLOCK 11
 // Sending early costs about 20 microseconds, in which NVLink carries this much.
 #define LEAST_EARLY_BYTES 10000000
+// With more tokens, a call in one launch is hardly faster than its halves.
+#define MOST_ONE_LAUNCH_TOKENS 32
+// A cooperative launch waits until all of its SMs are free, so it must not ask for those that a
+// kernel of another stream may hold while it waits for a peer, as NCCL's do.
+#define SPARE_SMS 32
 
 // Any thread writes and reads it, relaxed: it guards no other memory.
 static bool forces_early_sends;
@@ -53,6 +58,16 @@ static epf_weight_prefetch plan_prefetch(const epf_ffn *ffn, const epf_ffn_plan 
                                  (int32_t)epf_div_up(sms, tiles)};
 }
 
+// The peers cannot tell, and the bits are the same.
+static void choose_launches(epf_call *call, const epf_layer_plan *layer) {
+    const epf_group *group = call->group;
+    int32_t most = group->device_sms - (group->comm.ranks > 1 ? SPARE_SMS : 0);
+    call->one_launch = !group->network && most > 0 &&
+                       layer->shape.args.tokens <= epf_min(MOST_ONE_LAUNCH_TOKENS, most / 2);
+    if (call->one_launch)
+        call->step.blocks = (int32_t)epf_min(call->step.blocks, most);
+}
+
 // The shared expert runs while the rows travel.
 static epf_status dispatch(epf_call *call, const epf_layer_plan *layer, const epf_ffn *ffn,
                            const epf_ffn_plan *experts) {
@@ -64,8 +79,10 @@ static epf_status dispatch(epf_call *call, const epf_layer_plan *layer, const ep
         !layer->shape.args.receipt) {
         epf_whole_dispatch whole = {&request->routing, &request->receipt, &request->payload,
                                     &request->payload};
-        if (epf_layer_dispatch(&step, &whole, experts, &prefetch, call->stream) == EPF_OK)
+        if (epf_layer_dispatch(&step, &whole, experts, &prefetch, call->stream) == EPF_OK) {
+            epf_call_note_whole(call);
             return EPF_OK;
+        }
     }
     epf_open_call *open = NULL;
     EPF_TRY(epf_run_dispatch_send(call, &step, request, &open));
@@ -95,6 +112,11 @@ epf_status epf_run_fused_layer(epf_call *call, const epf_layer_plan *layer) {
     epf_status status = epf_ffn_make_plan(&ffn, &experts);
     if (status == EPF_OK) {
         early = plan_early_sends(call, layer, &ffn, &experts);
+        if (early.blocks == 0)
+            choose_launches(call, layer);
+        // Combine's blocks then hold SMs beside the experts', which no limit may forbid.
+        experts.lets_next_start = call->one_launch && !call->group->config.sms &&
+                                  !layer->shape.args.sms && !call->group->shares_gpu;
         status = dispatch(call, layer, &ffn, &experts);
     } else {
         epf_refuse_dispatch(call, &layer->dispatch);

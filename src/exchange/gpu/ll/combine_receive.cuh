@@ -1,6 +1,6 @@
 // Low-latency combine, the receive half: the rows in each token's slots of the window are summed
 // into its output. A batch has one token for each copy warp. Blocks that share a token each take
-// some parts of its rows.
+// some parts of its rows. Results in place are read from the peers' windows instead.
 #ifndef EPF_EXCHANGE_GPU_LL_COMBINE_RECEIVE_CUH
 #define EPF_EXCHANGE_GPU_LL_COMBINE_RECEIVE_CUH
 
@@ -42,14 +42,25 @@ EPF_COLD bool await_late_sums(const epf_step *step, const epf_sum *sum, int toke
     return true;
 }
 
-template <typename LINK, epf_dtype DTYPE, bool ALIGNED, bool FP8 = false, bool WHOLE = false>
+enum result_form {
+    SENT,
+    SENT_AS_FP8,
+    IN_PLACE // it needs a link with peer_pointer
+};
+
+EPF_INLINE result_form form_of(const epf_sum *sum) {
+    return sum->in_place ? IN_PLACE : sum->quantized ? SENT_AS_FP8 : SENT;
+}
+
+template <typename LINK, epf_dtype DTYPE, bool ALIGNED, result_form FORM = SENT, bool WHOLE = false>
 struct ll_combine_receive {
     LINK link;
     const epf_step *step;
     const epf_sum *sum;
     token_split split;
 
-    epf_choice choice; // the lane's, of a copy warp's token
+    epf_choice choice;   // the lane's, of a copy warp's token
+    int dispatch_parity; // in place
 
     template <warp_role ROLE>
     EPF_MEMBER void run(int warp) {
@@ -104,8 +115,24 @@ struct ll_combine_receive {
             return;
         choice = weighed_choice(&step->route, sum, token);
         ctx->counter = *receive_counter<WHOLE>(step);
+        if (FORM == IN_PLACE)
+            dispatch_parity = *epf_in_place_parity_of(&step->route);
         ctx->header = *step->route.header;
         ctx->first_step = epf_own_state(&step->comm)->first_step;
+    }
+
+    // A broken group's choices may be anything, and that is not known yet.
+    EPF_MEMBER const char *find_result() const {
+        const epf_comm *comm = &step->comm;
+        int rank = epf_destination_of(comm, choice.expert);
+        if (!choice.first_on_rank || rank < 0)
+            return NULL;
+        const char *row =
+            link.peer_pointer(rank, epf_result_slot(comm, sum, dispatch_parity, &choice));
+        bool masked = epf_is_masked(comm, rank);
+        if (!masked && share_of(split) == 0)
+            link.count_access(rank, sum->row_bytes, 0, sum->row_bytes);
+        return masked ? comm->segment + comm->offsets.zero_row : row;
     }
 
     EPF_MEMBER awaited_row list_token(int token, const epf_step_ctx *ctx, int listed) {
@@ -113,9 +140,10 @@ struct ll_combine_receive {
         int parity = epf_counter_parity(ctx->counter);
         if (!epf_has_routing(ctx))
             choice = no_choice();
-        awaited_row row = {
-            choice.first_on_rank ? epf_combine_flag_of(comm, parity, token, choice.ordinal) : NULL,
-            ctx->counter.step, choice.expert};
+        awaited_row row = {FORM != IN_PLACE && choice.first_on_rank
+                               ? epf_combine_flag_of(comm, parity, token, choice.ordinal)
+                               : NULL,
+                           ctx->counter.step, choice.expert};
         uint64_t seen = row.flag ? load_relaxed(row.flag) : 0;
         char *slots = epf_combine_rows_of(comm, parity) + token_slots_offset(sum, token);
         home_rows rows = find_home_rows(comm, sum, choice);
@@ -123,8 +151,10 @@ struct ll_combine_receive {
         if (rows.count == 0)
             warp_zero_row<ALIGNED>(epf_row(sum->output, token), sum->row_bytes);
         int at = reserve_list_entries(rows.count, listed);
-        list_home_rows(comm, sum, token, choice, rows,
-                       returned_row(sum, choice, slots) + (FP8 ? CODES_MARK : 0), list.rows + at);
+        const char *returned = FORM == IN_PLACE ? find_result()
+                                                : returned_row(sum, choice, slots) +
+                                                      (FORM == SENT_AS_FP8 ? CODES_MARK : 0);
+        list_home_rows(comm, sum, token, choice, rows, returned, list.rows + at);
         if (rows.count && lane_id() == 0)
             list.offsets[at + rows.count - 1] = token * sum->output.stride;
         if (WHOLE && row.flag && !epf_is_masked(comm, epf_rank_of(comm, choice.expert)))
@@ -143,7 +173,7 @@ struct ll_combine_receive {
             store_total<ALIGNED>(total, sum->output.data + list.offsets[at], offset,
                                  sum->row_bytes);
         };
-        if constexpr (FP8)
+        if constexpr (FORM == SENT_AS_FP8)
             sum_list<DTYPE, coded_part<DTYPE, ALIGNED>>(sum, count, 0.0f, part, parts, store);
         else
             sum_list<DTYPE, plain_part<DTYPE, ALIGNED>>(sum, count, 0.0f, part, parts, store);

@@ -235,4 +235,23 @@ struct ll_combine_send {
     }
 };
 
+// The send half of results in place, for one block. They come from kernels that have completed, so
+// the summaries tell the peers that all are there.
+template <typename LINK>
+struct ll_results_ready {
+    LINK link;
+    const epf_step *step;
+
+    template <warp_role ROLE>
+    EPF_MEMBER void run(int) {
+        if (ROLE != PROTOCOL)
+            return;
+        handshake own = load_handshake(step, counter_cell(step, step->counter_cell));
+        if (!begin_send_half(link, &own))
+            return;
+        put_summaries(link, &own.ctx, NULL);
+        signal_summaries(link, &own.ctx, 0, NULL);
+    }
+};
+
 #endif

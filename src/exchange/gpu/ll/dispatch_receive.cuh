@@ -37,7 +37,8 @@ static __shared__ struct {
     int received; // tokens, or -1 if the ranks did not agree on the step
 } receive_shared;
 
-template <typename LINK, bool ALIGNED, bool WHOLE = false>
+// Only an instance that MAY_STAY serves rows in place.
+template <typename LINK, bool ALIGNED, bool WHOLE = false, bool MAY_STAY = false>
 struct ll_dispatch_receive {
     LINK link;
     const epf_step *step;
@@ -49,7 +50,8 @@ struct ll_dispatch_receive {
     uint64_t step_id;
     // A copy warp's part of a received token.
     part_iter iter;
-    int source, slot;
+    int source;
+    int32_t kept_slot; // in place, among those of both windows
     fragment<RECEIVE_LOADS> part;
     epf_token_meta meta;
     epf_topk_meta entry;         // the lane's top-k entry, in a step that routes
@@ -77,6 +79,9 @@ struct ll_dispatch_receive {
 #pragma unroll 1
         for (bool placed = false;; placed = true) {
             bool fetched = ROLE == COPY && iter.row < received && fetch_part();
+            if (ROLE == COPY && !placed && marks_early() && received >= 0)
+                mark_unused_rows(&step->route, receipt, received, thread_from_end(warp),
+                                 COPY_WARPS * WARP * gridDim.x);
             if (!placed)
                 ok = block_barrier_and(ok); // Each expert's first row is known.
             if (!ok || !fetched)
@@ -92,7 +97,7 @@ struct ll_dispatch_receive {
         }
         if (ROLE == COPY && ok)
             finish_output(received);
-        if (ROLE == COPY && plan->records_in_grid)
+        if (ROLE == COPY && plan->records_in_grid && !(ok && marks_early()))
             record_in_grid(step, receipt, plan->statistics_count,
                            ok ? receive_shared.window.step_id : 0, COPY_WARPS);
         if (ROLE == INDEX && step->routes && is_last_block())
@@ -103,7 +108,23 @@ struct ll_dispatch_receive {
             copy_statistics(ok);
     }
 
+    EPF_MEMBER bool in_place() const {
+        return MAY_STAY && payload->in_place;
+    }
+
     // ---- The copy warps ----
+
+    // If the unused rows by token are all that record_in_grid would write, the copy warps mark them
+    // while the index warp places the experts.
+    EPF_MEMBER bool marks_early() const {
+        return (WHOLE || MAY_STAY) && plan->records_in_grid &&
+               step->route.layout == EPF_LAYOUT_BY_TOKEN && !plan->statistics_count;
+    }
+
+    // Rows go to the first warps, so this begins with the last.
+    EPF_MEMBER int thread_from_end(int warp) const {
+        return ((COPY_WARPS - 1 - warp) * gridDim.x + blockIdx.x) * WARP + lane_id();
+    }
 
     // Rows that came some time ago may have left the cache, so one warp of each block asks for
     // them. The flags only tell which, so they need no ordering.
@@ -111,7 +132,7 @@ struct ll_dispatch_receive {
         const epf_comm *comm = &step->comm;
         tables = shared_tables(comm);
         iter = start_iter(plan->iter, warp * gridDim.x + blockIdx.x);
-        slot = lane_id() * gridDim.x + blockIdx.x;
+        int slot = lane_id() * gridDim.x + blockIdx.x;
         if (warp > 0 || slot >= epf_dispatch_slots(comm) || !payload->wire_bytes)
             return;
         epf_step_counter counter = *receive_counter<WHOLE>(step);
@@ -126,15 +147,19 @@ struct ll_dispatch_receive {
         const epf_comm *comm = &step->comm;
         const dispatch_window &window = receive_shared.window;
         source = find_range(tables.source_starts, comm->ranks, iter.row);
-        slot = source * comm->max_tokens + (iter.row - tables.source_starts[source]);
+        int slot = source * comm->max_tokens + (iter.row - tables.source_starts[source]);
         uint64_t awaited = window.step_id;
         const uint64_t *flag = window.flags + slot;
         if (!warp_all(load_acquire(flag) == awaited || await_late_row(comm, flag, awaited, source)))
             return false;
         char *row = window.rows + (int64_t)slot * payload->wire_bytes;
         const char *metadata = window.metadata + slot * epf_meta_bytes(step->route.topk);
-        part = load_fragment<EPF_BYTE, ALIGNED, RECEIVE_LOADS, READ_LAST>(
-            payload, epf_window_row(payload, row), iter.part);
+        // The two windows' flags are one array too.
+        if (in_place())
+            kept_slot = (int32_t)(flag - epf_dispatch_flags_of(comm, 0));
+        else
+            part = load_fragment<EPF_BYTE, ALIGNED, RECEIVE_LOADS, READ_LAST>(
+                payload, epf_window_row(payload, row), iter.part);
         entry = {-1};
         if (!step->routes) {
             recv_choice = stored_recv_choice(&step->route, iter.row);
@@ -143,12 +168,6 @@ struct ll_dispatch_receive {
             meta = *(const epf_token_meta *)metadata;
         }
         return true;
-    }
-
-    // The two windows' flags are one array too.
-    EPF_MEMBER int32_t slot_in_both_windows() const {
-        return (int32_t)(receive_shared.window.flags - epf_dispatch_flags_of(&step->comm, 0)) +
-               slot;
     }
 
     // Each lane names one output row, or none. Knowing that row's expert saves a division.
@@ -161,9 +180,9 @@ struct ll_dispatch_receive {
         char *to_scales =
             step->routes ? epf_expert_scale_row(scales, scales->expert_rows ? entry.expert : 0, row)
                          : epf_scale_row(scales, row);
-        if (payload->in_place && row >= 0)
-            *(int32_t *)to_scales = slot_in_both_windows();
-        FOR_SET_LANES (lane, warp_ballot(row >= 0 && !payload->in_place))
+        if (in_place() && row >= 0)
+            ((int32_t *)scales->data)[row] = kept_slot;
+        FOR_SET_LANES (lane, in_place() ? 0 : warp_ballot(row >= 0))
             store_fragment<EPF_BYTE, ALIGNED, RECEIVE_LOADS>(payload, &part, iter.part,
                                                              {warp_shuffle_pointer(to, lane),
                                                               warp_shuffle_pointer(to_scales, lane),
@@ -192,6 +211,8 @@ struct ll_dispatch_receive {
         step_id = counter.step;
         if (lane_id() == 0)
             receive_shared.window = find_window(step, payload, counter, 0);
+        if (in_place() && is_last_block() && lane_id() == 0)
+            *epf_in_place_parity_of(&step->route) = epf_counter_parity(counter);
         if (!WHOLE && is_last_block())
             begin_receive_half(link, step);
     }

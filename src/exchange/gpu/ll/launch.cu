@@ -37,15 +37,38 @@ EPF_KERNEL send_fp8_sums(int warp_tokens, EPF_ARGUMENT epf_step step, EPF_ARGUME
 template <epf_dtype DTYPE, bool ALIGNED>
 EPF_KERNEL receive_fp8_sums(EPF_ARGUMENT token_split split, EPF_ARGUMENT epf_step step,
                             EPF_ARGUMENT epf_sum sum) {
-    run_roles(ll_combine_receive<receive_link, DTYPE, ALIGNED, true>{{&step}, &step, &sum, split});
+    run_roles(
+        ll_combine_receive<receive_link, DTYPE, ALIGNED, SENT_AS_FP8>{{&step}, &step, &sum, split});
+}
+
+EPF_KERNEL receive_slots(EPF_ARGUMENT receive_plan plan, EPF_ARGUMENT epf_step step,
+                         EPF_ARGUMENT epf_receipt receipt, EPF_ARGUMENT epf_payload payload) {
+    run_roles(ll_dispatch_receive<receive_link, true, false, true>{
+        {&step}, &step, &receipt, &payload, &plan});
+}
+
+EPF_KERNEL offer_results(EPF_ARGUMENT epf_step step) {
+    run_roles(ll_results_ready<receive_link>{{&step}, &step});
+}
+
+template <epf_dtype DTYPE, bool ALIGNED>
+EPF_KERNEL read_results(EPF_ARGUMENT token_split split, EPF_ARGUMENT epf_step step,
+                        EPF_ARGUMENT epf_sum sum) {
+    run_roles(
+        ll_combine_receive<receive_link, DTYPE, ALIGNED, IN_PLACE>{{&step}, &step, &sum, split});
 }
 
 static const struct {
-    const void *send_rows[4][2], *receive_rows[2], *send_sums[2][3][2], *receive_sums[2][3][2];
+    const void *send_rows[4][2], *receive_rows[2], *send_sums[2][3][2], *receive_sums[3][3][2];
+    const void *receive_slots, *offer_results;
 } kernels = {{EPF_PAYLOAD_FORMS(send_rows)},
              {(const void *)receive_rows<false>, (const void *)receive_rows<true>},
              {{EPF_FLOAT_FORMS(send_sums)}, {EPF_FLOAT_FORMS(send_fp8_sums)}},
-             {{EPF_FLOAT_FORMS(receive_sums)}, {EPF_FLOAT_FORMS(receive_fp8_sums)}}};
+             {{EPF_FLOAT_FORMS(receive_sums)},
+              {EPF_FLOAT_FORMS(receive_fp8_sums)},
+              {EPF_FLOAT_FORMS(read_results)}},
+             (const void *)receive_slots,
+             (const void *)offer_results};
 const epf_kernel_list epf_ll_kernels = {(const void *const *)&kernels,
                                         sizeof kernels / sizeof(const void *)};
 
@@ -66,11 +89,15 @@ epf_status epf_cuda_ll_dispatch_receive(const epf_step *step, const epf_receipt 
                                         epf_stream stream) {
     receive_plan plan = plan_receive(step, receipt, statistics_count, payload);
     const void *arguments[] = {&plan, step, receipt, payload};
-    return epf_launch_pdl(kernels.receive_rows[payload->aligned], step, step->blocks,
-                          recv_tables_bytes(&step->comm), arguments, stream);
+    return epf_launch_pdl(payload->in_place ? kernels.receive_slots
+                                            : kernels.receive_rows[payload->aligned],
+                          step, step->blocks, recv_tables_bytes(&step->comm), arguments, stream);
 }
 
 epf_status epf_cuda_ll_combine_send(const epf_step *step, const epf_sum *sum, epf_stream stream) {
+    if (sum->in_place)
+        return epf_launch_pdl(kernels.offer_results, step, 1, 0, (const void *const *)&step,
+                              stream);
     int warp_tokens = WARP / step->route.topk;
     const void *arguments[] = {&warp_tokens, step, sum};
     return epf_launch_pdl(
@@ -83,6 +110,6 @@ epf_status epf_cuda_ll_combine_receive(const epf_step *step, const epf_sum *sum,
     token_split split = split_sums(step, sum);
     const void *arguments[] = {&split, step, sum};
     return epf_launch_pdl(
-        kernels.receive_sums[sum->quantized][epf_form_index(sum->dtype)][sum->aligned], step,
+        kernels.receive_sums[form_of(sum)][epf_form_index(sum->dtype)][sum->aligned], step,
         split.blocks, 0, arguments, stream);
 }

@@ -15,9 +15,12 @@ struct whole_grid {
     int rows;
 };
 
-// `sending_blocks` is how many the send half could keep busy with a token each.
-static inline whole_grid plan_whole_grid(const epf_step *step, int64_t sending_blocks) {
-    whole_grid grid = {*step, 2 * sending_blocks <= step->blocks && step->blocks > 1 ? 2 : 1};
+// Two rows are faster while each own token has a block in a row, and no sending block has more than
+// four of the `sent_tokens`.
+static inline whole_grid plan_whole_grid(const epf_step *step, int64_t sent_tokens) {
+    int half = step->blocks / 2;
+    whole_grid grid = {*step,
+                       half > 0 && step->route.tokens <= half && sent_tokens <= 4 * half ? 2 : 1};
     grid.step.blocks /= grid.rows;
     return grid;
 }
@@ -63,9 +66,11 @@ struct whole_dispatch_args {
     epf_receipt receipt;
 };
 
-typedef ll_dispatch_receive<receive_link, true, true> whole_dispatch_receive;
+template <bool MAY_STAY>
+using whole_dispatch_receive = ll_dispatch_receive<receive_link, true, true, MAY_STAY>;
 
-EPF_DEVICE whole_dispatch_receive receive_half_of(const whole_dispatch_args &args) {
+template <bool MAY_STAY>
+EPF_DEVICE whole_dispatch_receive<MAY_STAY> receive_half_of(const whole_dispatch_args &args) {
     return {{&args.step}, &args.step, &args.receipt, &args.received, &args.receive};
 }
 
