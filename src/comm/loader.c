@@ -39,10 +39,14 @@ static const transport_info transports[] = {
                                 "build epflow with CUDA and NCCL_ROOT set to its folder"},
 };
 
-static const epf_transport_ops *substitute;
+// For the transports that carry messages, and for those with a link.
+static const epf_transport_ops *substitutes[2];
 
 void epf_substitute_transport(const epf_transport_ops *ops) {
-    substitute = ops;
+    if (ops)
+        substitutes[ops->link != NULL] = ops;
+    else
+        substitutes[0] = substitutes[1] = NULL;
 }
 
 static bool is_transport(epf_transport transport) {
@@ -100,7 +104,7 @@ static epf_status load_plugin(const char *name, const epf_transport_ops **ops) {
 
 epf_status epf_find_transport(epf_transport transport, const epf_transport_ops **ops) {
     const transport_info *info = &transports[transport];
-    *ops = substitute;
+    *ops = substitutes[transport == EPF_TRANSPORT_NVSHMEM || transport == EPF_TRANSPORT_NCCL_GIN];
     if (!*ops && load_plugin(info->name, ops) != EPF_OK)
         return EPF_FAIL(EPF_ERROR_UNAVAILABLE, "the %s transport is absent: %s (%s)", info->name,
                         info->remedy, epf_last_error());

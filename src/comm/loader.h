@@ -18,7 +18,8 @@ epf_status epf_transport_gather(const epf_transport_ctx *ctx, epf_status status,
                                 size_t bytes, const void **all);
 epf_async_cause epf_transport_pause(const epf_transport_ctx *ctx, int64_t waited_ns);
 
-// For tests, before any group is created: `ops` stands in for every network transport.
+// For tests, before any group is created: `ops` stands in for every network transport of its
+// kind, with a link or without. NULL removes both.
 void epf_substitute_transport(const epf_transport_ops *ops);
 
 #endif

@@ -19,6 +19,10 @@ endif()
 set(mask_sources test_masks.c ../recovery/layer.c ../group/ranks.c)
 if(NOT EPFLOW_EMULATE)
     epflow_test(nccl_gin_masks SOURCES ${mask_sources} BACKENDS cuda)
+    # Never built. It gives clang-tidy the files' flags.
+    add_library(networks_for_lint OBJECT EXCLUDE_FROM_ALL
+                delayed_link.c rma_plugin.c test_choice.c test_old_nccl.c ways_delayed.c)
+    target_link_libraries(networks_for_lint PRIVATE epflow_check)
 else()
     set(kernels ${PROJECT_SOURCE_DIR}/src/exchange/gpu_initiated)
     add_library(delayed_net OBJECT)
@@ -27,4 +31,7 @@ else()
                         LIBRARIES exchange_suite delayed_net)
     epflow_test_program(masks_delayed SOURCES ${mask_sources} delayed_link.c LIBRARIES delayed_net)
     target_compile_definitions(test_masks_delayed PRIVATE EMULATED)
+    epflow_test_program(choice SOURCES test_choice.c ../recovery/layer.c ../group/ranks.c
+                        delayed_link.c LIBRARIES delayed_net)
+    target_link_options(test_choice PRIVATE LINKER:--wrap=epf_identify_host)
 endif()

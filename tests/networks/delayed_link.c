@@ -2,6 +2,7 @@
 
 #include "check.h"
 #include "comm/loader.h"
+#include "comm/plugin.h"
 #include "comm/system.h"
 #include "exchange/gpu_initiated/link.h"
 #include "support/device.h"
@@ -28,6 +29,7 @@ typedef struct link_state {
 } link_state;
 
 static bool has_strong_signals;
+int rank_without_link = -1;
 
 static void read_source(void *state, const transfer *put, char *data) {
     const link_state *self = state;
@@ -79,6 +81,8 @@ static char *segment_of(void *state, int rank) {
 // Only a group of 4 ranks needs an acquire, so that weak signals run both ways.
 static epf_status attach(void *state, char *segment, void *net, epf_net_traits *traits) {
     const link_state *self = state;
+    if (self->ctx->rank == rank_without_link)
+        return FAIL(self->ctx, EPF_ERROR_UNAVAILABLE, "this rank has no link");
     set_segment(self, segment);
     *(delayed_net *)net = self->net;
     *traits = (epf_net_traits){has_strong_signals, !has_strong_signals && self->ctx->ranks == 4};

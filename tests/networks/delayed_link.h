@@ -13,9 +13,12 @@ typedef struct delayed_net {
     bool strong_signals;
 } delayed_net;
 
-// From now on it stands in for every network transport. With strong signals it is like NCCL's GIN.
-// Without them it is like NVSHMEM: for low latency alone, and in memory of its own.
+// From now on it stands in for the transports with a link. With strong signals it is like NCCL's
+// GIN. Without them it is like NVSHMEM: for low latency alone, and in memory of its own.
 void use_delayed_link(bool strong_signals);
+
+// While it is not -1, that rank fails to attach its segment.
+extern int rank_without_link;
 
 EPF_END_C
 #endif

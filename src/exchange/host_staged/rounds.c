@@ -147,8 +147,8 @@ static void plan_rounds(ht_step *work) {
 
 void epf_plan_channels(const epf_step *step, epf_stage_args *args) {
     needs need = needs_of(step, args);
-    args->layout.channels =
-        (int32_t)epf_min(step->comm.window_bytes / window_for_one_token(need), step->blocks);
+    int64_t fitting = step->comm.window_bytes / epf_max(window_for_one_token(need), 1);
+    args->layout.channels = (int32_t)epf_min(fitting, step->blocks);
     lay_out_rounds(&step->comm, need, INT32_MAX, CHANNEL_MESSAGE_BYTES, args);
     args->record_bytes = record_bytes(step, args);
 }
