@@ -210,6 +210,7 @@ static void results_in_place_without_a_masked_rank(void) {
     team_close(&team);
 }
 
+// expected_races.txt names this function.
 static void options_must_agree(void) {
     test_team team;
     team_open(&team, usual_config());
