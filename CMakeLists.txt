@@ -7,6 +7,7 @@ project(epflow VERSION ${version} LANGUAGES C
         DESCRIPTION "Expert parallelism for Mixture-of-Experts models")
 
 set(EPFLOW_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF or AUTO")
+option(EPFLOW_HIP "Experimental: build the GPU back end for AMD GPUs, in CUDA's place" OFF)
 option(EPFLOW_BUILD_TOOLS "Build the benchmark, examples and tests" ${PROJECT_IS_TOP_LEVEL})
 option(EPFLOW_PYTHON "Build the Python package" OFF)
 option(EPFLOW_EMULATE "For tests: run the CUDA back end's kernels on the CPU" OFF)
@@ -23,6 +24,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 find_package(Threads REQUIRED)
 include(cmake/Cuda.cmake)
+include(cmake/Hip.cmake)
 include(cmake/Plugin.cmake)
 
 # What all of the project's own code compiles with. Contraction is off because results must not
@@ -30,14 +32,16 @@ include(cmake/Plugin.cmake)
 add_library(epflow_options INTERFACE)
 target_include_directories(epflow_options INTERFACE include src)
 target_compile_definitions(epflow_options INTERFACE
-    _GNU_SOURCE EPF_WITH_CUDA=$<OR:$<BOOL:${EPFLOW_WITH_CUDA}>,$<BOOL:${EPFLOW_EMULATE}>>
-    EPF_VERSION_TEXT="${PROJECT_VERSION}")
+    _GNU_SOURCE EPF_VERSION_TEXT="${PROJECT_VERSION}"
+    EPF_WITH_CUDA=$<OR:$<BOOL:${EPFLOW_WITH_CUDA}>,$<BOOL:${EPFLOW_HIP}>,$<BOOL:${EPFLOW_EMULATE}>>)
 target_compile_options(epflow_options INTERFACE
     "$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wstrict-prototypes;-ffp-contract=off>"
     "$<$<AND:$<COMPILE_LANGUAGE:C>,$<BOOL:${EPFLOW_WERROR}>>:-Werror>")
 target_link_libraries(epflow_options INTERFACE Threads::Threads m ${CMAKE_DL_LIBS})
 if(EPFLOW_WITH_CUDA)
     target_link_libraries(epflow_options INTERFACE epflow_cuda_runtime)
+elseif(EPFLOW_HIP)
+    target_link_libraries(epflow_options INTERFACE epflow_hip_runtime)
 endif()
 
 include(cmake/Emulated.cmake)
@@ -63,6 +67,8 @@ function(epflow_sources)
     endif()
     if(EPFLOW_WITH_CUDA)
         target_sources(epflow_objects PRIVATE ${ARG_CUDA})
+    elseif(EPFLOW_HIP)
+        epflow_hip_sources(${ARG_CUDA})
     elseif(EPFLOW_EMULATE)
         epflow_emulate_sources(${ARG_CUDA})
     endif()
@@ -82,6 +88,8 @@ epflow_subfolders(src)
 set(objects $<TARGET_OBJECTS:epflow_objects>)
 if(EPFLOW_WITH_CUDA)
     list(APPEND objects $<TARGET_OBJECTS:epflow_hopper_objects>)
+elseif(EPFLOW_HIP)
+    epflow_add_hip_sources()
 elseif(EPFLOW_EMULATE)
     epflow_add_emulated_kernels()
     list(APPEND objects $<TARGET_OBJECTS:epflow_emulator> $<TARGET_OBJECTS:epflow_kernels_32>)
@@ -93,6 +101,9 @@ target_link_libraries(epflow PRIVATE epflow_options)
 target_include_directories(epflow PUBLIC
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_link_options(epflow PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)
+if(EPFLOW_HIP)
+    target_link_options(epflow PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/hip.map)
+endif()
 # The soname does not follow the version: every release runs the programs of earlier ones.
 set_target_properties(epflow PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 LINKER_LANGUAGE C)
 

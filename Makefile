@@ -6,6 +6,8 @@
 #   make test      all tests: test-c, then test-python
 #   make sanitize  the CPU suites under the address, undefined-behaviour and thread sanitizers
 #   make emulated  the GPU's kernels on the CPU, at 32 and 64 lanes, under the address sanitizer
+#   make hip       the experimental HIP back end, and its tests that need no GPU; needs ROCm
+#   make test-amd  all tests and epflow check on AMD GPUs; VENV must have PyTorch for ROCm
 #   make install   into PREFIX; DESTDIR is honoured
 #   make lint      the formatters' and linters' checks
 #   make clean
@@ -35,7 +37,7 @@ SANITIZE = PATH="$(abspath $(CMAKE_FOLDER)):$$PATH" tests/sanitize.sh
 SOURCES = git ls-files --cached --others --exclude-standard
 
 .PHONY: all configure demo check test test-c python-package test-python sanitize emulated
-.PHONY: install clean lint lint-tools lint-python lint-c
+.PHONY: hip test-amd install clean lint lint-tools lint-python lint-c
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -64,6 +66,16 @@ sanitize: | $(CMAKE)
 emulated: | $(CMAKE)
 	$(SANITIZE) emulated $(BUILD)/emulated $(CMAKE_FLAGS)
 
+hip: | $(CMAKE)
+	$(CMAKE) -S . -B $(BUILD)/hip -DEPFLOW_HIP=ON $(CMAKE_FLAGS)
+	$(CMAKE) --build $(BUILD)/hip --parallel $(JOBS) --target hip_tests
+	$(CMAKE_FOLDER)ctest --test-dir $(BUILD)/hip --output-on-failure --no-tests=error \
+	    -R '^(hip\.|install\.(exports|dependencies))'
+
+test-amd: | $(CMAKE)
+	PATH="$(abspath $(CMAKE_FOLDER)):$$PATH" tests/device/on_amd.sh $(VENV)/bin/python \
+	    $(BUILD)/hip $(CMAKE_FLAGS)
+
 python-package: | $(VENV)/bin/pip
 	$(PIP_INSTALL) '.[test]'
 
@@ -84,12 +96,13 @@ lint-python: python-package lint-tools
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-# clang-tidy takes the C files: it cannot parse the CUDA toolkit's device headers.
+# clang-tidy takes the C files: it cannot parse the CUDA toolkit's device headers. Those that
+# need HIP's headers are left to .ci/run.
 lint-c: | $(CMAKE) $(VENV)/bin/pip
 	$(SOURCES) '*.c' '*.h' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
 	$(CMAKE) -S . -B $(BUILD)/lint $(CMAKE_FLAGS) -DEPFLOW_PYTHON=ON \
 	    -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
-	$(SOURCES) '*.c' | xargs -P $(JOBS) -n 4 clang-tidy -p $(BUILD)/lint --quiet
+	$(SOURCES) '*.c' | grep -Ev '[/_]hip[/.]' | xargs -P $(JOBS) -n 4 clang-tidy -p $(BUILD)/lint --quiet
 
 clean:
 	rm -rf $(BUILD)

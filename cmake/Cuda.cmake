@@ -1,6 +1,6 @@
 # Finds the CUDA toolkit, and sets EPFLOW_WITH_CUDA.
 set(EPFLOW_WITH_CUDA OFF)
-if(NOT EPFLOW_CUDA OR EPFLOW_EMULATE)
+if(NOT EPFLOW_CUDA OR EPFLOW_HIP OR EPFLOW_EMULATE)
     return()
 endif()
 

@@ -1,6 +1,9 @@
 # What a plug-in adds to its files in order to use src/device/gpu.h.
 set(EPFLOW_PLUGIN_GPU_SOURCES device/cuda/context.c device/cuda/driver.c device/cuda/runtime.c
     core/status.c)
+if(EPFLOW_HIP)
+    set(EPFLOW_PLUGIN_GPU_SOURCES device/hip/runtime.c core/status.c)
+endif()
 list(TRANSFORM EPFLOW_PLUGIN_GPU_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/src/)
 
 # epflow_plugin(NAME files...)

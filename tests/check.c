@@ -1,6 +1,7 @@
 #include "check.h"
 
 #include "core/cpu_isa.h"
+#include "device/gpu.h"
 #include "support/device.h"
 
 #include <stdarg.h>
@@ -71,6 +72,9 @@ void use_test_rma_plugin(void) {
 
 void check_status(const char *file, int line, const char *call, epf_status got, epf_status wanted,
                   const char *words) {
+    if (got != wanted && got == EPF_ERROR_UNAVAILABLE && test_backend == EPF_BACKEND_CUDA &&
+        strstr(epf_last_error(), EPF_HIP_LACKS))
+        skip_test(epf_last_error());
     if (got != wanted)
         fail_test(file, line, "%s gave '%s', not '%s': %s", call, epf_status_name(got),
                   epf_status_name(wanted), got == EPF_OK ? "" : epf_last_error());

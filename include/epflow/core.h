@@ -63,7 +63,8 @@ typedef enum epf_backend {
     EPF_BACKEND_CUDA = 1
 } epf_backend;
 
-/// A `cudaStream_t`. CPU calls ignore it, and have finished when they return.
+/// A `cudaStream_t`, or in a HIP build a `hipStream_t`. CPU calls ignore it, and have finished when
+/// they return.
 typedef void *epf_stream;
 
 /// The loaded library's version, as "major.minor.patch".

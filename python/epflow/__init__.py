@@ -7,7 +7,7 @@ torch are imported when first used, so `import epflow` does not import it.
 import importlib
 from typing import TYPE_CHECKING
 
-from . import _native, errors
+from . import _hip, _native, errors  # noqa: F401 (_hip must load before _native)
 from .errors import Error
 
 if TYPE_CHECKING:

@@ -14,8 +14,9 @@ from .errors import UnavailableError
 from .grouped import grouped_linear
 
 FORMATS = {torch.float8_e4m3fn: "fp8", torch.uint8: "mxfp4"}
-_GPU_DTYPES = (torch.bfloat16, torch.float16)
-_CPU_DTYPES = (*_GPU_DTYPES, torch.float32)
+# The HIP back end has no kernels for the experts, so there all plain ones take torch's products.
+_GPU_DTYPES = () if _native.uses_hip() else (torch.bfloat16, torch.float16)
+_CPU_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _ORDINARY = (Tensor, torch.nn.Parameter)
 GPU_ALIGNMENT = 16
 # On the CPU, torch's products are the faster ones above this many rows for each expert in use.

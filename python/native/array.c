@@ -36,6 +36,10 @@ static text device_text(DLDevice device) {
         append(&result, "the CPU");
     else if (device.device_type == kDLCUDA)
         append(&result, "cuda:%d", device.device_id);
+    else if (device.device_type == EPY_OTHER_GPU)
+        append(&result, "%s",
+               EPF_WITH_HIP ? "an NVIDIA GPU, but epflow was built for AMD's"
+                            : "an AMD GPU, but epflow was built without EPFLOW_HIP=ON");
     else
         append(&result, "a device of DLPack type %d", device.device_type);
     return result;
@@ -213,7 +217,8 @@ epy_array epy_view(epy_call *call, PyObject *object, const char *name, unsigned 
     if (call->failed || (object == Py_None && rule & EPY_OPTIONAL) ||
         !export(call, object, name, &view))
         return none;
-    epy_array array = {.dtype = check_dtype(call, object, name, rule, view.dtype)};
+    epy_array array = {.dtype = check_dtype(call, object, name, rule, view.dtype),
+                       .type_code = view.dtype.code};
     check_device(call, name, view.device);
     static const int64_t any_shape[EPY_MAX_DIMS] = {EPY_ANY, EPY_ANY, EPY_ANY};
     if (dims == EPY_ANY) {
@@ -242,7 +247,8 @@ epf_stream epy_stream(epy_call *call) {
     void *stream = NULL;
     if (call->failed || call->device.device_type != kDLCUDA)
         return NULL;
-    if (call->table) {
+    // A table that does not know ROCm's streams would give the default one.
+    if (call->table && !EPF_WITH_HIP) {
         call->failed = call->table->current_work_stream(kDLCUDA, call->device.device_id, &stream);
         return stream;
     }

@@ -2,12 +2,14 @@
 #ifndef EPY_DLPACK_H
 #define EPY_DLPACK_H
 
-#include <stdint.h>
+#include "core/common.h"
 
+// As in PyTorch, "CUDA" stands for the GPUs of this build: with HIP, kDLROCM and kDLROCMHost.
 enum {
     kDLCPU = 1,
-    kDLCUDA = 2,
-    kDLCUDAHost = 3
+    kDLCUDA = EPF_WITH_HIP ? 10 : 2,
+    kDLCUDAHost = EPF_WITH_HIP ? 11 : 3,
+    EPY_OTHER_GPU = EPF_WITH_HIP ? 2 : 10
 };
 
 enum {
@@ -16,7 +18,9 @@ enum {
     kDLFloat = 2,
     kDLBfloat = 4,
     kDLComplex = 5,
-    kDLBool = 6
+    kDLBool = 6,
+    kDLFloat8_e4m3fn = 10,
+    kDLFloat8_e4m3fnuz = 11
 };
 
 typedef struct DLDevice {

@@ -14,6 +14,16 @@ static unsigned same_dtype(const epy_array *array) {
     return 1U << array->dtype;
 }
 
+// The same bits stand for half the value in the FNUZ form, which is gfx942's own.
+static void require_same_fp8(epy_call *call, uint8_t sent, uint8_t received) {
+    bool sends_fnuz = sent == kDLFloat8_e4m3fnuz;
+    if (sends_fnuz ? received == kDLFloat8_e4m3fn
+                   : sent == kDLFloat8_e4m3fn && received == kDLFloat8_e4m3fnuz)
+        epy_fail(call, PyExc_TypeError,
+                 "out has dtype float8_e4m3%s, but the rows are float8_e4m3%s",
+                 sends_fnuz ? "fn" : "fnuz", sends_fnuz ? "fnuz" : "fn");
+}
+
 // Ids of bool are a dense map, and the weights then have its shape.
 static epf_routing read_routing(epy_step *step, PyObject *ids_object, PyObject *weights_object,
                                 PyObject *statistics_object) {
@@ -201,6 +211,7 @@ static PyObject *dispatch(PyObject *module, PyObject *const *objects, Py_ssize_t
         out =
             epy_received(&step, in.out, "out",
                          (args.quantization ? EPY_BYTE : same_dtype(&x)) | EPY_WRITTEN, x.shape[1]);
+    require_same_fp8(call, args.quantization ? kDLFloat8_e4m3fn : x.type_code, out.type_code);
     epy_array scales = epy_per_token(&step, in.scales, "scales", SCALES, EPY_ANY);
     epy_array out_scales =
         epy_received(&step, in.out_scales, "the received scales", SCALES | EPY_WRITTEN, EPY_ANY);

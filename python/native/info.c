@@ -13,6 +13,11 @@ static PyObject *cpu_isa(PyObject *module, PyObject *unused) {
     return PyUnicode_FromString(epf_cpu_isa_name());
 }
 
+static PyObject *uses_hip(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    return PyBool_FromLong(EPF_WITH_HIP);
+}
+
 static PyObject *cuda_devices(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
     int32_t count = 0;
@@ -23,7 +28,7 @@ static PyObject *cuda_devices(PyObject *module, PyObject *unused) {
         epf_gpu_info device;
         status = epf_gpu_describe(index, &device);
         PyObject *entry = status != EPF_OK ? epy_raise(status)
-                                           : Py_BuildValue("siin", device.name, device.capability,
+                                           : Py_BuildValue("ssin", device.name, device.target,
                                                            device.sms, device.memory_bytes);
         if (!entry || PyList_SetItem(devices, index, entry) < 0)
             Py_CLEAR(devices);
@@ -49,6 +54,7 @@ static PyObject *transports(PyObject *module, PyObject *unused) {
 PyMethodDef epy_info_functions[] = {
     {"version", version, METH_NOARGS, NULL},
     {"cpu_isa", cpu_isa, METH_NOARGS, NULL},
+    {"uses_hip", uses_hip, METH_NOARGS, NULL},
     {"cuda_devices", cuda_devices, METH_NOARGS, NULL},
     {"transports", transports, METH_NOARGS, NULL},
     {0},

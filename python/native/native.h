@@ -116,6 +116,7 @@ enum {
 typedef struct epy_array {
     void *data;
     epf_dtype dtype;
+    uint8_t type_code; // DLPack's, which tells the types of one byte apart
     int64_t shape[EPY_MAX_DIMS];
     int64_t strides[EPY_MAX_DIMS]; // in elements; 0 along a dimension of one element or none
     int64_t row_stride;            // of the array seen as a matrix; 0 if there is only one row

@@ -1,6 +1,7 @@
 #include "comm/loader.h"
 
 #include "comm/system.h"
+#include "device/gpu.h"
 
 #include <dlfcn.h>
 #include <limits.h>
@@ -105,9 +106,15 @@ static epf_status load_plugin(const char *name, const epf_transport_ops **ops) {
 epf_status epf_find_transport(epf_transport transport, const epf_transport_ops **ops) {
     const transport_info *info = &transports[transport];
     *ops = substitutes[transport == EPF_TRANSPORT_NVSHMEM || transport == EPF_TRANSPORT_NCCL_GIN];
+    bool on_hip = EPF_WITH_HIP && info->backend == EPF_BACKEND_CUDA;
+    if (!*ops && on_hip && transport != EPF_TRANSPORT_NCCL)
+        return EPF_FAIL(EPF_ERROR_UNAVAILABLE,
+                        EPF_HIP_LACKS "the %s transport; use nccl, which is RCCL here", info->name);
     if (!*ops && load_plugin(info->name, ops) != EPF_OK)
         return EPF_FAIL(EPF_ERROR_UNAVAILABLE, "the %s transport is absent: %s (%s)", info->name,
-                        info->remedy, epf_last_error());
+                        on_hip ? "install RCCL with its headers and build epflow again"
+                               : info->remedy,
+                        epf_last_error());
     const char *reason = (*ops)->why_unusable ? (*ops)->why_unusable() : NULL;
     return reason ? EPF_FAIL(EPF_ERROR_UNAVAILABLE, "the %s transport is unusable: %s", info->name,
                              reason)

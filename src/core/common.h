@@ -1,14 +1,19 @@
-// Small helpers that compile as C11 and as CUDA, so that both back ends share one definition.
+// Small helpers that compile as C11, CUDA and HIP, so that all back ends share one definition.
 #ifndef EPF_CORE_COMMON_H
 #define EPF_CORE_COMMON_H
 
 #include <epflow/core.h>
 
-#ifdef __CUDACC__
+#if defined(__CUDACC__) || defined(__HIP__)
 #define EPF_INLINE static __host__ __device__ __forceinline__
 #define EPF_DEVICE static __device__ __forceinline__
 #else
 #define EPF_INLINE static inline __attribute__((unused))
+#endif
+
+// 1 where the back end EPF_BACKEND_CUDA runs on AMD GPUs.
+#ifndef EPF_WITH_HIP
+#define EPF_WITH_HIP 0
 #endif
 
 #ifdef __cplusplus

@@ -58,7 +58,7 @@ static inline float epf_bf16_to_float(uint16_t value) {
     return epf_bits_float((uint32_t)value << 16);
 }
 
-static inline uint16_t epf_float_to_bf16(float value) {
+EPF_INLINE uint16_t epf_float_to_bf16(float value) {
     uint32_t bits = epf_float_bits(value);
     uint32_t rounded = (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
     return (uint16_t)((bits & 0x7fffffffu) > 0x7f800000u ? EPF_NAN_16 : rounded);

@@ -1,4 +1,4 @@
-// All that host code asks of a GPU's runtime. A build links one implementation, such as cuda/.
+// All that host code asks of a GPU's runtime. A build links one implementation: cuda/ or hip/.
 // Calls act on the thread's current device.
 #ifndef EPF_DEVICE_GPU_H
 #define EPF_DEVICE_GPU_H
@@ -11,11 +11,15 @@ EPF_BEGIN_C
 // guards.
 #define EPF_IS_GPU(backend) (EPF_WITH_CUDA && (backend) == EPF_BACKEND_CUDA)
 
+// Begins every refusal of what only the CUDA build has. On an AMD GPU the tests skip at these
+// words.
+#define EPF_HIP_LACKS "the HIP back end lacks "
+
 // ---- Devices ----
 
 typedef enum epf_gpu_attribute {
     EPF_GPU_SMS,
-    EPF_GPU_MAJOR,       // of the compute capability
+    EPF_GPU_MAJOR,       // of the compute capability; 0 with HIP
     EPF_GPU_SHARED_BYTES // the most that a block can opt in to
 } epf_gpu_attribute;
 
@@ -23,7 +27,8 @@ typedef enum epf_gpu_attribute {
 
 typedef struct epf_gpu_info {
     char name[256];
-    int capability, sms; // 90 stands for compute capability 9.0
+    char target[16]; // such as sm_90 or gfx942
+    int sms;
     size_t memory_bytes;
     char uuid[EPF_GPU_UUID_BYTES];
 } epf_gpu_info;
@@ -99,7 +104,7 @@ epf_status epf_gpu_launch(const char *name, const void *kernel, epf_launch_confi
 // against another rank's kernel that is waiting there for this rank. Unless `shared_bytes` is 0,
 // the kernels opt in to that much dynamic shared memory; without that they get only 48 KiB.
 epf_status epf_gpu_preload(epf_kernel_list list, int shared_bytes);
-// The compute capability that `kernel` was compiled for, whatever it now runs on.
+// The compute capability that `kernel` was compiled for, whatever it now runs on. 0 with HIP.
 epf_status epf_gpu_compiled_for(const void *kernel, int *capability);
 epf_status epf_gpu_supports_pdl(const void *kernel, bool *supported);
 

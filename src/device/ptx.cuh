@@ -1,5 +1,7 @@
-// Inline PTX. A port to another GPU family replaces this file and the other .cuh files beside it.
-#ifndef EPF_DEVICE_PTX_CUH
+// Inline PTX. A function added here needs its forms in hip/intrinsics.cuh and in the emulator.
+#ifdef __HIP__
+#include "device/hip/intrinsics.cuh"
+#elif !defined(EPF_DEVICE_PTX_CUH)
 #define EPF_DEVICE_PTX_CUH
 
 #include "core/fp8.h"

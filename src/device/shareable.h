@@ -22,6 +22,7 @@ typedef struct epf_memory_kind {
     epf_status (*enable_access)(epf_segment *segment);
     // Shows the memory of `fresh`, which this process created at the same size, also at the address
     // of `segment`. That segment's own memory is left to the other processes that map it.
+    // NULL with HIP.
     epf_status (*remap)(epf_segment *segment, const epf_segment *fresh);
     // Also undoes half of a `create` or `import`.
     void (*destroy)(epf_segment *segment);

@@ -4,7 +4,7 @@
 
 #include "core/common.h"
 
-// The emulator also compiles the kernels for 64 lanes.
+// HIP and the emulator also compile the kernels for 64 lanes.
 #ifndef EPF_WARP
 #define EPF_WARP 32
 #endif
@@ -50,7 +50,11 @@ EPF_DEVICE int highest_lane(lane_mask lanes) {
 // warp_id, in a form that the compiler knows to be the same in all lanes. Warp primitives in a
 // branch on it need no check for divergence.
 EPF_DEVICE int uniform_warp_id() {
+#ifdef __HIP__
+    return __builtin_amdgcn_readfirstlane(warp_id());
+#else
     return __shfl_sync(ALL_LANES, warp_id(), 0);
+#endif
 }
 
 EPF_DEVICE void warp_sync() {

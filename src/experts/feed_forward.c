@@ -77,6 +77,10 @@ epf_status epf_read_experts(const epf_experts *theirs, epf_backend *backend, epf
 }
 
 static epf_status read_rows(int64_t rows, epf_backend backend, epf_ffn *ffn, size_t *bytes) {
+    if (EPF_WITH_HIP && EPF_IS_GPU(backend))
+        return EPF_FAIL(EPF_ERROR_UNAVAILABLE,
+                        EPF_HIP_LACKS "the experts' kernels, and so epf_feed_forward, epf_layer "
+                                      "and quantised experts; multiply with another library");
     EPF_TRY(epf_require_range("rows", rows, 0, INT32_MAX));
     ffn->rows = (int32_t)rows;
     *bytes = (size_t)(EPF_IS_GPU(backend) ? epf_ffn_gpu_bytes(ffn) : epf_ffn_cpu_bytes(ffn));

@@ -189,6 +189,9 @@ static epf_status mask(epf_group *group, const bool *dead) {
 }
 
 static epf_status require_peer_memory(const epf_group *group) {
+    if (!epf_memory_kind_of(&group->device)->remap)
+        return EPF_FAIL(EPF_ERROR_UNAVAILABLE, EPF_HIP_LACKS
+                        "masking and rejoining; destroy the group and create another");
     if (!group->network)
         return EPF_OK;
     if (group->recovery->epochs)

@@ -19,7 +19,7 @@ else()
     epflow_skipped_test(fake_driver.cpu "the build has no CUDA")
 endif()
 
-if(TARGET epflow-nccl)
+if(TARGET epflow-nccl AND EPFLOW_WITH_CUDA)
     epflow_test(nccl_starts SOURCES test_nccl_starts.c ranks.c ../recovery/layer.c
         BACKENDS cuda LIBRARIES ${NCCL_LIBRARY})
     target_include_directories(test_nccl_starts SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})

@@ -39,9 +39,12 @@ static void an_absent_one_says_what_to_install(void) {
     config.transport = EPF_TRANSPORT_MPI;
     setenv("EPFLOW_PLUGIN_PATH", "/nonexistent", 1);
     CHECK_FAILS(epf_group_create(&config, &alone, &group), EPF_ERROR_UNAVAILABLE, "libopenmpi-dev");
-    CHECK_FAILS(epf_transport_load(EPF_TRANSPORT_NCCL), EPF_ERROR_UNAVAILABLE, "install NCCL");
-    CHECK_FAILS(epf_transport_load(EPF_TRANSPORT_NVSHMEM), EPF_ERROR_UNAVAILABLE, "NVSHMEM_ROOT");
-    CHECK_FAILS(epf_transport_load(EPF_TRANSPORT_NCCL_GIN), EPF_ERROR_UNAVAILABLE, "NCCL 2.32");
+    CHECK_FAILS(epf_transport_load(EPF_TRANSPORT_NCCL), EPF_ERROR_UNAVAILABLE,
+                EPF_WITH_HIP ? "install RCCL" : "install NCCL");
+    CHECK_FAILS(epf_transport_load(EPF_TRANSPORT_NVSHMEM), EPF_ERROR_UNAVAILABLE,
+                EPF_WITH_HIP ? "lacks the nvshmem" : "NVSHMEM_ROOT");
+    CHECK_FAILS(epf_transport_load(EPF_TRANSPORT_NCCL_GIN), EPF_ERROR_UNAVAILABLE,
+                EPF_WITH_HIP ? "lacks the nccl_gin" : "NCCL 2.32");
     CHECK_OK(epf_transport_load(EPF_TRANSPORT_PEER_MEMORY));
     unsetenv("EPFLOW_PLUGIN_PATH");
 }

@@ -44,12 +44,12 @@ case_exports() {
         fail "exports differ from the headers: < is only declared, > only exported"
 }
 
-# The C library comes as several files.
+# The C library comes as several files. A HIP build also needs HIP's runtime, which has no static form.
 case_dependencies() {
     case $CFLAGS in *-fsanitize*) skip "a sanitizer's build needs its runtime" ;; esac
     readelf -d "$library" | sed -n 's/.*NEEDED.*\[\(.*\)\]/\1/p' >"$scratch/needed"
     grep -q '^libc\.' "$scratch/needed" || fail "libc is not among the libraries needed"
-    if grep -Ev '^(lib(c|m|dl|rt|pthread)\.|ld-)' "$scratch/needed"; then
+    if grep -Ev '^(lib(c|m|dl|rt|pthread|amdhip64)\.|ld-)' "$scratch/needed"; then
         fail "libepflow needs the libraries above, beyond libc"
     fi
     if ldd -r "$library" 2>&1 | grep 'undefined symbol'; then

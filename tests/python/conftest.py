@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -16,6 +18,17 @@ def _device_of(item):
 def pytest_collection_modifyitems(config, items):
     if wanted := config.getoption("--device"):
         items[:] = [item for item in items if _device_of(item) == wanted]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On an AMD GPU, a test that needs what the back end refuses by name is skipped."""
+    try:
+        return (yield)
+    except Exception as error:
+        if torch.version.hip and (lack := re.search("the HIP back end lacks .*", str(error))):
+            pytest.skip(lack[0])
+        raise
 
 
 def _require_cuda():

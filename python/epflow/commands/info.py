@@ -8,6 +8,7 @@ from .. import __version__, _native
 from ..errors import Error
 
 _Report = dict[str, dict[str, str]]
+_ON_HIP = "through HIP; experimental: compiled and logic-tested, never run on AMD hardware"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,10 +29,12 @@ def _collect() -> _Report:
         transports[name] = "available" if reason is None else f"missing: {reason}"
     devices = {"cpu": "this host"}
     try:
-        for index, (name, generation, sms, size) in enumerate(_native.cuda_devices()):
-            devices[f"cuda:{index}"] = f"{name}, sm_{generation}, {sms} SMs, {size >> 20} MiB"
+        for index, (name, target, sms, size) in enumerate(_native.cuda_devices()):
+            devices[f"cuda:{index}"] = f"{name}, {target}, {sms} SMs, {size >> 20} MiB"
     except Error as error:
         backends["cuda"] = f"missing: {error}"
+    if _native.uses_hip():
+        backends["cuda"] += f" ({_ON_HIP})"
     packages = {name: _package_version(name) for name in ("torch", "transformers")}
     return {
         "packages": {"epflow": __version__, **packages},

@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import _native
 from .._allocator import allocator_for
 from .._checks import require_dimensions, require_size
+from .._hip import has_fnuz_fp8
 from ..errors import ArgumentError, UnavailableError
 from ..group import Group
 from ..handle import LOW_LATENCY, PADDED, QUANTIZATIONS
@@ -26,6 +27,10 @@ from .utils import EventOverlap
 Hook: TypeAlias = Callable[[], None]
 
 _FP8, _POW2, _UE8M0 = (QUANTIZATIONS[name] for name in ("fp8", "fp8_pow2", "fp8_ue8m0"))
+_NO_FNUZ = (
+    "the HIP back end lacks use_fp8 on this GPU, where a caller may take the rows for "
+    "float8_e4m3fnuz and so halve them; pass use_fp8=False"
+)
 _BOTH_MODES = "async_finish and return_recv_hook are both set; a call takes one of them at most"
 _NO_NVFP4 = "use_nvfp4 is set, but epflow cannot quantise to NVFP4; dispatch in BF16 or FP8"
 _NO_OVERLAP = (
@@ -146,6 +151,8 @@ class LowLatency:
             if asynchronous and halved:
                 raise ArgumentError(_BOTH_MODES)
             if use_fp8:
+                if has_fnuz_fp8(x.device):
+                    raise UnavailableError(_NO_FNUZ)
                 if use_ue8m0 and not round_scale:
                     raise ArgumentError("use_ue8m0 is set; it needs round_scale")
                 quantization = _UE8M0 if use_ue8m0 else _POW2 if round_scale else _FP8

@@ -14,7 +14,7 @@
 
 #include <epflow/rebalancer.h>
 
-#ifdef __CUDACC__
+#if defined(__CUDACC__) || defined(__HIP__)
 #include "device/ptx.cuh"
 #endif
 
@@ -66,7 +66,7 @@ typedef struct epf_control_plane {
     epf_balancer_control *balancer;
 } epf_control_plane;
 
-#ifdef __CUDACC__
+#if defined(__CUDACC__) || defined(__HIP__)
 #define EPF_CONTROL_WORK EPF_DEVICE
 
 EPF_DEVICE bool epf_control_all(bool holds) {

@@ -1,3 +1,6 @@
+if(EPFLOW_HIP)
+    epflow_rccl_plugin(nccl.c watchdog.c progress.cu ../system.c)
+endif()
 if(NOT EPFLOW_WITH_CUDA)
     return()
 endif()

@@ -36,9 +36,8 @@ epf_status epf_gpu_count(int *count) {
 epf_status epf_gpu_describe(int device, epf_gpu_info *info) {
     struct cudaDeviceProp found;
     EPF_TRY(epf_cuda_status(cudaGetDeviceProperties(&found, device), "describing a GPU"));
-    *info = (epf_gpu_info){.capability = found.major * 10 + found.minor,
-                           .sms = found.multiProcessorCount,
-                           .memory_bytes = found.totalGlobalMem};
+    *info = (epf_gpu_info){.sms = found.multiProcessorCount, .memory_bytes = found.totalGlobalMem};
+    snprintf(info->target, sizeof info->target, "sm_%d", (short)(found.major * 10 + found.minor));
     memcpy(info->uuid, found.uuid.bytes, sizeof info->uuid);
     memcpy(info->name, found.name, sizeof info->name);
     return EPF_OK;

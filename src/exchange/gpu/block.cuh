@@ -14,6 +14,12 @@ constexpr int WARPS = THREADS / WARP;
 #define EPF_ARGUMENT const __grid_constant__
 #define EPF_MEMBER __device__ __forceinline__
 #define EPF_COLD static __device__ __noinline__ __attribute__((unused))
+// The same, for a function that gets no kernel argument's address. Only these are calls with HIP.
+#ifdef __HIP__
+#define EPF_COLD_CALL static __device__ __attribute__((noinline, unused))
+#else
+#define EPF_COLD_CALL EPF_COLD
+#endif
 
 // Most loops here run once or twice. Unrolled, they would triple the kernels' size, and a kernel
 // that lasts two microseconds spends much of them fetching its instructions.

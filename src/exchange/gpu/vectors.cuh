@@ -6,7 +6,7 @@
 #include "device/vector.cuh"
 #include "exchange/gpu/block.cuh"
 
-EPF_COLD uint4 load_ragged(const char *address, int bytes_left) {
+EPF_COLD_CALL uint4 load_ragged(const char *address, int bytes_left) {
     if (bytes_left >= VECTOR && (uintptr_t)address % VECTOR == 0)
         return *(const uint4 *)address;
     uint32_t words[4] = {};
@@ -17,7 +17,7 @@ EPF_COLD uint4 load_ragged(const char *address, int bytes_left) {
     return {words[0], words[1], words[2], words[3]};
 }
 
-EPF_COLD void store_ragged(char *address, int bytes_left, uint4 value) {
+EPF_COLD_CALL void store_ragged(char *address, int bytes_left, uint4 value) {
     if (bytes_left >= VECTOR && (uintptr_t)address % VECTOR == 0) {
         *(uint4 *)address = value;
         return;

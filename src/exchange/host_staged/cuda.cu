@@ -141,6 +141,8 @@ static epf_status zero_step_gaps(const epf_step *step, const epf_stage_args *arg
                               : EPF_OK;
 }
 
+#ifndef __HIP_DEVICE_COMPILE__ // HIP would copy this table of host functions to the GPU.
 const epf_network_backend epf_cuda_network = {
     run,         choose,         epf_cuda_open_step, launch_node_barrier, reply, receive_metadata,
     end_routing, zero_step_gaps, MESSAGE_BYTES};
+#endif

@@ -8,7 +8,7 @@
 #include "exchange/row_ref.h"
 
 // Stages compile as device code for a GPU, and as plain C for the CPU.
-#ifdef __CUDACC__
+#if defined(__CUDACC__) || defined(__HIP__)
 #include "exchange/gpu/waits.cuh"
 #define EPF_STAGE static __device__ __attribute__((unused))
 #define EPF_GPU_OR_CPU(gpu, cpu) gpu

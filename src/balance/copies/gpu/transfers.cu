@@ -212,5 +212,7 @@ static epf_status preload(void) {
     return epf_choose_copies_cuda_preload();
 }
 
+#ifndef __HIP_DEVICE_COMPILE__ // HIP would copy this table of host functions to the GPU.
 const epf_copier_backend epf_copier_cuda = {
     preload, epf_choose_copies_cuda, announce, check, put, await, stage, add};
+#endif

@@ -1,0 +1,2 @@
+// RCCL has NCCL's interface under another name.
+#include <rccl/rccl.h>
