@@ -115,6 +115,7 @@ class MoE(BiasedLayer):
                 group.process_group, rebalance, loaded=False, experts=group.experts,
                 identity_experts=group.identity_experts, device=group.device,
                 timeout=group._deadline.seconds,
+                bounds_rows=bool(low_latency) and capacity is not None,
             )  # fmt: skip
             group = group._over_slots(self._live.rebalancer.slots, self._live.statistics)
             self._live.attach(group)

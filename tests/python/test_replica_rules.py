@@ -69,6 +69,23 @@ def test_the_fixed_rule_splits_an_expert_that_is_expected_to_be_hot(device):
         balancer.route(ids, replica_rule="shared", group="world")
 
 
+def one_rank_s_reason(peers, device):
+    with make_group(peers, device) as group, torch.no_grad():
+        x = torch.randn(5, HIDDEN, generator=torch.Generator().manual_seed(group.rank)).to(device)
+        for low_latency, own, prefer in ((True, {"capacity": 64}, "none"), (False, {}, "rank")):
+            options = {"spare_slots": 4, "prefer": prefer if group.rank else "none"}
+            own = own if group.rank else {}
+            plain = make_layer(group, low_latency=low_latency).eval()
+            layer = make_layer(group, low_latency=low_latency, rebalance=options, **own).eval()
+            assert layer._live._rules[low_latency] == "round_robin"
+            torch.testing.assert_close(layer(x), plain(x), rtol=1e-5, atol=1e-5)
+            epflow.rebalancer_of(layer).close()
+
+
+def test_one_rank_s_capacity_or_preference_keeps_round_robin_on_all(on_ranks, device):
+    on_ranks(2, one_rank_s_reason, device)
+
+
 def layers(peers, device, rule, low_latency, copies):
     with make_group(peers, device) as group, torch.no_grad():
         plain = make_layer(group, low_latency=low_latency).eval()

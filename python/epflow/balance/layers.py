@@ -63,9 +63,10 @@ class LiveLayers:
 
     def __init__(
         self, peers: Peers, rebalance: Rebalance, loaded: bool, timeout: float = DEFAULT_SECONDS,
-        **sizes: Any,
+        bounds_rows: bool = False, **sizes: Any,
     ) -> None:  # fmt: skip
-        """`loaded` modules hold all their experts when they are adopted.
+        """`loaded` modules hold all their experts when they are adopted. With `bounds_rows`, the
+        caller has set a low-latency capacity.
 
         `timeout` is for this call. Later waits have that of the group which the layers step on.
         """
@@ -90,8 +91,15 @@ class LiveLayers:
         self._has_timeout = "timeout" in options
         self.rebalancer = Rebalancer(peers, **sizes, **{"timeout": timeout, **options})
         self.identity = _draw_identity(self.rebalancer)
-        if self._rule == "auto" and not self.rebalancer.has_replicas:
-            self._rule = "round_robin"
+        if self._rule == "auto":
+            # Decode's rules send all of an expert's rows to one rank, which a capacity that was
+            # chosen for level rows may not hold. One rank's reason decides for all, since the rule
+            # sets the number of steps.
+            reason = bytes([bounds_rows or options.get("prefer", "none") != "none"])
+            if self.rebalancer.ranks > 1:
+                reason = self.rebalancer._allgather_for("choose the replica rule")(reason)
+            if any(reason) or not self.rebalancer.has_replicas:
+                self._rule = "round_robin"
         # The group over slots, and by `low_latency` the rule that the layers take in it.
         self._attached: Group | None = None
         self._rules: dict[bool, ReplicaRule] = {False: "round_robin", True: "round_robin"}
