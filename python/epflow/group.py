@@ -89,10 +89,16 @@ class Group(Recovery):
                 "nvshmem". "auto" is peer memory on one host, and otherwise MPI on the CPU and NCCL
                 on GPUs.
             fp8_combine: The default of `combine`'s `fp8` in low latency, so also of layers.
+                Not with `invariant`.
         """
         self._options = {name: value for name, value in locals().items() if name != "self"}
         self._variants = {}
         self._deadline, self._closed = Deadline(timeout), False
+        if invariant and fp8_combine:
+            raise ArgumentError(
+                "invariant and fp8_combine are both set; only low latency has FP8 combine, so "
+                "results would depend on the regime"
+            )
         self._is_variant = False
         self.mesh = process_group if isinstance(process_group, DeviceMesh) else None
         if device is None and self.mesh is not None:

@@ -98,6 +98,7 @@ epf_status epf_require_halves(const epf_call *call) {
     return EPF_OK;
 }
 
+// `handle` is that of a dispatch in place. Any other dispatch only overwrites a window.
 static void count_step(epf_calls *calls, epf_step_kind kind, const epf_route_header *handle) {
     calls->steps++;
     if (kind != EPF_STEP_LL_DISPATCH)
@@ -132,7 +133,7 @@ epf_step epf_call_next_step(epf_call *call, epf_step_kind kind, epf_dtype dtype,
     step.counter_cell = calls->counter_cell;
     step.call_slot = open == &calls->slots[0];
     step.finished_lag = open ? 2 : 1;
-    count_step(calls, kind, step.route.header);
+    count_step(calls, kind, call->in_place ? step.route.header : NULL);
     if (kind > EPF_STEP_LL_COMBINE)
         epf_call_note_whole(call);
 

@@ -95,7 +95,19 @@ def test_results_in_place_give_the_same_sums(on_ranks, device):
     on_ranks(3, results_in_place, device)
 
 
+def test_cached_dispatches_count_as_overwriting(device):
+    with make_group(None, device) as group:
+        mine = batch_of(0, device)
+        _, handle = group.dispatch(*mine, low_latency=True, in_place=True)
+        for _ in range(2):
+            rows, _ = group.dispatch(mine.x, handle=handle)
+        with pytest.raises(errors.ArgumentError, match="overwritten"):
+            group.combine(rows, handle)
+
+
 def test_refusals(device):
+    with pytest.raises(errors.ArgumentError, match="invariant and fp8_combine"):
+        make_group(None, device, invariant=True, fp8_combine=True)
     with make_group(None, device) as group:
         mine = batch_of(0, device)
         for words, options in [
