@@ -1,7 +1,8 @@
 """A barrier and an all-gather that are steps of the group.
 
 They have a step's deadline, abort and Ctrl-C, and a failure breaks the group until a reset. A rank
-that comes with another call, such as its next batch, raises a mismatch at once.
+that comes with another call, such as its next batch, raises a mismatch at once. Layers with
+`copies` step on another group, so there the ranks time out.
 """
 
 import hashlib

@@ -1,7 +1,7 @@
 """A whole expert-parallel layer."""
 
 from collections.abc import Callable
-from typing import Any, Literal, cast, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
@@ -196,9 +196,8 @@ class MoE(BiasedLayer):
             raise
         if ids is not None and (live is not None or copied is not None):
             slots, carried = choose_slots(
-                live, copied, ids, 0, real, lambda: cast(Experts, self.experts)._to_copy(), tag,
-                low_latency, sized,
-            )  # fmt: skip
+                live, copied, ids, 0, real, self._experts_to_copy, tag, low_latency, sized
+            )
             choices = Choices(None, slots, choices.weights)
         if whole is None:
             output, reports, results = self._run_steps(
@@ -219,6 +218,12 @@ class MoE(BiasedLayer):
         if compares and self._overwrites is not None:
             self._overwrites.compare()
         return output if routing is None else (output, routing)
+
+    def _experts_to_copy(self) -> dict[str, Tensor]:
+        # Unwrapping would silently drop what the wrapper adds, such as an adapter.
+        if not isinstance(self.experts, Experts):
+            refuse_copies(f"a {type(self.experts).__name__} around or in place of the experts")
+        return self.experts._to_copy()
 
     def _whole_layer_experts(
         self, tokens: Tensor, logits: Tensor, addend: Tensor | None

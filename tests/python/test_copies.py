@@ -7,10 +7,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
-from torch.utils.checkpoint import checkpoint
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import epflow
+from epflow._step_gather import barrier
 from epflow.balance.copier import Copier
 from mesh_cases import CLOSE, EXPERTS, mesh_of, on_mesh, pair, train_both, with_lora
 from quantized_models import write_checkpoints
@@ -63,6 +67,10 @@ class Model(nn.Module):
         x = x + self.layers[0](x)
         if self.recomputes is None:
             return self.last_two(x)
+        if self.recomputes.startswith("all but "):
+            saved = getattr(torch.ops.epflow, self.recomputes.removeprefix("all but ")).default
+            contexts = functools.partial(create_selective_checkpoint_contexts, [saved])
+            return checkpoint(self.last_two, x, use_reentrant=False, context_fn=contexts)
         return checkpoint(self.last_two, x, use_reentrant=self.recomputes == "reentrant")
 
 
@@ -112,6 +120,50 @@ def test_training_with_copies_equals_training_without(on_ranks, device, options)
 
 
 @counting_copies
+def selectively(peers, device, saved):
+    with group_on(peers, device) as group:
+        plain, copied = Model(group), Model(group, f"all but {saved}", copies=CHEAP)
+        inputs = [inputs_of(group, 0), inputs_of(group, 1)]
+        torch.testing.assert_close(*(gradients_of(m, inputs) for m in (copied, plain)), **CLOSE)
+
+
+@pytest.mark.parametrize("saved", ["grouped_mm", "dispatch"])
+def test_copies_go_with_selective_checkpointing(on_ranks, device, saved):
+    on_ranks(3, selectively, device, saved)
+
+
+class Doubled(nn.Module):
+    """Computes a weight in each pass, as LoRA does."""
+
+    def __init__(self):
+        super().__init__()
+        self.made = []
+
+    def forward(self, weight):
+        doubled = 2 * weight
+        self.made.append(StorageWeakRef(doubled.untyped_storage()))
+        return doubled
+
+
+@counting_copies
+def with_computed_weights(peers, device):
+    with group_on(peers, device) as group:
+        layer, doubled = Model(group, copies=CHEAP).layers[0], Doubled()
+        parametrize.register_parametrization(layer.experts, "down_proj", doubled)
+        x = inputs_of(group, 0)
+        outputs = [checkpoint(layer, x, use_reentrant=False)]
+        assert doubled.made and all(each.expired() for each in doubled.made)
+        outputs.append(layer(x))
+        for output in outputs:
+            output.sum().backward()
+        assert all(each.expired() for each in doubled.made)
+
+
+def test_checkpointing_and_the_backward_pass_free_computed_weights(on_ranks, device):
+    on_ranks(3, with_computed_weights, device)
+
+
+@counting_copies
 def compiled_or_cast(peers, device):
     with group_on(peers, device) as group:
         plain, copied = Model(group), copy.deepcopy(Model(group, copies=CHEAP))
@@ -144,6 +196,65 @@ def beside_a_rebalancer(peers, device):
 
 def test_copies_follow_a_rebalancers_replicas(on_ranks, device):
     on_ranks(3, beside_a_rebalancer, device)
+
+
+def mismatching(peers, device):
+    with group_on(peers, device) as group, torch.no_grad():
+        options = {"channel_bytes": 1 << 16}
+        layer = Model(group, copies=CHEAP, rebalance=options).layers[0]
+        assert layer.group is not group
+        x = inputs_of(group, 0)
+        wanted = layer(x)
+        # The error stays, as does one of a kernel that no call has raised yet.
+        with pytest.raises(epflow.errors.MismatchError):
+            barrier(layer._copier.group, f"rank {group.rank}'s own")
+        with pytest.raises(epflow.errors.MismatchError):
+            layer.group.check()
+        layer.group.reset()
+        torch.testing.assert_close(layer(x), wanted, **CLOSE)
+
+
+def test_a_rebalanced_layers_group_reaches_the_copiers(on_ranks, device):
+    on_ranks(3, mismatching, device)
+
+
+def parting(peers, device):
+    with group_on(peers, device) as group, torch.no_grad():
+        model, x = Model(group, copies=CHEAP), inputs_of(group, 0)
+        wanted = model(x)
+        group.synchronize()
+        dist.barrier(peers)
+        group.set_timeout(0.2)
+        with pytest.raises(epflow.errors.TimeoutError):
+            epflow.average_gradients(model) if group.rank else model(x)
+            group.synchronize()
+        group.set_timeout(60)
+        group.reset()
+        torch.testing.assert_close(model(x), wanted, **CLOSE)
+
+
+def test_ranks_that_part_time_out_until_a_reset(on_ranks, device):
+    on_ranks(2, parting, device)
+
+
+def wrapped(peers, device):
+    with group_on(peers, device) as group:
+        layer, x = Model(group, copies=CHEAP).layers[0], inputs_of(group, 0)
+        experts, wanted = layer.experts, layer(x)
+        layer.experts = checkpoint_wrapper(experts)
+        with pytest.raises(ValueError, match="a CheckpointWrapper around"):
+            layer(x)
+        layer.experts = experts
+        torch.testing.assert_close(layer(x), wanted, **CLOSE)
+    with group_on(mesh_of(peers, device), device) as group:
+        model = with_lora(Model(group, copies=CHEAP), target_parameters=["experts.down_proj"])
+        with pytest.raises(ValueError, match="a ParamWrapper around"):
+            model(x)
+
+
+@pytest.mark.nccl
+def test_a_wrapper_around_the_experts_is_refused(on_ranks, device):
+    on_ranks(2, wrapped, device)
 
 
 @counting_copies
@@ -227,7 +338,8 @@ def on_a_mesh(peers, device, family, tool):
     if tool == "lora":
         model, plain = with_lora(model, **EXPERTS), with_lora(plain, **EXPERTS)
     if tool == "fsdp":
-        for module in (*model.model.layers, model):
+        # Where the experts are sharded alone, FSDP hooks the very output of combine.
+        for module in (model.model.layers[0].mlp.experts, *model.model.layers, model):
             fully_shard(module, mesh=mesh["dp"])
     train_both(model, plain, mesh, steps=2)
     with pytest.raises(ValueError, match="rebalance on a mesh"):

@@ -5,7 +5,8 @@ second run takes its rows from the end of the first's, and puts its results ther
 the spare slots, so the backward pass fills them again.
 """
 
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import _native
+from .._torch_private import are_operators_intercepted
 from ..errors import ArgumentError
 from ..group import Group
 from ..handle import HIGH_THROUGHPUT
@@ -34,16 +36,20 @@ class CopiedPass:
         self.group, self._copier, self._sized = copier.group, copier, sized
         self._steps_left = 2
         self._sends_again = False
+        # The context of `_Join`, which holds this object.
+        self._join: weakref.ref[Any]
+        # The own experts, only from a send until its wait. The autograd graph holds this object,
+        # so checkpointing could not drop weights that were computed, as LoRA's are.
+        self._bytes: list[Tensor] = []
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def route(self, ids: Tensor, own: Mapping[str, Tensor], tag: int) -> Tensor:
         """Gives the ids to dispatch, and starts copying from `own`, this rank's experts by name."""
         group, copier = self.group, self._copier
         self._own, self._tag = dict(own), int(tag)
-        self._bytes = [
-            each.detach().contiguous().view(torch.uint8).view(len(each), _expert_bytes(each))
-            for each in own.values()
-        ]
+        self._bytes = _as_bytes(own.values())
+        # Selective checkpointing may then keep the results of the dispatch, and not run it again.
+        self._intercepted = are_operators_intercepted()
         slots = ids.new_empty(ids.shape)
         self._copies = ids.new_empty(group.ranks, copier.spare_slots, dtype=torch.int32)
         self._steps_left = 1
@@ -51,7 +57,9 @@ class CopiedPass:
         self._steps_left = 0
         self._spare_bytes = self._send()
         # It has arrived once the dispatch has waited for its size.
-        self._on_host = None if self._sized else self._copies.to("cpu", non_blocking=True)
+        self._on_host = (
+            None if self._sized else self._copies.to("cpu", non_blocking=not self._intercepted)
+        )
         return slots
 
     def refuse(self) -> Group:
@@ -71,17 +79,21 @@ class CopiedPass:
         own_offsets = offsets[: len(next(iter(own.values()))) + 1]
         if self._on_host is not None and self._on_host.max() < 0:
             results = run(own, rows, own_offsets)
-            self._copier.wait(self._copies)
+            self._wait()
             return results
         spare_slots = self._copier.spare_slots
         self._offsets, self._spare_rows = offsets[-1 - spare_slots :], len(rows)
-        if not self._sized:
+        if not self._sized and self._intercepted:
+            first, *_, last = self._offsets.tolist()
+            self._spare_rows = last - first
+        elif not self._sized:
             counts = memoryview(self.group._core.measured_counts).cast("i")
             self._spare_rows = sum(counts[-spare_slots:])
         spare = {
             name: matrix.view(like.dtype).view(-1, *like.shape[1:])
             for (name, like), matrix in zip(own.items(), self._spare_bytes, strict=True)
         }
+        sent = [each.detach() for each in own.values()]
         learning = [name for name, each in own.items() if each.requires_grad]
         rows, spare_rows, *both = _Divide.apply(  # type: ignore[no-untyped-call]
             self, rows, *(each[name] for each in (own, spare) for name in learning)
@@ -89,25 +101,34 @@ class CopiedPass:
         own.update(zip(learning, both[: len(learning)], strict=True))
         spare.update(zip(learning, both[len(learning) :], strict=True))
         results = run(own, rows, own_offsets).contiguous()
-        self._copier.wait(self._copies)
+        self._wait()
         spare_results = run(spare, spare_rows, self._offsets - self._offsets[0])
-        joined: Tensor = _Join.apply(self, results, spare_results)  # type: ignore[no-untyped-call]
+        joined: Tensor = _Join.apply(self, sent, results, spare_results)  # type: ignore[no-untyped-call]
         self._sends_again = joined.requires_grad
         return joined
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def watch(self, output: Tensor) -> None:
         """Takes the output of combine, beside whose backward pass the copies travel again."""
-        if self._sends_again and output.requires_grad:
-            output.register_hook(self._send_again)
+        # A node's hooks follow all of the tensor's, among which FSDP gathers the weights again.
+        if self._sends_again and output.grad_fn is not None:
+            output.grad_fn.register_prehook(self._send_again)
 
     def _send(self) -> list[Tensor]:
         spare = self._copier.send(self._copies, self._bytes, self._tag)
         self._holder = self._copier.holder
         return spare
 
-    def _send_again(self, gradient: Tensor) -> None:
-        self._send()
+    def _send_again(self, gradients: object) -> None:
+        # It is gone only from a graph that was freed, for which autograd raises next.
+        if (join := self._join()) is not None:
+            self._bytes = _as_bytes(join.saved_tensors)
+            self._send()
+
+    def _wait(self) -> None:
+        self._copier.wait(self._copies)
+        # On CUDA the stream now follows the send, so it may use this memory again.
+        self._bytes = []
 
     def _holds_spare_slots(self) -> bool:
         return self._copier.holder is self._holder
@@ -119,6 +140,14 @@ class CopiedPass:
 
     def _put_rows(self, rows: Tensor, spare: Tensor) -> None:
         _native.move_spare_rows(rows.detach(), spare.detach().contiguous(), self._offsets, True)
+
+
+def _as_bytes(stacks: Iterable[Tensor]) -> list[Tensor]:
+    """Each as a matrix with a row for each expert."""
+    return [
+        each.detach().contiguous().view(torch.uint8).view(len(each), _expert_bytes(each))
+        for each in stacks
+    ]
 
 
 def _expert_bytes(stack: Tensor) -> int:
@@ -156,21 +185,27 @@ class _Divide(torch.autograd.Function):
 
 
 class _Join(torch.autograd.Function):
-    """Writes the spare slots' results into the others."""
+    """Writes the spare slots' results into the others, and saves the stacks that were `sent`."""
 
     @staticmethod
-    def forward(ctx: Any, step: CopiedPass, results: Tensor, spare: Tensor) -> Tensor:
-        ctx.step = step
-        ctx.mark_dirty(results)
+    def forward(
+        ctx: Any, step: CopiedPass, sent: list[Tensor], results: Tensor, spare: Tensor
+    ) -> Tensor:
+        ctx.step, step._join = step, weakref.ref(ctx)
+        ctx.save_for_backward(*sent)
+        if step._intercepted:  # selective checkpointing may have kept the results
+            results = results.clone()
+        else:
+            ctx.mark_dirty(results)
         step._put_rows(results, spare)
         return results
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, Tensor, Tensor]:
         step: CopiedPass = ctx.step
         # Activation checkpointing has run layers since the hook did.
         if not step._holds_spare_slots():
             step._send()
-        step._copier.wait(step._copies)
-        return None, gradient, step._take_rows(gradient)
+        step._wait()
+        return None, None, gradient, step._take_rows(gradient)

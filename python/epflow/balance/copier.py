@@ -5,7 +5,7 @@ import math
 import time
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +46,7 @@ def check_copies(copies: Copies, *, mesh_rebalances: bool, activations: Iterable
     return True
 
 
-def refuse_copies(other: str) -> None:
+def refuse_copies(other: str) -> NoReturn:
     raise ArgumentError(f"copies cannot be combined with {other}; leave one of the two out")
 
 
@@ -72,6 +72,7 @@ class Copier:
         group: Its slots on each rank are the layers' own, and then the spare ones.
         cost, link_bytes_per_second: As in `epf_copier_info`.
         holder: Stands for the pass whose copies the spare slots hold, or are being sent.
+        variant_key: Of `group` among another group's variants. No other variant has such a key.
     """
 
     _serials = itertools.count(1)
@@ -105,8 +106,7 @@ class Copier:
             raise
         with torch.inference_mode(False):
             self._buffer: Tensor = torch.from_dlpack(buffer)  # type: ignore[attr-defined]
-        # So that fault calls on the caller's group reach it. No other variant has such a key.
-        root._variants[slots, -next(self._serials)] = group
+        self.variant_key = slots, -next(self._serials)
 
     def __deepcopy__(self, memo: object) -> "Copier":
         """Copies of a model share it, as they do the group."""
@@ -171,4 +171,7 @@ def copier_for(
     if (found := made.get((key, cost))) is None or found.group not in root._variants.values():
         found = Copier(root, layers_group, expert_bytes, weights, spare_slots, cost)
     made[key, cost] = found
+    # So that checks and fault calls reach it from both. Gradients are averaged on the layers'.
+    for group in (root, layers_group):
+        group._variants[found.variant_key] = found.group
     return found
