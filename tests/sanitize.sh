@@ -11,7 +11,7 @@ case $kind in
 address)
     sanitizers=address,undefined
     suites=(-E 'cuda|mpi|nvshmem|bench|soak|^(abi|install|model|exchange)\.')
-    ways=(threads processes loopback one_sided)
+    ways=(threads processes loopback)
     targets=(all)
     ;;
 thread)

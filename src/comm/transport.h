@@ -9,13 +9,8 @@ EPF_BEGIN_C
 
 typedef struct epf_message {
     int32_t peer;
-    char *data;    // in the transport's memory
+    char *data;
     int64_t bytes; // never 0
-    // One-sided sends only. The message goes to the peer's address `place`, plus the batch's
-    // `second_set` if its step is odd. `used`, unless NULL, points to a word in device memory with
-    // the number of leading bytes that need to go.
-    char *place;
-    const uint64_t *used;
 } epf_message;
 
 // All ranks start the same batches in the same order. Within one, the n-th send to a peer matches
@@ -24,15 +19,6 @@ typedef struct epf_message {
 typedef struct epf_send_batch {
     const epf_message *sends, *receives;
     int32_t send_count, receive_count;
-    // One-sided only: the step's number, in device memory. Each step has one batch, in which a rank
-    // sends to and hears from every rank of the other nodes. Two sets of receive buffers are
-    // therefore enough: a peer starts step n + 2 after finishing n + 1, which this rank started
-    // after it had read all of n. The number is 0 once this rank has failed, and then nothing may
-    // be sent. Every peer, in rising order, gets a header and then either all or none get a body.
-    // Headers, and likewise bodies, differ only in `data` and `used`, which are evenly spaced by
-    // rank.
-    const uint64_t *step;
-    int64_t second_set;
 } epf_send_batch;
 
 typedef enum epf_async_cause {
@@ -58,7 +44,7 @@ struct epf_transport_ctx {
     int32_t device;       // current during every call
     const int32_t *nodes; // [ranks], on the host
     void *communicator;   // the config's
-    int64_t memory_bytes; // the same on every rank
+    int64_t memory_bytes; // of messages, or with a link of a segment; the same on every rank
     // Mapped like `async_error`, at the same address on the host and the device. Any host thread
     // writes these two words, so read them relaxed each time.
     const uint64_t *timeout_ns, *aborted;
@@ -80,9 +66,6 @@ struct epf_transport_ctx {
 
 typedef struct epf_transport_ops {
     const char *version; // EPF_VERSION_TEXT, which a plug-in must share with the library
-    // Sends land without a matching receive, and take their sizes from device memory, so the host
-    // never waits. Such a transport carries low-latency steps only.
-    bool one_sided;
     // A receive may be longer than its send. Only for a transport whose memory is the host's.
     bool allows_short_sends;
     // Set if the exchange's own kernels drive the network (exchange/gpu_initiated/link.h). There
@@ -95,9 +78,6 @@ typedef struct epf_transport_ops {
 
     // Collective. `*state` is closed even after a failure, unless it is left NULL.
     epf_status (*open)(const epf_transport_ctx *ctx, void **state);
-    // Optional: the context's `memory_bytes`, aligned to 256, if messages must lie in memory of the
-    // transport's own, which `close` frees.
-    char *(*memory)(void *state);
     // Optional and collective, with no rank's work running: forgets all earlier batches. Without
     // it, a reset closes the transport and opens it again.
     epf_status (*reset)(void *state);

@@ -7,7 +7,7 @@ epflow_test_program(exchange SOURCES ways.c LIBRARIES exchange_suite)
 
 # An entry for each way, so that one whose transport is missing shows as skipped. The entry
 # exchange_ways.BACKEND fails if these lists differ from ways.c.
-set(cpu_ways threads lockstep processes loopback padded one_sided)
+set(cpu_ways threads lockstep processes loopback padded)
 set(cuda_ways lockstep concurrent processes loopback nccl nccl_gin nccl_gin_threads nvshmem)
 foreach(backend cpu cuda)
     list(JOIN ${backend}_ways "\nway " listed)

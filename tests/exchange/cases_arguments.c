@@ -307,7 +307,7 @@ static void refuse_beside_one_send(const test_trial *trial, test_trial *open) {
     arguments it;
     trial_dispatch_send(open);
     REFUSES(combine_send, it.handle = open->handle, "this handle");
-    if (!me.way->one_sided)
+    if (!me.way->low_latency_only)
         REFUSES(prepare, it.handle.regime = EPF_HIGH_THROUGHPUT, "still open");
     REFUSES(measure, it.handle.sms = 0, "still open");
     trial_receive(open);

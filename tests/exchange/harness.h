@@ -41,8 +41,8 @@ typedef struct test_way {
     void (*configure)(epf_group_config *config, int rank);
     // Between nodes, which each group then draws at random. 0: all ranks share memory.
     epf_transport transport;
-    bool pads;              // messages, as under graph capture
-    bool one_sided;         // and so for low latency alone
+    bool pads; // messages, as under graph capture
+    bool low_latency_only;
     bool gpu_initiated;     // the kernels drive the network
     bool keeps_peers;       // a worker runs with no other count of ranks than its first
     const char *leaves_out; // names of cases, each with a space on both sides

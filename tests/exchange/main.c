@@ -300,7 +300,7 @@ static void add_jobs(way_run *run, const exchange_case *test, epf_regime regime)
         return;
     if (!(test->traits & options->regimes & (high_throughput ? HIGH_THROUGHPUT : LOW_LATENCY)) ||
         (way->lockstep && (high_throughput || test->traits & WHOLE_CALLS)) ||
-        (way->one_sided && high_throughput) || (test->traits & ONE_WAY && !first_way) ||
+        (way->low_latency_only && high_throughput) || (test->traits & ONE_WAY && !first_way) ||
         is_left_out(way, test) || (options->names_cases && !is_named(options, test->name)))
         return;
     for (const int *ranks = test->ranks; *ranks; ranks++) {

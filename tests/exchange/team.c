@@ -30,7 +30,7 @@ epf_group_config completed_config(epf_group_config config) {
     config.size = sizeof config;
     config.backend = me.way->backend;
     config.transport = me.way->transport;
-    if (me.way->one_sided)
+    if (me.way->low_latency_only)
         config.window_bytes = 0;
     if (config.timeout_seconds == 0)
         config.timeout_seconds = me.deadline;

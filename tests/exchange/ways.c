@@ -3,7 +3,6 @@
 #include "harness.h"
 
 #include "support/loopback.h"
-#include "support/one_sided.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -24,11 +23,6 @@ static void cpu_loopback(int worker) {
 static void cuda_loopback(int worker) {
     (void)worker;
     use_loopback(EPF_BACKEND_CUDA);
-}
-
-static void cpu_one_sided(int worker) {
-    (void)worker;
-    use_one_sided();
 }
 
 static void own_nccl_host(int worker) {
@@ -60,8 +54,6 @@ const test_way ways[] = {
     {"padded", EPF_BACKEND_CPU, .effort = 20, .deadline = 20, LOCAL_BOOTSTRAP,
      .transport = EPF_TRANSPORT_MPI, .set_up = cpu_loopback, .pads = true,
      .leaves_out = DISAGREEMENTS},
-    {"one_sided", EPF_BACKEND_CPU, .effort = 50, .deadline = 20, LOCAL_BOOTSTRAP,
-     .transport = EPF_TRANSPORT_MPI, .set_up = cpu_one_sided, .one_sided = true},
 
     {"lockstep", EPF_BACKEND_CUDA, .lockstep = true, .effort = 100, .deadline = 1, LOCAL_BOOTSTRAP},
     {"concurrent", EPF_BACKEND_CUDA, .shares_sms = true, .effort = 100, .deadline = 1,
@@ -83,7 +75,7 @@ const test_way ways[] = {
      .gpu_initiated = true},
     {"nvshmem", EPF_BACKEND_CUDA, .processes = 4, .shares_sms = true, .effort = 5, .deadline = 5,
      LOCAL_BOOTSTRAP, .transport = EPF_TRANSPORT_NVSHMEM, .set_up = local_nvshmem,
-     .one_sided = true, .keeps_peers = true},
+     .low_latency_only = true, .gpu_initiated = true, .keeps_peers = true},
 };
 
 const size_t way_count = EPF_COUNT_OF(ways);

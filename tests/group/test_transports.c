@@ -1,9 +1,7 @@
 // Choosing a transport, and what is said when it cannot be had.
 #include "comm/loader.h"
-#include "comm/nvshmem/put_batch.h"
 #include "ranks.h"
 #include "support/loopback.h"
-#include "support/one_sided.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -73,48 +71,12 @@ static void a_forced_one_runs_between_nodes(void) {
     epf_substitute_transport(NULL);
 }
 
-static void ask_for_a_window(rank_context *self) {
-    epf_group_config config = small_config();
-    epf_group *group = NULL;
-    config.transport = EPF_TRANSPORT_MPI;
-    config.node = self->rank;
-    config.window_bytes = 1 << 20;
-    CHECK_FAILS(epf_group_create(&config, &self->bootstrap, &group), EPF_ERROR_ARGUMENT,
-                "for low latency");
-}
-
-static void a_one_sided_one_refuses_high_throughput(void) {
-    use_one_sided();
-    run_ranks((rank_run){.function = ask_for_a_window, .ranks = 2});
-    epf_substitute_transport(NULL);
-}
-
-static void only_a_regular_batch_becomes_puts(void) {
-    char boxes[6][8], inboxes[2][8];
-    uint64_t used[6] = {0, 3, 0, 0, 0, 99}, step = 7;
-    epf_message sends[] = {{1, boxes[1], 8, inboxes[0], &used[1]},
-                           {2, boxes[2], 8, inboxes[0], &used[2]},
-                           {5, boxes[5], 8, inboxes[0], &used[5]}};
-    epf_send_batch batch = {.sends = sends, .send_count = 3, .step = &step, .second_set = 8};
-    epf_put_batch put_batch;
-    CHECK(epf_make_put_batch(&batch, 3, &put_batch));
-    epf_put put = epf_put_of(&put_batch, step, 5, 0);
-    CHECK(put.data == boxes[5] && put.place == inboxes[1] && put.bytes == 8);
-    CHECK(epf_put_of(&put_batch, step, 1, 0).bytes == 3 &&
-          epf_put_of(&put_batch, step, 1, 1).bytes == 0);
-    CHECK(!epf_make_put_batch(&batch, 2, &put_batch));
-    sends[1].data = boxes[3];
-    CHECK(!epf_make_put_batch(&batch, 3, &put_batch));
-}
-
 int main(int argc, char **argv) {
     static const test_case cases[] = {
         CASE(none_is_loaded_unasked),
         CASE(bad_choices_are_refused),
         CASE(an_absent_one_says_what_to_install),
         CASE(a_forced_one_runs_between_nodes),
-        CASE(a_one_sided_one_refuses_high_throughput),
-        CASE(only_a_regular_batch_becomes_puts),
     };
     return run_cases(argc, argv, cases, EPF_COUNT_OF(cases));
 }

@@ -18,7 +18,7 @@ const test_way ways[] = {
      .transport = EPF_TRANSPORT_NCCL_GIN, .set_up = strong_signals, .gpu_initiated = true},
     {"weak", EPF_BACKEND_CUDA, .shares_sms = true, .effort = 10, .deadline = 5,
      .open_bootstrap = epf_bootstrap_open_local, .close_bootstrap = epf_bootstrap_close_local,
-     .transport = EPF_TRANSPORT_NVSHMEM, .set_up = weak_signals, .one_sided = true,
+     .transport = EPF_TRANSPORT_NVSHMEM, .set_up = weak_signals, .low_latency_only = true,
      .gpu_initiated = true},
 };
 

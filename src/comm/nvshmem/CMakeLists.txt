@@ -22,9 +22,6 @@ if(found VERSION_LESS 3.4)
     message(STATUS "NVSHMEM ${found} is older than 3.4: building without the NVSHMEM transport")
     return()
 endif()
-epflow_plugin(nvshmem nvshmem.c job.c runtime.cu kernels.cu ${EPFLOW_PLUGIN_GPU_SOURCES})
+epflow_link_plugin(nvshmem nvshmem.c job.c runtime.cu net.cu)
 target_include_directories(epflow-nvshmem SYSTEM PRIVATE ${NVSHMEM_INCLUDE_DIR})
 target_link_libraries(epflow-nvshmem PRIVATE ${NVSHMEM_DEVICE_LIBRARY} ${NVSHMEM_HOST_LIBRARY})
-# The kernels call into NVSHMEM's device library, so they need a device link.
-set_target_properties(epflow-nvshmem PROPERTIES
-    CUDA_SEPARABLE_COMPILATION ON CUDA_RESOLVE_DEVICE_SYMBOLS ON LINKER_LANGUAGE C)

@@ -1,6 +1,6 @@
 #include "comm/nvshmem/job.h"
 
-#include "comm/nvshmem/kernels.h"
+#include "comm/nvshmem/net.h"
 #include "comm/nvshmem/runtime.h"
 
 #include <inttypes.h>
@@ -79,7 +79,6 @@ static epf_status attach(const epf_transport_ctx *ctx, epf_stream stream) {
         TRY(epf_runtime_attach(ctx));
     job.attached = true;
     job.device = ctx->device;
-    TRY(GPU(ctx, epf_load_kernels()));
     // A group that failed may have puts under way, into a block that is about to be freed.
     return epf_job_quiet(ctx, stream);
 }
@@ -149,6 +148,13 @@ epf_status epf_job_join(const epf_transport_ctx *ctx, epf_status status, int64_t
     status = take_block(ctx, *(const peer_info *)infos, bytes, stream, pes, block);
     pthread_mutex_unlock(&job.lock);
     return status;
+}
+
+char *epf_job_map(const char *block, int pe) {
+    pthread_mutex_lock(&job.lock);
+    char *mapped = epf_runtime_map(block, pe);
+    pthread_mutex_unlock(&job.lock);
+    return mapped;
 }
 
 void epf_job_leave(const char *block) {

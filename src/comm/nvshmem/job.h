@@ -12,6 +12,8 @@
 // ranks are one already. Gives each rank's PE, and a block of symmetric memory, not cleared.
 epf_status epf_job_join(const epf_transport_ctx *ctx, epf_status status, int64_t bytes,
                         epf_stream stream, int32_t *pes, char **block);
+// Local: that PE's block as this process maps it, or NULL.
+char *epf_job_map(const char *block, int pe);
 // Local, with none of the block's kernels running. NULL is ignored.
 void epf_job_leave(const char *block);
 // Local: returns once this process's puts have landed. Call it only when all PEs are known to live.

@@ -71,3 +71,7 @@ char *epf_runtime_allocate(int64_t bytes) {
 void epf_runtime_free(char *memory) {
     nvshmem_free(memory);
 }
+
+char *epf_runtime_map(const char *memory, int pe) {
+    return (char *)nvshmem_ptr(memory, pe);
+}

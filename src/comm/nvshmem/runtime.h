@@ -25,6 +25,8 @@ int epf_runtime_pes(void);
 // Collective among all PEs, with the same arguments. Memory is aligned to 256, or NULL.
 char *epf_runtime_allocate(int64_t bytes);
 void epf_runtime_free(char *memory);
+// Local.
+char *epf_runtime_map(const char *memory, int pe);
 
 EPF_END_C
 #endif

@@ -25,13 +25,12 @@ epf_status epf_fetch(const epf_network *network, void *to, const void *from, siz
                                        : epf_device_copy(device, to, from, bytes);
 }
 
-epf_message *epf_batch_add_send(epf_network *network, epf_stage_args *args, int peer, char *data,
-                                int64_t bytes) {
-    epf_message *message = &network->sends[network->batch.send_count];
-    *message = (epf_message){.peer = peer, .data = data, .bytes = bytes};
-    network->batch.send_count += bytes > 0;
+void epf_batch_add_send(epf_network *network, epf_stage_args *args, int peer, char *data,
+                        int64_t bytes) {
+    if (bytes > 0)
+        network->sends[network->batch.send_count++] =
+            (epf_message){.peer = peer, .data = data, .bytes = bytes};
     args->sent_bytes += (uint64_t)bytes;
-    return message;
 }
 
 void epf_batch_add_receive(epf_network *network, int peer, char *data, int64_t bytes) {

@@ -9,19 +9,12 @@ EPF_STAGE char *epf_body_to(const epf_stage_ctx *ctx, int rank) {
     return ctx->args->buffers.send_bodies + rank * ctx->args->buffers.body_stride;
 }
 
-EPF_STAGE int64_t epf_incoming_set(const epf_stage_ctx *ctx) {
-    return (int64_t)(ctx->counter.step & 1) * ctx->args->buffers.second_set;
-}
-
 EPF_STAGE char *epf_body_from(const epf_stage_ctx *ctx, int source) {
-    const epf_message_buffers *buffers = &ctx->args->buffers;
-    return buffers->recv_bodies + epf_incoming_set(ctx) + source * buffers->body_stride;
+    return ctx->args->buffers.recv_bodies + source * ctx->args->buffers.body_stride;
 }
 
 EPF_STAGE const epf_message_header *epf_header_from(const epf_stage_ctx *ctx, int source) {
-    return (const epf_message_header *)((char *)ctx->args->buffers.in_headers +
-                                        epf_incoming_set(ctx)) +
-           source;
+    return &ctx->args->buffers.in_headers[source];
 }
 
 // Whether the source's body has come, and has this step's form.
@@ -60,11 +53,6 @@ EPF_STAGE void epf_copy_line(int32_t *to, const int32_t *from, int item, int cou
 EPF_STAGE void epf_write_header(const epf_stage_ctx *ctx, int rank, const int32_t *histogram) {
     const epf_stage_args *args = ctx->args;
     epf_message_header *header = &args->buffers.out_headers[rank];
-    // An abandoned put may still be reading the header, and must find it intact or marked invalid.
-    if (ctx->broken && args->buffers.second_set) {
-        header->key.step = 0;
-        return;
-    }
     bool takes_part = !ctx->broken && !args->refuses;
     bool low_latency = ctx->step->kind == EPF_STEP_LL_DISPATCH;
     int32_t tokens = 0;

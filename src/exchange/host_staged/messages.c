@@ -63,9 +63,8 @@ static epf_status write_headers(epf_network *network, epf_stream stream) {
     epf_pending_step *pending = &network->pending;
     const epf_step *step = &pending->step;
     epf_stage_args *args = &pending->args;
-    bool one_sided = network->ops->one_sided;
-    bool pads = !one_sided && epf_must_pad(network, stream);
-    pending->eager = one_sided || pads || network->ops->allows_short_sends;
+    bool pads = epf_must_pad(network, stream);
+    pending->eager = pads || network->ops->allows_short_sends;
     if (pads)
         args->padded_bytes = (uint64_t)most_body_bytes(step, args);
     return epf_run_stage(step, args, EPF_STAGE_WRITE_HEADERS, header_items(step, args), stream);
@@ -74,10 +73,8 @@ static epf_status write_headers(epf_network *network, epf_stream stream) {
 static void add_body(epf_network *network, int peer, int64_t out_bytes, int64_t in_bytes) {
     epf_stage_args *args = &network->pending.args;
     const epf_message_buffers *buffers = &args->buffers;
-    epf_message *body = epf_batch_add_send(
-        network, args, peer, buffers->send_bodies + peer * buffers->body_stride, out_bytes);
-    body->place = buffers->recv_bodies + network->ctx.rank * buffers->body_stride;
-    body->used = &buffers->out_headers[peer].body_bytes;
+    epf_batch_add_send(network, args, peer, buffers->send_bodies + peer * buffers->body_stride,
+                       out_bytes);
     epf_batch_add_receive(network, peer, buffers->recv_bodies + peer * buffers->body_stride,
                           in_bytes);
     if (args->payload.data_bytes && out_bytes)
@@ -92,8 +89,7 @@ static epf_status start_messages(epf_network *network, epf_stream stream) {
         if (!epf_is_internode(&network->map, peer))
             continue;
         epf_batch_add_send(network, args, peer, (char *)&args->buffers.out_headers[peer],
-                           sizeof(epf_message_header))
-            ->place = (char *)&args->buffers.in_headers[network->ctx.rank];
+                           sizeof(epf_message_header));
         epf_batch_add_receive(network, peer, (char *)&args->buffers.in_headers[peer],
                               sizeof(epf_message_header));
         // Every step then has a body, if only of a byte, whatever call the peer makes.
@@ -103,8 +99,6 @@ static epf_status start_messages(epf_network *network, epf_stream stream) {
         else
             add_body(network, peer, padded, padded);
     }
-    network->batch.step = &args->buffers.out_headers[network->sends[0].peer].key.step;
-    network->batch.second_set = args->buffers.second_set;
     pending->open = true;
     return epf_batch_start(network, stream);
 }
@@ -224,8 +218,8 @@ static epf_status complete_own(epf_step *step, epf_internode_rows *rows, epf_str
     epf_stage_args *args = &pending->args;
     if (!pending->open || pending->step.call_slot != step->call_slot)
         return EPF_OK;
-    args->leaves_rows = network->backend->reads_in_place && !args->sum.invariant &&
-                        !args->payload.in_place && !args->buffers.second_set;
+    args->leaves_rows =
+        network->backend->reads_in_place && !args->sum.invariant && !args->payload.in_place;
     *rows =
         (epf_internode_rows){args->buffers.recv_bodies + args->prefix_bytes + args->header_bytes,
                              args->buffers.body_stride, args->record_bytes};

@@ -83,7 +83,7 @@ void epf_build_node_map(epf_network *network, const epf_comm *comm, const int32_
 
 // Offsets in the network's memory, which begins with the dummy buffer.
 typedef struct layout {
-    int64_t out_headers, send_bodies, in_headers, recv_bodies, second_set;
+    int64_t out_headers, send_bodies, in_headers, recv_bodies;
     int64_t rounds, sizes, scratch, tables, end;
 } layout;
 
@@ -94,21 +94,15 @@ static int64_t sizes_bytes(const epf_network *network, const epf_comm *comm) {
 
 // The dummy buffer takes metadata and rows only during a low-latency send half, when no message is
 // under way; and rounds run when their step's messages have been read. So the three share their
-// memory, apart from receive buffers that peers write with one-sided puts.
+// memory.
 static layout lay_out(const epf_network *network, const epf_comm *comm) {
     int64_t body_bytes = network->base_args.buffers.body_stride;
     int64_t used = comm->offsets.metadata[0];
     layout at = {.rounds = used};
     at.out_headers = epf_take(&used, comm->ranks, sizeof(epf_message_header));
     at.send_bodies = epf_take(&used, comm->ranks, body_bytes);
-    if (network->ops->one_sided)
-        used = epf_max(used, comm->offsets.window);
     at.in_headers = epf_take(&used, comm->ranks, sizeof(epf_message_header));
     at.recv_bodies = epf_take(&used, comm->ranks, body_bytes);
-    if (network->ops->one_sided) {
-        at.second_set = used - at.in_headers;
-        used += at.second_set;
-    }
     used = epf_max(used, epf_max(comm->offsets.window,
                                  at.rounds + comm->offsets.arena - comm->offsets.window));
     at.sizes = epf_take(&used, 1, sizes_bytes(network, comm));
@@ -120,12 +114,10 @@ static layout lay_out(const epf_network *network, const epf_comm *comm) {
 
 static epf_status init_memory(epf_network *network, layout at) {
     epf_group *group = network->group;
-    if (!network->ops->memory)
-        EPF_TRY(epf_segment_create(epf_memory_kind_of(&group->device), (size_t)at.end,
-                                   &network->segment));
-    if (network->segment)
-        EPF_TRY(epf_segment_enable_access(network->segment));
-    char *memory = network->segment ? network->segment->base : network->ops->memory(network->state);
+    EPF_TRY(
+        epf_segment_create(epf_memory_kind_of(&group->device), (size_t)at.end, &network->segment));
+    EPF_TRY(epf_segment_enable_access(network->segment));
+    char *memory = network->segment->base;
     group->dummy_buffer = memory;
     group->network_bytes = at.end;
     epf_stage_args *args = &network->base_args;
@@ -135,10 +127,8 @@ static epf_status init_memory(epf_network *network, layout at) {
     args->scratch = memory + at.scratch;
     args->buffers = (epf_message_buffers){(epf_message_header *)(memory + at.out_headers),
                                           (epf_message_header *)(memory + at.in_headers),
-                                          memory + at.send_bodies,
-                                          memory + at.recv_bodies,
-                                          args->buffers.body_stride,
-                                          at.second_set};
+                                          memory + at.send_bodies, memory + at.recv_bodies,
+                                          args->buffers.body_stride};
     args->layout.memory = memory + at.rounds;
     args->layout.sizes = (int32_t *)(memory + at.sizes);
     args->layout.size_rounds = EPF_BATCH_ROUNDS;
@@ -161,7 +151,7 @@ static epf_status begin(epf_group *group, epf_transport transport, const int32_t
     EPF_TRY(epf_find_transport(transport, &network->ops));
     const epf_link_ops *link = network->ops->link;
     group->has_link = link;
-    EPF_REQUIRE(!(link ? !link->rounds : network->ops->one_sided) || comm->window_bytes == 0,
+    EPF_REQUIRE(!link || link->rounds || comm->window_bytes == 0,
                 "window_bytes is %zu; the %s transport is for low latency, so it must be 0",
                 group->config.window_bytes, epf_transport_name(transport));
     epf_build_node_map(network, comm, nodes);

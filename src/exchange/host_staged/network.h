@@ -41,8 +41,8 @@ struct epf_network {
     int32_t most_relay_slots;
     int32_t most_shared_relay_slots; // of a relay that has other ranks on its node; may be 0
 
-    epf_segment *segment; // NULL if the memory is the transport's
-    bool segment_in_use;  // by a transport that has been closed
+    epf_segment *segment;
+    bool segment_in_use; // by a transport that has been closed
     epf_host_mirror *mirror;
     epf_stage_args base_args; // what all stages share
 
@@ -76,8 +76,8 @@ bool epf_must_pad(const epf_network *network, epf_stream stream);
 epf_status epf_fetch(const epf_network *network, void *to, const void *from, size_t bytes,
                      epf_stream stream);
 // Puts a message, unless it is empty, into the next send batch.
-epf_message *epf_batch_add_send(epf_network *network, epf_stage_args *args, int peer, char *data,
-                                int64_t bytes);
+void epf_batch_add_send(epf_network *network, epf_stage_args *args, int peer, char *data,
+                        int64_t bytes);
 void epf_batch_add_receive(epf_network *network, int peer, char *data, int64_t bytes);
 epf_status epf_batch_start(epf_network *network, epf_stream stream);
 epf_status epf_batch_finish(epf_network *network, epf_stream stream);

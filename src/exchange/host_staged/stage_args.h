@@ -93,7 +93,6 @@ typedef struct epf_message_buffers {
     epf_message_header *out_headers, *in_headers;
     char *send_bodies, *recv_bodies;
     int64_t body_stride;
-    int64_t second_set; // from the incoming ones of even steps to those of odd ones; may be 0
 } epf_message_buffers;
 
 // The send and receive buffers of a high-throughput step's rounds. They are

@@ -36,19 +36,6 @@ EPF_STAGE void epf_check_round_headers(const epf_stage_ctx *ctx) {
             epf_report_lost(ctx, epf_relay_of(ctx->map, ctx->comm->rank, node));
 }
 
-// The host knows only the most that a one-sided message holds; its header tells what went.
-EPF_STAGE void epf_count_puts(const epf_stage_ctx *ctx, epf_traffic *traffic) {
-    const epf_stage_args *args = ctx->args;
-    for (int rank = 0; !ctx->broken && rank < ctx->comm->ranks; rank++) {
-        if (!epf_is_internode(ctx->map, rank))
-            continue;
-        uint64_t bytes = args->buffers.out_headers[rank].body_bytes;
-        traffic->network_bytes += sizeof(epf_message_header) + bytes;
-        if (args->payload.data_bytes)
-            traffic->network_rows += (bytes - args->prefix_bytes) / args->record_bytes;
-    }
-}
-
 EPF_STAGE void epf_check(const epf_stage_ctx *ctx) {
     const epf_stage_args *args = ctx->args;
     uint64_t cause = epf_stage_load(&args->async_error->cause);
@@ -63,10 +50,6 @@ EPF_STAGE void epf_check(const epf_stage_ctx *ctx) {
     if (!ctx->step->counts_traffic)
         return;
     epf_traffic *traffic = &ctx->state->traffic;
-    if (args->buffers.second_set) {
-        epf_count_puts(ctx, traffic);
-        return;
-    }
     traffic->network_rows += args->sent_rows;
     traffic->network_bytes += args->sent_bytes;
     // A low-latency send half has already counted what it wrote for other nodes.
