@@ -15,7 +15,8 @@ typedef struct epf_group epf_group;
 
 /// What carries rows between nodes. Within a node they always pass through peer memory.
 typedef enum epf_transport {
-    /// Peer memory if all ranks can share it; otherwise MPI on the CPU, and NCCL on GPUs.
+    /// Peer memory if all ranks can share it; otherwise MPI on the CPU. On GPUs it is NCCL's GIN
+    /// where that works and no `communicator` is given, and otherwise NCCL's send and receive.
     EPF_TRANSPORT_AUTO = 0,
     EPF_TRANSPORT_PEER_MEMORY = 1, ///< Between all ranks, whatever their nodes.
     EPF_TRANSPORT_MPI = 2,         ///< CPU ranks, a process each, after MPI_Init.

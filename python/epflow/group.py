@@ -86,8 +86,8 @@ class Group(Recovery):
             timeout: The deadline of each wait, in seconds. Unless it is below the default, ranks
                 have at least 30 minutes to come to this call, to `reset` and to `rejoin`.
             transport: What carries rows between nodes: "peer_memory", "mpi", "nccl", "nccl_gin" or
-                "nvshmem". "auto" is peer memory on one host, and otherwise MPI on the CPU and NCCL
-                on GPUs.
+                "nvshmem". "auto" is peer memory on one host, and otherwise MPI on the CPU, and on
+                GPUs "nccl_gin" where it works, or else "nccl".
             fp8_combine: The default of `combine`'s `fp8` in low latency, so also of layers.
                 Not with `invariant`.
         """

@@ -82,10 +82,16 @@ static epf_transport choose_transport(const peer_info *infos, int ranks) {
     const epf_group_config *config = &infos[0].config;
     if (config->transport != EPF_TRANSPORT_AUTO)
         return config->transport;
-    for (int rank = 1; rank < ranks; rank++)
-        if (!epf_is_same_host(&infos[0].host, &infos[rank].host))
-            return config->backend == EPF_BACKEND_CUDA ? EPF_TRANSPORT_NCCL : EPF_TRANSPORT_MPI;
-    return EPF_TRANSPORT_PEER_MEMORY;
+    bool one_host = true, has_communicator = false;
+    for (int rank = 0; rank < ranks; rank++) {
+        one_host &= epf_is_same_host(&infos[0].host, &infos[rank].host);
+        has_communicator |= infos[rank].config.communicator != NULL;
+    }
+    if (one_host)
+        return EPF_TRANSPORT_PEER_MEMORY;
+    if (config->backend != EPF_BACKEND_CUDA)
+        return EPF_TRANSPORT_MPI;
+    return has_communicator ? EPF_TRANSPORT_NCCL : EPF_TRANSPORT_NCCL_GIN;
 }
 
 static epf_status identify_place(const epf_group *group, peer_info *mine) {
@@ -157,11 +163,33 @@ typedef struct connection {
     const epf_exchange_backend *local; // the group's back end before a network wraps it
 } connection;
 
+static void disconnect_nodes(const connection *work) {
+    epf_group *group = work->group;
+    epf_network_destroy(group->network);
+    epf_peer_memory_destroy(group->memory);
+    group->network = NULL;
+    group->memory = NULL;
+    group->has_link = false;
+    group->backend = work->local;
+}
+
+// Unless it was asked for, GIN gives way to send and receive, whatever it lacks. All ranks have
+// agreed on its failure.
 static epf_status connect_nodes(const connection *work) {
-    const epf_topology *topology = work->topology;
-    if (topology->transport == EPF_TRANSPORT_PEER_MEMORY || work->group->comm.nodes == 1)
+    epf_topology *topology = work->topology;
+    epf_group *group = work->group;
+    if (topology->transport == EPF_TRANSPORT_PEER_MEMORY || group->comm.nodes == 1)
         return EPF_OK;
-    return epf_network_create(work->session, work->group, topology->transport, topology->nodes);
+    epf_status status =
+        epf_network_create(work->session, group, topology->transport, topology->nodes);
+    if (status == EPF_OK || work->session->broken ||
+        topology->transport != EPF_TRANSPORT_NCCL_GIN ||
+        group->config.transport != EPF_TRANSPORT_AUTO)
+        return status;
+    disconnect_nodes(work);
+    work->session->transport_failed = false;
+    topology->transport = EPF_TRANSPORT_NCCL;
+    return epf_network_create(work->session, group, topology->transport, topology->nodes);
 }
 
 static epf_status share_memory(const connection *work) {
@@ -185,11 +213,7 @@ static bool can_fall_back(const epf_group *group) {
 static epf_status fall_back(void *context) {
     const connection *work = context;
     epf_group *group = work->group;
-    epf_network_destroy(group->network);
-    epf_peer_memory_destroy(group->memory);
-    group->network = NULL;
-    group->memory = NULL;
-    group->backend = work->local;
+    disconnect_nodes(work);
     group->comm.nodes = group->comm.ranks;
     for (int rank = 0; rank < group->comm.ranks; rank++)
         work->topology->nodes[rank] = rank;

@@ -58,6 +58,8 @@ def test_info_lists_the_device(device, capsys):
     report = json.loads(capsys.readouterr().out)
     assert report["back ends"][device.type].startswith("available")
     assert re.match("available|missing: .*install MPI", report["transports"]["mpi"])
+    lacks_gin = report["transports"]["nccl_gin"] != "available"
+    assert ("since nccl_gin is missing" in report["transports"]["auto"]) == lacks_gin
     assert report["packages"]["epflow"] == epflow.__version__
     assert device.type == "cpu" or torch.cuda.get_device_name(0) in report["devices"]["cuda:0"]
 

@@ -27,6 +27,11 @@ def _collect() -> _Report:
     transports = {"peer_memory": "available, for the ranks of one host"}
     for name, reason in _native.transports():
         transports[name] = "available" if reason is None else f"missing: {reason}"
+    transports["auto"] = "between the GPUs of several hosts, " + (
+        "nccl_gin if NCCL offers it there, or else nccl (`epflow check --transport nccl_gin` tells)"
+        if transports["nccl_gin"] == "available"
+        else "nccl, since nccl_gin is missing"
+    )
     devices = {"cpu": "this host"}
     try:
         for index, (name, target, sms, size) in enumerate(_native.cuda_devices()):
