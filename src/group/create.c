@@ -91,7 +91,7 @@ static epf_transport choose_transport(const peer_info *infos, int ranks) {
         return EPF_TRANSPORT_PEER_MEMORY;
     if (config->backend != EPF_BACKEND_CUDA)
         return EPF_TRANSPORT_MPI;
-    return has_communicator ? EPF_TRANSPORT_NCCL : EPF_TRANSPORT_NCCL_GIN;
+    return has_communicator || EPF_WITH_HIP ? EPF_TRANSPORT_NCCL : EPF_TRANSPORT_NCCL_GIN;
 }
 
 static epf_status identify_place(const epf_group *group, peer_info *mine) {
