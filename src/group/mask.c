@@ -235,8 +235,8 @@ static epf_status find_absent(epf_bootstrap_session *session, const epf_group *g
         absent[rank] = false;
     }
     for (int rank = 0; rank < group->comm.ranks; rank++)
-        EPF_REQUIRE(absent[rank] || !group->recovery->masked[rank],
-                    "rank %d is among the survivors, but it has been masked", rank);
+        EPF_REQUIRE(absent[rank] || (EPF_HAS_LINK(group) && epf_link_has_member(group, rank)),
+                    "rank %d is among the survivors, but an earlier mask has left it out", rank);
     return EPF_OK;
 }
 

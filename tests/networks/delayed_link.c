@@ -30,6 +30,7 @@ typedef struct link_state {
 
 static bool has_strong_signals;
 int rank_without_link = -1;
+bool link_is_down;
 
 static void read_source(void *state, const transfer *put, char *data) {
     const link_state *self = state;
@@ -50,6 +51,8 @@ static void land(void *state, const transfer *what, const char *data) {
 }
 
 static epf_status open_link(const epf_transport_ctx *ctx, void **state) {
+    if (link_is_down)
+        return FAIL(ctx, EPF_ERROR_SYSTEM, "the link is down");
     link_state *self = *state = calloc(1, sizeof *self);
     endpoint *own = calloc(1, sizeof *own);
     CHECK(self && own);

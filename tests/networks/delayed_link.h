@@ -19,6 +19,8 @@ void use_delayed_link(bool strong_signals);
 
 // While it is not -1, that rank fails to attach its segment.
 extern int rank_without_link;
+// While it is set, no rank opens the transport.
+extern bool link_is_down;
 
 EPF_END_C
 #endif

@@ -4,21 +4,27 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define SHORT_SECONDS 0.3
 #define LONG_SECONDS 30.0
 
 static const int *nodes, *victims; // -1 ends the second
 
-static void mask_others(const rank_context *context, epf_group *group, unsigned dead) {
+static epf_status try_mask(const rank_context *context, epf_group *group, unsigned dead) {
     epf_bootstrap survivors = {.size = sizeof survivors};
     char name[96];
     snprintf(name, sizeof name, "%s-without-%u", context->name, dead);
     int survivor = __builtin_popcount(~dead & ((1u << context->rank) - 1));
     CHECK_OK(epf_bootstrap_open_local(name, survivor, context->ranks - __builtin_popcount(dead),
                                       LONG_SECONDS, &survivors));
-    CHECK_OK(epf_group_mask_others(group, &survivors));
+    epf_status status = epf_group_mask_others(group, &survivors);
     epf_bootstrap_close_local(&survivors);
+    return status;
+}
+
+static void mask_others(const rank_context *context, epf_group *group, unsigned dead) {
+    CHECK_OK(try_mask(context, group, dead));
     CHECK(ranks_of(group, epf_group_get_masked_ranks) == dead);
 }
 
@@ -89,9 +95,52 @@ static void a_middle_node_is_lost(void) {
     run(4, (const int[]){0, 1, 2, 2}, (const int[]){1, -1});
 }
 
+#ifdef EMULATED
+// The rank that is left out is alone on its node, so nobody can tell it.
+static void retry_a_mask(rank_context *context) {
+    const unsigned dead = 1u << 1;
+    bool lives = context->rank != 1;
+    epf_group_config config = layer_config(context->ranks);
+    config.transport = EPF_TRANSPORT_NCCL_GIN;
+    config.node = 1 + context->rank;
+    epf_group *group = create_group(context, config);
+    layer self;
+    layer_open(&self, group, 0);
+    barrier(context);
+    if (!lives)
+        link_is_down = true;
+    barrier(context);
+    if (lives)
+        CHECK_FAILS(try_mask(context, group, dead), EPF_ERROR_SYSTEM, "the link is down");
+    barrier(context);
+    if (!lives)
+        link_is_down = false;
+    barrier(context);
+    CHECK(try_mask(context, group, 0) != EPF_OK);
+    CHECK(strstr(epf_last_error(), "rank 1 is among the survivors"));
+    if (lives) {
+        mask_others(context, group, dead);
+        CHECK_OK(layer_step(&self, dead));
+    }
+    barrier(context);
+    layer_close(&self);
+    epf_group_destroy(group);
+}
+
+static void a_failed_mask_still_leaves_ranks_out(void) {
+    use_delayed_link(true);
+    run_ranks((rank_run){.function = retry_a_mask, .ranks = 3});
+}
+#endif
+
 int main(int argc, char **argv) {
-    static const test_case cases[] = {CASE(a_relay_and_then_its_node_are_lost),
-                                      CASE(a_middle_node_is_lost)};
+    static const test_case cases[] = {
+        CASE(a_relay_and_then_its_node_are_lost),
+        CASE(a_middle_node_is_lost),
+#ifdef EMULATED
+        CASE(a_failed_mask_still_leaves_ranks_out),
+#endif
+    };
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
     claim_nccl_host(0);
     use_test_rma_plugin();

@@ -174,6 +174,10 @@ bool epf_link_can_shrink(const epf_group *group) {
     return !group->network->ops->link->segment_of;
 }
 
+bool epf_link_has_member(const epf_group *group, int rank) {
+    return group->network->map.node_of[rank] >= 0;
+}
+
 epf_status epf_link_shrink(epf_bootstrap_session *session, epf_group *group, const bool *absent,
                            const int32_t **nodes, int64_t *segment_bytes) {
     epf_network *network = group->network;
