@@ -132,7 +132,7 @@ EPF_DEVICE bool flush_until_stopped(const gin_state *state, int context, int ind
     return true;
 }
 
-EPF_KERNEL drain_queues(void *net, uint64_t signals, gin_drain *drain) {
+EPF_KERNEL drain_queues(void *net, uint32_t signals, gin_drain *drain) {
     const gin_state *state = (const gin_state *)net;
     bool drained = true;
     FOR_THREADS (at, state->comm.nRanks * state->contexts) {
@@ -141,21 +141,25 @@ EPF_KERNEL drain_queues(void *net, uint64_t signals, gin_drain *drain) {
         peer->queues[context] = {};
         if (!peer->connected)
             continue;
-        drained = drained && flush_until_stopped(state, context, index, drain);
-        if (drained && signals)
+        do { // A flush before each signal, so that none meets a full queue.
+            drained = drained && flush_until_stopped(state, context, index, drain);
+            if (!drained || !signals)
+                break;
             ncclGin(state->comm, context)
                 .signal(ncclTeamWorld(state->comm), index, ncclGin_StrongSignalInc{0});
+        } while (++peer->signals[context] < signals);
     }
     drained = __syncthreads_and(drained); // No thread waits before all have signalled.
+    uint64_t awaited = (uint64_t)signals * state->peers;
     if ((int)threadIdx.x < state->contexts)
-        while (drained && ncclGin(state->comm, threadIdx.x).readSignal(0) < signals)
+        while (drained && ncclGin(state->comm, threadIdx.x).readSignal(0) < awaited)
             drained = !load_relaxed(&drain->stop);
     drained = __syncthreads_and(drained);
     if (threadIdx.x == 0)
         store_relaxed(&drain->drained, drained);
 }
 
-epf_status gin_launch_drain(void *net, uint64_t signals, gin_drain *drain, epf_stream stream) {
+epf_status gin_launch_drain(void *net, uint32_t signals, gin_drain *drain, epf_stream stream) {
     return launch_kernel("a drain of GIN's queues", drain_queues, {1, THREADS}, stream, net,
                          signals, drain);
 }

@@ -17,7 +17,8 @@ typedef struct gin_queue {
 
 typedef struct gin_peer {
     gin_queue queues[GIN_CONTEXTS];
-    bool connected; // it is of another node
+    uint32_t signals[GIN_CONTEXTS]; // that drains have sent it
+    bool connected;                 // it is of another node
 } gin_peer;
 
 // A gin_peer for each rank follows, EPF_NET_BYTES from the start.
@@ -25,6 +26,7 @@ typedef struct gin_state {
     ncclDevComm comm;
     ncclWindow_t window; // the segment
     int32_t contexts;
+    int32_t peers; // of other nodes
 } gin_state;
 
 static_assert(sizeof(gin_state) <= EPF_NET_BYTES && sizeof(gin_peer) <= EPF_NET_RANK_BYTES);
@@ -40,8 +42,9 @@ typedef struct gin_drain {
 } gin_drain;
 
 // Waits until this rank's operations have completed. Unless `signals` is 0, it then signals every
-// peer on every context, and waits until each context has had that many since it was created.
-epf_status gin_launch_drain(void *net, uint64_t signals, gin_drain *drain, epf_stream stream);
+// peer on every context until it has sent that many in all, which makes up for drains that were
+// stopped, and waits until every peer has done the same.
+epf_status gin_launch_drain(void *net, uint32_t signals, gin_drain *drain, epf_stream stream);
 epf_status gin_preload(void);
 
 #endif

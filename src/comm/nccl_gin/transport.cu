@@ -29,8 +29,7 @@ struct transport {
     void *net; // once the state is on the device
     epf_stream stream;
     gin_drain *drain;
-    uint64_t signals; // that each context has had, when the latest drain ends
-    int32_t peers;    // of other nodes
+    uint32_t signals; // that each peer is due on each context: one for every reset begun
 };
 
 static const char *why_unusable(void) {
@@ -87,7 +86,7 @@ static epf_status agree_or_abort(transport *self, epf_status status) {
 static epf_status begin(transport *self, ncclUniqueId *id) {
     const epf_transport_ctx *ctx = self->ctx;
     for (int rank = 0; rank < ctx->ranks; rank++)
-        self->peers += ctx->nodes[rank] != ctx->nodes[ctx->rank];
+        self->state.peers += ctx->nodes[rank] != ctx->nodes[ctx->rank];
     TRY(GPU(ctx, epf_gpu_create_stream(false, &self->stream)));
     TRY(GPU(ctx, epf_gpu_allocate(EPF_MEMORY_MAPPED, sizeof *self->drain, (void **)&self->drain)));
     ncclResult_t result = ctx->rank == 0 ? ncclGetUniqueId(id) : ncclSuccess;
@@ -134,7 +133,7 @@ static epf_status open_transport(const epf_transport_ctx *ctx, void **state) {
 
 // The host keeps the deadline, and `is_late` may sleep.
 template <typename LATE>
-static epf_status run_drain(transport *self, uint64_t signals, LATE is_late) {
+static epf_status run_drain(transport *self, uint32_t signals, LATE is_late) {
     *self->drain = {};
     TRY(gin_launch_drain(self->net, signals, self->drain, self->stream));
     while (epf_gpu_is_busy(self->stream) && !is_late()) {
@@ -149,7 +148,7 @@ static epf_status reset(void *state) {
     const epf_transport_ctx *ctx = self->ctx;
     int64_t began = 0;
     epf_async_cause cause = EPF_ASYNC_NONE;
-    self->signals += (uint64_t)self->peers;
+    self->signals++;
     TRY(GPU(ctx, run_drain(self, self->signals, [&] { return cause = ctx->pause(ctx, &began); })));
     if (self->drain->drained)
         return EPF_OK;
