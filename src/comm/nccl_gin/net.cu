@@ -14,8 +14,8 @@
 //    operation, which completes only with the peer's answer, so a flushed signal has landed. The
 //    guide does not promise that; refusals and resets rely on it.
 // 4. A put into a full queue waits with no deadline, and a dead peer's queue never empties. GDAKI's
-//    has 128 entries by default, and the proxy's 256 on InfiniBand. So fewer are ever outstanding,
-//    and the wait for room is ours, with the group's deadline.
+//    has 128 entries by default, and the proxy's context gives its length. So fewer are ever
+//    outstanding, and the wait for room is ours, with the group's deadline.
 // 5. A put makes a release fence of its own, unless it is told that the caller has.
 #include "comm/nccl_gin/state.h"
 #include "exchange/gpu/waits.cuh"
@@ -23,7 +23,6 @@
 
 #include <nccl_device.h>
 
-constexpr uint64_t MOST_OUTSTANDING = 96;
 constexpr uint64_t POLL_CYCLES = 1 << 14; // between looks at a deadline
 constexpr auto RELEASED = cuda::thread_scope_system;
 
@@ -81,7 +80,7 @@ EPF_DEVICE bool reserve(net_peer peer) {
         return false;
     uint64_t place = atomicAdd((unsigned long long *)&queue->reserved, 1ull);
     spin_state wait = {};
-    while (place >= load_relaxed(&queue->completed) + MOST_OUTSTANDING)
+    while (place >= load_relaxed(&queue->completed) + state_of(peer)->most_outstanding)
         if (!flush(peer, &wait) || !keep_waiting(&wait, peer))
             return false;
     return true;

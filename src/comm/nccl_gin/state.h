@@ -26,7 +26,8 @@ typedef struct gin_state {
     ncclDevComm comm;
     ncclWindow_t window; // the segment
     int32_t contexts;
-    int32_t peers; // of other nodes
+    int32_t peers;             // of other nodes
+    uint32_t most_outstanding; // operations of a gin_queue
 } gin_state;
 
 static_assert(sizeof(gin_state) <= EPF_NET_BYTES && sizeof(gin_peer) <= EPF_NET_RANK_BYTES);

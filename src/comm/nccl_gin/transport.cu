@@ -7,6 +7,7 @@
 #include "comm/plugin.h"
 #include "comm/system.h"
 
+#include <nccl_device/gin/proxy/gin_proxy_device_host_common.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -19,6 +20,7 @@
 
 constexpr int64_t CLOSING_NS = EPF_NS_PER_SECOND;
 constexpr int64_t NAP_NS = 50000;
+constexpr int64_t USUAL_QUEUE_LENGTH = 128; // GDAKI's default
 
 // NCCL's thread writes to it until a call has ended, or the communicator has been aborted.
 struct transport {
@@ -185,8 +187,25 @@ static epf_status create_device_comm(transport *self) {
     return EPF_OK;
 }
 
+// The length of the proxy's queues depends on the network's plug-in and on the environment.
+static epf_status limit_outstanding(transport *self) {
+    const ncclDevComm *comm = &self->state.comm;
+    int64_t length = USUAL_QUEUE_LENGTH;
+    for (int connection = 0; connection < comm->ginConnectionCount; connection++) {
+        if (comm->ginNetDeviceTypes[connection] != NCCL_GIN_TYPE_PROXY)
+            continue;
+        ncclGinProxyGpuCtx_t proxy = {};
+        TRY(epf_gpu_copy(&proxy, comm->ginHandles[connection], sizeof proxy, self->stream));
+        TRY(epf_gpu_synchronize(self->stream));
+        length = epf_min(length, proxy.queueSize);
+    }
+    self->state.most_outstanding = (uint32_t)epf_max(length * 3 / 4, 1);
+    return EPF_OK;
+}
+
 static epf_status upload_state(transport *self, void *net) {
     const epf_transport_ctx *ctx = self->ctx;
+    TRY(GPU(ctx, limit_outstanding(self)));
     size_t bytes = EPF_NET_BYTES + (size_t)ctx->ranks * sizeof(gin_peer);
     void *image = calloc(1, bytes);
     if (!image)
