@@ -31,6 +31,7 @@ typedef struct link_state {
 static bool has_strong_signals;
 int rank_without_link = -1;
 bool link_is_down;
+char *abandoned_segment;
 
 static void read_source(void *state, const transfer *put, char *data) {
     const link_state *self = state;
@@ -84,8 +85,10 @@ static char *segment_of(void *state, int rank) {
 // Only a group of 4 ranks needs an acquire, so that weak signals run both ways.
 static epf_status attach(void *state, char *segment, void *net, epf_net_traits *traits) {
     const link_state *self = state;
-    if (self->ctx->rank == rank_without_link)
+    if (self->ctx->rank == rank_without_link) {
+        abandoned_segment = memcpy(segment, ABANDONED_MARK, sizeof ABANDONED_MARK);
         return FAIL(self->ctx, EPF_ERROR_UNAVAILABLE, "this rank has no link");
+    }
     set_segment(self, segment);
     *(delayed_net *)net = self->net;
     *traits = (epf_net_traits){has_strong_signals, !has_strong_signals && self->ctx->ranks == 4};
@@ -116,8 +119,9 @@ static bool close_link(void *state) {
     set_segment(self, NULL);
     for (int rank = 0; rank < self->ctx->ranks; rank++)
         leave(self->endpoints[rank]);
+    bool closed = self->ctx->rank != rank_without_link;
     free(self);
-    return true;
+    return closed;
 }
 
 void use_delayed_link(bool strong_signals) {

@@ -17,8 +17,10 @@ typedef struct delayed_net {
 // GIN. Without them it is like NVSHMEM: for low latency alone, and in memory of its own.
 void use_delayed_link(bool strong_signals);
 
-// While it is not -1, that rank fails to attach its segment.
+// While it is not -1, that rank fails to attach its segment, which it marks and does not give back.
 extern int rank_without_link;
+extern char *abandoned_segment;
+#define ABANDONED_MARK "abandoned"
 // While it is set, no rank opens the transport.
 extern bool link_is_down;
 

@@ -45,6 +45,7 @@ static void gin_comes_first_where_it_works(void) {
     expect_choice(EPF_TRANSPORT_NCCL_GIN);
     rank_without_link = 1;
     expect_choice(EPF_TRANSPORT_NCCL);
+    CHECK(strcmp(abandoned_segment, ABANDONED_MARK) == 0); // It has outlived the group.
     rank_without_link = -1;
 }
 

@@ -28,6 +28,9 @@ struct transport {
     ncclComm_t communicator;
     gin_state state;
     bool has_device_comm;
+    bool call_is_open;    // a wait for NCCL's thread was given up, and no abort has joined it
+    ncclComm_t abandoned; // for the thread that aborts it
+    int device;
     void *net; // once the state is on the device
     epf_stream stream;
     gin_drain *drain;
@@ -49,7 +52,7 @@ static const char *why_unusable(void) {
 }
 
 // Waits for a call to end. `what` completes "NCCL did not".
-static epf_status await_call(const transport *self, ncclResult_t result, const char *what) {
+static epf_status await_call(transport *self, ncclResult_t result, const char *what) {
     const epf_transport_ctx *ctx = self->ctx;
     for (int64_t began = 0; result == ncclSuccess || result == ncclInProgress;) {
         ncclResult_t asked = ncclCommGetAsyncError(self->communicator, &result);
@@ -57,6 +60,7 @@ static epf_status await_call(const transport *self, ncclResult_t result, const c
         if (result == ncclSuccess)
             return EPF_OK;
         epf_async_cause cause = result == ncclInProgress ? ctx->pause(ctx, &began) : EPF_ASYNC_NONE;
+        self->call_is_open = cause != EPF_ASYNC_NONE;
         if (cause == EPF_ASYNC_ABORTED)
             return FAIL(ctx, EPF_ERROR_ABORTED, "the wait for NCCL to %s was aborted", what);
         if (cause)
@@ -69,8 +73,34 @@ static epf_status await_call(const transport *self, ncclResult_t result, const c
                 ncclGetLastError(NULL));
 }
 
+static void *run_abort(void *state) {
+    const transport *self = (const transport *)state;
+    int previous = 0;
+    (void)epf_gpu_enter(self->device, &previous);
+    (void)epf_gpu_relax_capture_mode();
+    (void)ncclCommAbort(self->abandoned);
+    return NULL;
+}
+
+// An abort joins NCCL's thread, which on InfiniBand waits for its peers without reading the abort
+// flag (ncclGinIbConnect, ncclGinIbAllGather). Returns whether the abort has ended.
+static bool abort_on_thread(transport *self) {
+    self->abandoned = self->communicator;
+    self->device = self->ctx->device;
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, run_abort, self) != 0)
+        return false;
+    for (int64_t end = epf_now_ns() + CLOSING_NS; epf_now_ns() < end; epf_sleep_ns(NAP_NS))
+        if (pthread_tryjoin_np(thread, NULL) == 0)
+            return true;
+    pthread_detach(thread);
+    return false;
+}
+
 static void abort_communicator(transport *self) {
-    if (self->communicator)
+    if (self->communicator && self->call_is_open)
+        self->call_is_open = !abort_on_thread(self);
+    else if (self->communicator)
         (void)ncclCommAbort(self->communicator);
     self->communicator = NULL;
 }
@@ -104,7 +134,7 @@ static epf_status create_communicator(transport *self, const ncclUniqueId *id) {
         "create a communicator");
 }
 
-static epf_status require_gin(const transport *self) {
+static epf_status require_gin(transport *self) {
     ncclCommProperties_t properties = NCCL_COMM_PROPERTIES_INITIALIZER;
     TRY(await_call(self, ncclCommQueryProperties(self->communicator, &properties),
                    "describe its communicator"));
@@ -249,6 +279,8 @@ static bool close_transport(void *state) {
     abort_communicator(self);
     epf_gpu_free(EPF_MEMORY_MAPPED, self->drain);
     epf_gpu_destroy_stream(self->stream);
+    if (self->call_is_open)
+        return false; // NCCL may yet use `self` and the segment.
     free(self);
     return true;
 }

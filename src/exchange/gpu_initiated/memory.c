@@ -3,6 +3,7 @@
 #include "exchange/gpu/launch.h"
 #include "exchange/gpu_initiated/backend.h"
 #include "group/parts.h"
+#include "group/recovery.h"
 
 #include <stdlib.h>
 
@@ -165,6 +166,16 @@ epf_status epf_link_connect(epf_bootstrap_session *session, epf_group *group) {
     char *segment = group->memory->segments[group->comm.rank]->base;
     place_link(group, segment);
     return epf_link_attach(session, group, segment);
+}
+
+// Finding a segment takes a reference.
+void epf_link_keep_segment(const epf_group *group) {
+    const epf_segment *own = group->memory ? group->memory->segments[group->comm.rank] : NULL;
+    if (own)
+        (void)epf_segment_find(own->name.key);
+    // After a mask, the transport knows the segment by the first one's address.
+    if (group->recovery && group->recovery->first_segment)
+        (void)epf_segment_find(group->recovery->first_segment->name.key);
 }
 
 // ---- Masking. The link keeps its addresses, which graphs hold. ----

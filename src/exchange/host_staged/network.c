@@ -210,8 +210,11 @@ epf_status epf_network_start(epf_group *group) {
 // ---- Reset and end ----
 
 void epf_close_transport(epf_network *network) {
-    if (network->state && !network->ops->close(network->state))
+    if (network->state && !network->ops->close(network->state)) {
         network->segment_in_use = true;
+        if (EPF_HAS_LINK(network->group))
+            epf_link_keep_segment(network->group);
+    }
     network->state = NULL;
 }
 
