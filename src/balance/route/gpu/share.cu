@@ -8,10 +8,6 @@
 
 typedef mapped_link<true> peer_link;
 
-// Ranks seldom come within one trip to memory of each other, and the slow path costs more than
-// that.
-constexpr int POLLS = 16;
-
 // Dynamic shared memory holds the link's cache, the solver's memory, and a word for each expert.
 EPF_INLINE int link_bytes(int ranks) {
     return (ranks * (int)sizeof(char *) + 15) / 16 * 16;
@@ -73,10 +69,10 @@ EPF_KERNEL share_and_route(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_rule_cal
     if (is_last_warp() && ready)
         signal_summaries(link, &own.ctx, experts, NULL);
     matching_memory matching = lay_out_matching(&call, memory.workspace);
-    lane_experts movable = open_matching(&call, matching, memory.slot_rows);
+    lane_experts movable = open_matching(&call, matching);
     epf_replica_table table = load_table(&call, memory, masks);
     if (is_last_warp()) {
-        ready = ready && await_summaries<POLLS>(&own);
+        ready = ready && await_summaries(&own);
         if (lane_id() == 0)
             *counter_cell(&step, step.counter_cell) = own.ctx.counter;
     }
@@ -94,7 +90,7 @@ EPF_KERNEL share_and_route(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_rule_cal
         tokens[expert] = sums.earlier;
     }
     epf_solve_args args = solve_args_of(&table, memory);
-    if (solve_shared(&call, &args, matching, movable, can_match && !masks, false)) {
+    if (solve_shared(&call, &args, matching, movable, can_match && !masks)) {
         FOR_EVERY (tile, 0, span.end, TILE_TOKENS)
             store_tile(call.ids, span, tile,
                        [&](int expert, int) { return matching.chosen[expert]; });
