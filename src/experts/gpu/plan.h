@@ -25,7 +25,6 @@ typedef struct epf_ffn_plan {
 
     // These are for the Hopper kernel.
     bool reports_results; // the second product counts too, and the next kernel may start at once
-    bool lets_next_start; // only the latter; that kernel must wait for this one's end
     int32_t lead;         // the chunks by which the first product runs ahead of the second
     int32_t *next_tile;
     // [most_chunks]. Math warps add with release after storing a tile. Whoever reads the first

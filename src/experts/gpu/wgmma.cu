@@ -9,7 +9,7 @@ constexpr int MATH_REGISTERS = 232, LOAD_REGISTERS = 40;
 // A kernel that starts early, to take the results as they come, thus finds the plan complete.
 EPF_DEVICE void await_rows(const epf_ffn_plan *plan) {
     grid_dependency_wait();
-    if (plan->reports_results || plan->lets_next_start)
+    if (plan->reports_results)
         launch_dependents();
 }
 

@@ -9,9 +9,6 @@
 #define LEAST_EARLY_BYTES 10000000
 // With more tokens, a call in one launch is hardly faster than its halves.
 #define MOST_ONE_LAUNCH_TOKENS 32
-// A cooperative launch waits until all of its SMs are free, so it must not ask for those that a
-// kernel of another stream may hold while it waits for a peer, as NCCL's do.
-#define SPARE_SMS 32
 
 // Any thread writes and reads it, relaxed: it guards no other memory.
 static bool forces_early_sends;
@@ -58,14 +55,10 @@ static epf_weight_prefetch plan_prefetch(const epf_ffn *ffn, const epf_ffn_plan 
                                  (int32_t)epf_div_up(sms, tiles)};
 }
 
-// The peers cannot tell, and the bits are the same.
-static void choose_launches(epf_call *call, const epf_layer_plan *layer) {
-    const epf_group *group = call->group;
-    int32_t most = group->device_sms - (group->comm.ranks > 1 ? SPARE_SMS : 0);
-    call->one_launch = !group->network && most > 0 &&
-                       layer->shape.args.tokens <= epf_min(MOST_ONE_LAUNCH_TOKENS, most / 2);
-    if (call->one_launch)
-        call->step.blocks = (int32_t)epf_min(call->step.blocks, most);
+// The bits are the same. A cooperative launch waits until all of its SMs are free, and among
+// several ranks a kernel of another stream may hold some while it waits for a peer, as NCCL's do.
+static bool takes_one_launch(const epf_call *call, const epf_layer_plan *layer) {
+    return call->step.comm.ranks == 1 && layer->shape.args.tokens <= MOST_ONE_LAUNCH_TOKENS;
 }
 
 // The shared expert runs while the rows travel.
@@ -112,11 +105,7 @@ epf_status epf_run_fused_layer(epf_call *call, const epf_layer_plan *layer) {
     epf_status status = epf_ffn_make_plan(&ffn, &experts);
     if (status == EPF_OK) {
         early = plan_early_sends(call, layer, &ffn, &experts);
-        if (early.blocks == 0)
-            choose_launches(call, layer);
-        // Combine's blocks then hold SMs beside the experts', which no limit may forbid.
-        experts.lets_next_start = call->one_launch && !call->group->config.sms &&
-                                  !layer->shape.args.sms && !call->group->shares_gpu;
+        call->one_launch = early.blocks == 0 && takes_one_launch(call, layer);
         status = dispatch(call, layer, &ffn, &experts);
     } else {
         epf_refuse_dispatch(call, &layer->dispatch);
