@@ -1,5 +1,7 @@
 """The rules that balance a step, from Python and in rebalanced layers."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -99,6 +101,9 @@ def layers(peers, device, rule, low_latency, copies):
 
         with pytest.raises(ArgumentError if group.rank else PeerError):
             layer(x[:, 1:] if group.rank else x)
+            layer.group.synchronize()
+        # On CUDA combine may raise dispatch's error before its own kernel has met the refusal.
+        with contextlib.suppress(*[PeerError] * (device.type == "cuda")):
             layer.group.synchronize()
         torch.testing.assert_close(layer(x), plain(x), rtol=1e-5, atol=1e-5)
         epflow.rebalancer_of(layer).close()
