@@ -19,10 +19,13 @@ struct send_plan {
     int gathered_bytes; // of a token's scales in `send_shared`; 0: the copy warps send them
 };
 
-constexpr int SEND_SCALES_ROOM = 2048, META_WORDS = 3;
+// With more room, two blocks outgrow 8 KiB of shared memory. An SM would then have to change its
+// split between L1 and shared memory before the receive half.
+constexpr int SEND_SCALES_ROOM = 512;
+constexpr int META_WORDS = 3;
 static_assert(sizeof(epf_token_meta) == 4 * META_WORDS && sizeof(epf_topk_meta) == 4 * META_WORDS);
 // With fewer, gathering their scales costs more than it saves a link.
-constexpr int LEAST_GATHERING_TOKENS = 8;
+constexpr int LEAST_GATHERING_TOKENS = 32;
 
 static inline send_plan plan_send(const epf_step *step, const epf_payload *payload) {
     // Every dtype's part has the same number of elements.
