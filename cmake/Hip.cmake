@@ -26,6 +26,9 @@ enable_language(HIP)
 find_path(HIP_INCLUDE_DIR hip/hip_runtime_api.h HINTS ${CMAKE_HIP_COMPILER_ROCM_ROOT}/include REQUIRED)
 find_library(HIP_LIBRARY amdhip64 HINTS ${CMAKE_HIP_COMPILER_ROCM_ROOT}/lib REQUIRED)
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+# That leaves out folders under the source tree, such as a virtual environment's.
+cmake_path(GET HIP_LIBRARY PARENT_PATH hip_library_folder)
+list(APPEND CMAKE_INSTALL_RPATH ${hip_library_folder})
 
 add_library(epflow_hip_runtime INTERFACE)
 target_compile_definitions(epflow_hip_runtime INTERFACE EPF_WITH_HIP=1 __HIP_PLATFORM_AMD__)
