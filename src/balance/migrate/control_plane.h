@@ -157,9 +157,8 @@ EPF_CONTROL_WORK bool epf_control_acknowledge(const epf_control_plane *plane, ui
 }
 
 EPF_CONTROL_WORK void epf_control_take_next(const epf_control_plane *plane, uint64_t number,
-                                            uint64_t seen_posted, int thread, int threads) {
-    if (!epf_control_all(thread != 0 || (seen_posted == number &&
-                                         epf_control_acquire(&plane->shared->posted) == number)))
+                                            int thread, int threads) {
+    if (!epf_control_all(thread != 0 || epf_control_acquire(&plane->shared->posted) == number))
         return;
     const volatile epf_control_message *message = &plane->shared->message;
     epf_step_report *report = &plane->state->report;
@@ -172,27 +171,43 @@ EPF_CONTROL_WORK void epf_control_take_next(const epf_control_plane *plane, uint
     }
 }
 
-// Comes just before the balancer advances the step. `seen_posted` is what thread 0 has read of
-// `shared->posted`, with any ordering; a message that is later waits for the next step.
-EPF_CONTROL_WORK void epf_control_end_step(const epf_control_plane *plane, uint64_t seen_posted,
-                                           int thread, int threads) {
-    epf_control_state *state = plane->state;
-    uint64_t posted = state->posted;
-    bool delivered = state->report.delivered == (uint32_t)posted;
-    bool acknowledged = state->acknowledged == posted;
-    bool reported = epf_control_all(plane->reports && plane->reports[plane->rank].present);
-    if (reported && !delivered)
-        epf_control_deliver(plane, posted, thread, threads);
-    else if (reported && (acknowledged || epf_control_acknowledge(plane, posted, thread, threads)))
-        epf_control_take_next(plane, posted + 1, seen_posted, thread, threads);
-    if (thread == 0) {
-        const epf_balancer_control *control = plane->balancer;
-        state->reported_steps += reported;
-        epf_control_publish(&plane->shared->reported_steps, state->reported_steps);
-        epf_control_publish(&plane->shared->counted_steps,
-                            (uint64_t)control->counted_steps + !control->paused);
-        epf_control_publish(&plane->shared->steps, (uint64_t)control->step + 1);
-    }
+// What the end of a step finds. No load of it depends on another.
+typedef struct epf_control_view {
+    uint64_t posted, reported_steps;
+    bool delivered, acknowledged, reported;
+} epf_control_view;
+
+EPF_CONTROL_WORK epf_control_view epf_control_look(const epf_control_plane *plane) {
+    const epf_control_state *state = plane->state;
+    bool reported = plane->reports && plane->reports[plane->rank].present;
+    epf_control_view view = {state->posted, state->reported_steps + reported,
+                             state->report.delivered == (uint32_t)state->posted,
+                             state->acknowledged == state->posted, reported};
+    return view;
+}
+
+// `seen_posted` is any earlier reading of `shared->posted`. A later message waits a step.
+EPF_CONTROL_WORK bool epf_control_has_work(epf_control_view view, uint64_t seen_posted) {
+    return view.reported && (!view.acknowledged || seen_posted == view.posted + 1);
+}
+
+// Follows a barrier after the look, and comes just before the balancer advances the step.
+EPF_CONTROL_WORK void epf_control_pass_messages(const epf_control_plane *plane,
+                                                epf_control_view view, int thread, int threads) {
+    if (!view.delivered)
+        epf_control_deliver(plane, view.posted, thread, threads);
+    else if (view.acknowledged || epf_control_acknowledge(plane, view.posted, thread, threads))
+        epf_control_take_next(plane, view.posted + 1, thread, threads);
+}
+
+// One thread calls it, with the balancer's counts as they are after this step.
+EPF_CONTROL_WORK void epf_control_publish_steps(const epf_control_plane *plane,
+                                                epf_control_view view, int64_t steps,
+                                                int64_t counted_steps) {
+    plane->state->reported_steps = view.reported_steps;
+    epf_control_publish(&plane->shared->reported_steps, view.reported_steps);
+    epf_control_publish(&plane->shared->counted_steps, (uint64_t)counted_steps);
+    epf_control_publish(&plane->shared->steps, (uint64_t)steps);
 }
 
 #endif

@@ -125,6 +125,11 @@ epf_status epf_rebalancer_end_step(epf_rebalancer *rebalancer, const int32_t *re
         return epf_device_leave(
             &scope, epf_control_end_step_cuda(&plane, &rebalancer->balancer->memory, stream));
     }
-    epf_control_end_step(&plane, epf_control_acquire(&plane.shared->posted), 0, 1);
+    const epf_balancer_control *control = plane.balancer;
+    epf_control_view view = epf_control_look(&plane);
+    if (epf_control_has_work(view, epf_control_acquire(&plane.shared->posted)))
+        epf_control_pass_messages(&plane, view, 0, 1);
+    epf_control_publish_steps(&plane, view, control->step + 1,
+                              control->counted_steps + !control->paused);
     return epf_balancer_end_step(rebalancer->balancer, NULL, stream);
 }

@@ -5,21 +5,31 @@
 
 constexpr int THREADS = 256;
 constexpr int MOST_BLOCKS = 2048;
+static_assert(END_STEP_THREADS * sizeof(uint32_t) <= sizeof(epf_control_state), "the prefetch");
+
+// Out of line, since an idle step takes as long as fetching its instructions.
+static __device__ __noinline__ void pass_messages(const epf_control_plane *plane,
+                                                  epf_control_view view) {
+    epf_control_pass_messages(plane, view, threadIdx.x, END_STEP_THREADS);
+}
 
 // The thread's mailbox is across PCIe, so that read is under way while the loads are counted.
-static __global__ void __launch_bounds__(END_STEP_THREADS)
+static __global__ void __launch_bounds__(END_STEP_THREADS, 1)
     control_end_step(const __grid_constant__ epf_control_plane plane,
                      const __grid_constant__ epf_balancer_memory memory) {
-    bool controls = blockIdx.x == 0;
-    uint64_t seen_posted = controls && threadIdx.x == 0 ? load_relaxed(&plane.shared->posted) : 0;
-    if (controls && threadIdx.x < EPF_CONTROL_WORDS)
-        prefetch_line_to_l2((const uint32_t *)plane.state + threadIdx.x);
+    bool controls = blockIdx.x == 0 && threadIdx.x == 0;
+    uint64_t seen_posted = controls ? load_relaxed(&plane.shared->posted) : 0;
+    // For the next step's dispatch too, which sends the report.
+    prefetch_line_to_l2((const uint32_t *)plane.state + threadIdx.x);
     prefetch_loads(memory);
     grid_dependency_wait();
-    int64_t counted_steps = count_loads(memory, NULL);
+    epf_control_view view = epf_control_look(&plane);
+    step_counts next = count_loads(memory, NULL);
+    if (__syncthreads_or(controls && epf_control_has_work(view, seen_posted)))
+        pass_messages(&plane, view);
     if (controls)
-        epf_control_end_step(&plane, seen_posted, threadIdx.x, END_STEP_THREADS);
-    advance_step(memory, counted_steps);
+        epf_control_publish_steps(&plane, view, next.steps, next.counted_steps);
+    advance_step(memory, next);
 }
 
 EPF_DEVICE uint16_t add_halves(uint32_t a, uint32_t b, epf_dtype dtype) {

@@ -6,12 +6,14 @@ static __global__ void __launch_bounds__(END_STEP_THREADS)
     end_step(const __grid_constant__ epf_balancer_memory memory, const int32_t *gathered) {
     prefetch_loads(memory);
     grid_dependency_wait();
-    advance_step(memory, count_loads(memory, gathered));
+    step_counts next = count_loads(memory, gathered);
+    __syncthreads();
+    advance_step(memory, next);
 }
 
 static __global__ void __launch_bounds__(END_STEP_THREADS)
     force_switch(const __grid_constant__ epf_balancer_memory memory) {
-    switch_if_due(memory, true);
+    switch_if_due(memory, threadIdx.x == 0, memory.control->step, true);
 }
 
 epf_status epf_end_step_cuda(const epf_balancer_memory *memory, const int32_t *gathered,

@@ -16,14 +16,12 @@ static inline epf_launch_config end_step_launch(const epf_balancer_memory *memor
     return config;
 }
 
-// One block decides, so a request that arrives meanwhile switches all layers or none.
-EPF_DEVICE void switch_if_due(const epf_balancer_memory &memory, bool forced) {
+// Out of line, since a step without a switch takes as long as fetching its instructions.
+static __device__ __noinline__ void switch_tables(const epf_balancer_memory &memory, int64_t step) {
     volatile epf_balancer_control *control = memory.control;
-    bool due = threadIdx.x == 0 && epf_switch_is_due(control->switch_step, control->step, forced);
-    if (due)
+    if (threadIdx.x == 0)
         __threadfence_system(); // acquires the staged tables
-    if (!__syncthreads_or(due))
-        return;
+    __syncthreads();
     for (int layer = 0; layer < memory.layers; layer++) {
         int words = memory.staged[layer] ? memory.table_words : 0;
         const uint64_t *__restrict__ from = memory.staged_tables + layer * memory.table_words;
@@ -37,10 +35,19 @@ EPF_DEVICE void switch_if_due(const epf_balancer_memory &memory, bool forced) {
         memory.staged[layer] = 0;
     __syncthreads();
     if (threadIdx.x == 0) {
-        control->switched_step = control->step;
+        control->switched_step = step;
         __threadfence_system(); // hands the staged tables back
         control->switch_step = EPF_NO_SWITCH;
     }
+}
+
+// One thread of one block `decides`, so a request that arrives meanwhile switches all layers or
+// none.
+EPF_DEVICE void switch_if_due(const epf_balancer_memory &memory, bool decides, int64_t step,
+                              bool forced) {
+    const volatile epf_balancer_control *control = memory.control;
+    if (__syncthreads_or(decides && epf_switch_is_due(control->switch_step, step, forced)))
+        switch_tables(memory, step);
 }
 
 // A step's rows have pushed these out of the cache. Only hints, so they may precede the wait for
@@ -55,10 +62,14 @@ EPF_DEVICE void prefetch_loads(const epf_balancer_memory &memory) {
     prefetch_line_to_l2(memory.decayed_loads + at);
 }
 
-// Gives the counted steps, with this one.
-EPF_DEVICE int64_t count_loads(const epf_balancer_memory &memory, const int32_t *gathered) {
+// With the step that ends.
+struct step_counts {
+    int64_t steps, counted_steps;
+};
+
+EPF_DEVICE step_counts count_loads(const epf_balancer_memory &memory, const int32_t *gathered) {
     bool counted = !memory.control->paused;
-    int64_t counted_steps = memory.control->counted_steps;
+    int64_t step = memory.control->step, counted_steps = memory.control->counted_steps;
     int at = blockIdx.x * END_STEP_THREADS + threadIdx.x;
     if (at < memory.layers * memory.experts) {
         if (counted) {
@@ -69,12 +80,12 @@ EPF_DEVICE int64_t count_loads(const epf_balancer_memory &memory, const int32_t 
         }
         memory.counts[at] = 0;
     }
-    return counted_steps + counted;
+    return {step + 1, counted_steps + counted};
 }
 
-EPF_DEVICE void advance_step(const epf_balancer_memory &memory, int64_t counted_steps) {
+// Follows a barrier after count_loads.
+EPF_DEVICE void advance_step(const epf_balancer_memory &memory, step_counts next) {
     epf_balancer_control *control = memory.control;
-    __syncthreads();
     bool last = threadIdx.x == 0;
     if (last)
         __threadfence(); // Whoever sees the new step sees its loads.
@@ -84,11 +95,10 @@ EPF_DEVICE void advance_step(const epf_balancer_memory &memory, int64_t counted_
             __threadfence();
     }
     if (last) {
-        control->counted_steps = counted_steps;
-        control->step++;
+        control->counted_steps = next.counted_steps;
+        control->step = next.steps;
     }
-    if (__syncthreads_or(last))
-        switch_if_due(memory, false);
+    switch_if_due(memory, last, next.steps, false);
 }
 
 #endif

@@ -60,7 +60,9 @@ EPF_DEVICE int narrow_id(const epf_balancer_call &call, int2 words) {
 
 // A step's rows have pushed the layer's tables out of the cache, so they are asked for while the
 // previous kernel ends. The next kernel's launch then overlaps this one, which waits for nothing.
-EPF_DEVICE void begin_dependent_launch(const epf_balancer_call &call) {
+EPF_DEVICE void begin_dependent_launch(const epf_balancer_call &call, const tiling &tile) {
+    if (threadIdx.x < tile.tokens)
+        prefetch_line_to_l2((const char *)call.ids + threadIdx.x * tile.ids_row_bytes);
     if (threadIdx.x < call.experts) {
         prefetch_line_to_l2(call.runs + threadIdx.x);
         prefetch_line_to_l2(call.replicas + threadIdx.x);
@@ -76,7 +78,7 @@ static __global__ void __launch_bounds__(MOST_THREADS, 1)
     route_spans(const __grid_constant__ epf_balancer_call call, const __grid_constant__ tiling tile,
                 int span, uint32_t *advances) {
     if (PASS == WHOLE)
-        begin_dependent_launch(call);
+        begin_dependent_launch(call, tile);
     int64_t first = (int64_t)blockIdx.x * span;
     thread_choice at = first_choice(call, tile, first, (int)epf_min(span, call.tokens - first));
     int2 ahead = load_id(call, at);

@@ -9,18 +9,27 @@
 #include "exchange/gpu/recv_tokens.cuh"
 
 constexpr int RECEIVE_LOADS = 8;
+// A protocol warp can copy so many of the statistics in the time that the rows take.
+constexpr int MOST_EARLY_STATISTICS = 4 * WARP;
 
 struct receive_plan {
     part_iter iter;
     int statistics_count;
     bool zeroes_gaps, records_in_grid;
+    uint16_t early_statistics; // in place of `statistics_count`, for the protocol warps
 };
 
 static inline receive_plan plan_receive(const epf_step *step, const epf_receipt *receipt,
                                         int32_t statistics_count, const epf_payload *payload) {
+    int64_t words = (int64_t)step->comm.ranks * statistics_count;
+    bool early = step->routes && receipt->statistics && statistics_count <= UINT16_MAX &&
+                 words <= (int64_t)MOST_EARLY_STATISTICS * step->blocks;
+    epf_receipt late = *receipt;
+    late.statistics = early ? NULL : late.statistics;
     return {plan_iter(COPY_WARPS * step->blocks, parts_of_row<EPF_BYTE, RECEIVE_LOADS>(payload)),
-            statistics_count, epf_has_gaps(step),
-            step->routes && needs_grid_record(&step->route, receipt)};
+            early ? 0 : statistics_count, epf_has_gaps(step),
+            step->routes && needs_grid_record(&step->route, &late),
+            (uint16_t)(early ? statistics_count : 0)};
 }
 
 static __shared__ struct {
@@ -95,6 +104,8 @@ struct ll_dispatch_receive {
             record_experts(step, receipt, tables);
         if (ROLE == PROTOCOL && step->routes && is_last_block())
             record_sources(step, receipt, tables, ok, step_id, 0);
+        if (ROLE == PROTOCOL && plan->early_statistics)
+            copy_statistics(ok);
     }
 
     EPF_MEMBER bool in_place() const {
@@ -220,6 +231,14 @@ struct ll_dispatch_receive {
                                     : own.ctx.header.received;
         if (lane_id() == 0)
             receive_shared.received = received;
+    }
+
+    EPF_MEMBER void copy_statistics(bool ok) const {
+        int count = plan->early_statistics;
+        FOR_EVERY (at, (int)blockIdx.x * WARP + lane_id(), step->comm.ranks * count,
+                   (int)gridDim.x * WARP)
+            receipt->statistics[at] =
+                ok ? epf_statistics_of(&step->comm, step_id, at / count)[at % count] : 0;
     }
 };
 
