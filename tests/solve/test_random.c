@@ -107,6 +107,9 @@ static void the_matching_has_the_fewest_active_experts(void) {
         random_rows(&seed, run.step.experts, 2 * weight_rows - 1, 3);
         int64_t placed = trial_decode(&run, 0, weight_rows, NULL);
         CHECK(trial_shared(&run, weight_rows, NULL) <= placed);
+        // With hot ones too, the answer is checked for validity.
+        random_rows(&seed, run.step.experts, 8 * weight_rows, 4);
+        trial_shared(&run, weight_rows, NULL);
         trial_close(&run);
     }
     CHECK_THAT(matched > SHAPES / 8, "only %d shapes took a path of the matching", matched);

@@ -39,6 +39,15 @@ static void an_expert_is_split_only_once_it_is_hot(void) {
     trial_fixed(&run, 100, 1000);
     for (int slot = 0; slot < 4; slot++)
         CHECK(run.args.slot_rows[slot] == 250 * EPF_FIXED_SCALE);
+
+    // The matching follows a fixed choice that expected the rows, and otherwise splits evenly.
+    const int32_t shares[] = {0, 600 * EPF_FIXED_SCALE, 200 * EPF_FIXED_SCALE, 0};
+    CHECK(trial_shared(&run, 100, shares) == 750);
+    CHECK(trial_shared(&run, 100, NULL) == 250);
+    rows = 2000;
+    CHECK(trial_shared(&run, 100, shares) == 500);
+    rows = 199;
+    CHECK(trial_shared(&run, 100, shares) == 199);
     trial_close(&run);
 }
 

@@ -1,19 +1,22 @@
-// Decode where reading weights is all of the time: a matching of active experts to ranks.
+// Decode as a matching of active experts to ranks.
 //
-// It starts from the fixed choice. A breadth-first search then looks for a path from the busiest
-// rank to one that can take an expert and stay below it, and one expert moves along each edge. If
-// there is no such path, no choice does better. Sets of ranks are words, so that a warp can do the
-// same with a lane for each rank, as route/gpu/matching.cuh does. Ties go to the lowest number.
-#include "balance/solve/internal.h"
+// It starts from the fixed choice. Experts whose rows take longer than their reading are *pinned*
+// there, and split if they are hot. The others first move straight from ranks above a lower bound
+// to ranks below it. A breadth-first search then looks for a path from the busiest rank to one that
+// can take an expert and stay below it, and one expert moves along each edge. If there is no such
+// path, no choice does better. Sets of ranks are words, so that a warp can do the same with a lane
+// for each rank, as route/gpu/matching.cuh does. Ties go to the lowest number.
+#include "balance/solve/matching.h"
+
 #include "core/status.h"
 
 #include <string.h>
 
 typedef struct matching {
     int ranks;
-    int32_t weight_rows;
+    int32_t weight_rows, limit;
     int32_t time[EPF_MATCHING_RANKS];
-    // Without holders where the expert has no rows, or too many to count as one read.
+    // Without holders where the expert has no rows, or is pinned.
     epf_movable movable[EPF_MATCHING_EXPERTS];
 } matching;
 
@@ -33,6 +36,24 @@ bool epf_list_movable(const epf_replica_table *table, const int32_t *start, epf_
             entry->holders |= 1u << table->rank[replica];
     }
     return true;
+}
+
+static bool move_straight(matching *state) {
+    uint32_t over = 0, under = 0;
+    for (int rank = 0; rank < state->ranks; rank++) {
+        over |= (uint32_t)(state->time[rank] > state->limit) << rank;
+        under |= (uint32_t)(state->time[rank] + state->weight_rows <= state->limit) << rank;
+    }
+    for (int at = 0; over && at < EPF_MATCHING_EXPERTS; at++) {
+        epf_movable *entry = &state->movable[at];
+        if (over >> entry->rank & 1 && entry->holders & under) {
+            state->time[entry->rank] -= state->weight_rows;
+            entry->rank = (uint16_t)__builtin_ctz(entry->holders & under);
+            state->time[entry->rank] += state->weight_rows;
+            return true;
+        }
+    }
+    return false;
 }
 
 // -1 if there is no path. `levels` gets the ranks at each distance, and `*length` the target's.
@@ -55,12 +76,11 @@ static int find_target(const matching *state, int source, uint32_t *levels, int 
     }
 }
 
-static bool augment(matching *state, int32_t total) {
+static bool augment(matching *state) {
     int source = 0, length = 0;
     for (int rank = 1; rank < state->ranks; rank++)
         source = state->time[rank] > state->time[source] ? rank : source;
-    // Within one expert of the mean, a search could only confirm that there is no path.
-    if ((int64_t)(state->time[source] - state->weight_rows) * state->ranks < total)
+    if (state->time[source] <= state->limit)
         return false;
     uint32_t levels[EPF_MATCHING_RANKS + 1];
     int to = find_target(state, source, levels, &length);
@@ -79,23 +99,37 @@ static bool augment(matching *state, int32_t total) {
     return true;
 }
 
-static void match(matching *state, epf_solve_args *args, const int32_t *start) {
+static void place_experts(matching *state, const epf_solve_args *args, const int32_t *start) {
     const epf_replica_table *table = args->table;
-    int32_t total = 0;
+    int32_t weight_rows = state->weight_rows, pinned[EPF_MATCHING_RANKS] = {0}, total = 0;
     for (int expert = 0; expert < table->experts; expert++) {
-        if (!args->rows[expert] || !epf_replicas_of(table, expert))
+        int32_t rows = args->rows[expert], replicas = epf_replicas_of(table, expert);
+        if (!rows || !replicas)
             continue;
-        int replica = epf_first_choice(table, expert, start);
-        int32_t time = (int32_t)epf_max(args->rows[expert], state->weight_rows);
-        args->slot_rows[table->slot[replica]] = args->rows[expert];
-        state->time[table->rank[replica]] += time;
-        total += time;
+        int replica = epf_first_choice(table, expert, start), slot = table->slot[replica];
+        if (epf_is_hot(rows, replicas, weight_rows)) {
+            epf_place_hot(table, expert, rows, slot, start, weight_rows, args->slot_rows, pinned);
+            continue;
+        }
+        int32_t *time = replicas > 1 && rows <= weight_rows ? state->time : pinned;
+        time[table->rank[replica]] += (int32_t)epf_max(rows, weight_rows);
+        args->slot_rows[slot] = rows;
     }
+    for (int rank = 0; rank < state->ranks; rank++)
+        total += state->time[rank] += pinned[rank];
+    state->limit = epf_time_limit((uint32_t)epf_largest(pinned, state->ranks), (uint32_t)total,
+                                  (uint32_t)state->ranks, weight_rows);
+}
+
+static void match(matching *state, epf_solve_args *args) {
+    const epf_replica_table *table = args->table;
     epf_movable *end = state->movable + EPF_MATCHING_EXPERTS;
     for (epf_movable *entry = state->movable; entry < end; entry++)
         if (!args->rows[entry->expert] || args->rows[entry->expert] > state->weight_rows)
             entry->holders = 0;
-    while (args->rounds < EPF_MATCHING_PATHS && augment(state, total))
+    while (move_straight(state))
+        args->rounds++;
+    for (int path = 0; path < EPF_MATCHING_PATHS && augment(state); path++)
         args->rounds++;
     for (const epf_movable *entry = state->movable; entry < end; entry++)
         for (int replica = table->first[entry->expert];
@@ -108,11 +142,9 @@ epf_status epf_solve_shared(epf_solve_args *args, int32_t weight_rows, const int
     const epf_replica_table *table = args->table;
     EPF_TRY(epf_begin_decode(args, weight_rows, start));
     matching state = {.ranks = table->ranks, .weight_rows = weight_rows};
-    bool matches = epf_list_movable(table, start, state.movable);
-    for (int expert = 0; matches && expert < table->experts; expert++)
-        matches = !epf_is_hot(args->rows[expert], epf_replicas_of(table, expert), weight_rows);
-    if (!matches)
+    if (!epf_list_movable(table, start, state.movable))
         return epf_solve_decode(args, weight_rows, start);
-    match(&state, args, start);
+    place_experts(&state, args, start);
+    match(&state, args);
     return EPF_OK;
 }

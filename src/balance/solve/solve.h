@@ -104,14 +104,9 @@ typedef struct epf_movable {
 // too many such experts or ranks, or a masked rank.
 bool epf_list_movable(const epf_replica_table *table, const int32_t *start, epf_movable *movable);
 
-// Whether splitting the expert could save its rank the time of a whole other expert.
-EPF_INLINE bool epf_is_hot(int32_t rows, int replicas, int32_t weight_rows) {
-    return replicas > 1 && rows >= 2 * weight_rows;
-}
-
-// The shared rule: a bipartite matching of experts to ranks if they can be listed and none is hot,
-// and otherwise epf_solve_decode. If no expert has more than `weight_rows`, the matching leaves the
-// busiest rank the fewest active experts possible. Its `rounds` count augmenting paths.
+// The shared rule: a bipartite matching of experts to ranks if they can be listed, and otherwise
+// epf_solve_decode. If no expert has more than `weight_rows`, the matching leaves the busiest rank
+// the fewest active experts possible. Its `rounds` count augmenting paths.
 epf_status epf_solve_shared(epf_solve_args *args, int32_t weight_rows, const int32_t *start);
 
 // ---- Prefill ----

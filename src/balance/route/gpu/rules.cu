@@ -93,16 +93,12 @@ static __global__ void __launch_bounds__(THREADS, 1)
     launch_dependents();
     epf_replica_table table;
     epf_solve_args args;
-    matching_memory matching = lay_out_matching(&call, (int32_t *)rule_shared_memory());
-    lane_experts movable = open_matching(&call, matching);
-    bool can_match = call.table.header->can_match && !epf_any_rank_is_masked(&call);
+    solver_memory memory = lay_out_solver(&call, rule_shared_memory());
+    matching_memory matching = lay_out_matching(&call, memory.workspace);
+    bool can_match = call.table.header->can_match & !epf_any_rank_is_masked(&call);
+    lane_experts movable = open_matching(&call, matching, memory.slot_rows);
     open_solver(&call, &table, &args);
-    if (solve_shared(&call, &args, matching, movable, can_match)) {
-        epf_fill_shared(args.slot_rows, table.slots, 0);
-        epf_barrier();
-        EPF_FOR_EACH (expert, table.experts)
-            args.slot_rows[matching.chosen[expert]] = args.rows[expert];
-    }
+    solve_shared(&call, &args, matching, movable, can_match, true);
     close_solver(&call, &args);
 }
 

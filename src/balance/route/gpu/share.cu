@@ -8,6 +8,10 @@
 
 typedef mapped_link<true> peer_link;
 
+// Ranks seldom come within one trip to memory of each other, and the slow path costs more than
+// that.
+constexpr int POLLS = 16;
+
 // Dynamic shared memory holds the link's cache, the solver's memory, and a word for each expert.
 EPF_INLINE int link_bytes(int ranks) {
     return (ranks * (int)sizeof(char *) + 15) / 16 * 16;
@@ -69,10 +73,10 @@ EPF_KERNEL share_and_route(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_rule_cal
     if (is_last_warp() && ready)
         signal_summaries(link, &own.ctx, experts, NULL);
     matching_memory matching = lay_out_matching(&call, memory.workspace);
-    lane_experts movable = open_matching(&call, matching);
+    lane_experts movable = open_matching(&call, matching, memory.slot_rows);
     epf_replica_table table = load_table(&call, memory, masks);
     if (is_last_warp()) {
-        ready = ready && await_summaries(&own);
+        ready = ready && await_summaries<POLLS>(&own);
         if (lane_id() == 0)
             *counter_cell(&step, step.counter_cell) = own.ctx.counter;
     }
@@ -90,7 +94,7 @@ EPF_KERNEL share_and_route(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_rule_cal
         tokens[expert] = sums.earlier;
     }
     epf_solve_args args = solve_args_of(&table, memory);
-    if (solve_shared(&call, &args, matching, movable, can_match && !masks)) {
+    if (solve_shared(&call, &args, matching, movable, can_match && !masks, false)) {
         FOR_EVERY (tile, 0, span.end, TILE_TOKENS)
             store_tile(call.ids, span, tile,
                        [&](int expert, int) { return matching.chosen[expert]; });

@@ -124,25 +124,36 @@ struct summed_rows {
     int32_t all, earlier;
 };
 
-// `counts` points to the expert's count from rank 0, and the other ranks' are `stride` apart.
-EPF_DEVICE summed_rows sum_over_ranks(const epf_rule_call *call, const int32_t *counts,
-                                      int stride) {
-    constexpr int IN_FLIGHT = 16;
-    int step = call->ranks_alike, own = step == 1 ? call->rank : epf_first_rank_alike(call);
+template <int IN_FLIGHT>
+EPF_DEVICE summed_rows sum_in_batches(const int32_t *counts, int stride, int sources, int earlier) {
     summed_rows sums = {};
 #pragma unroll 1
-    for (int first = 0; first < call->ranks; first += IN_FLIGHT * step) {
+    for (; sources > 0; sources -= IN_FLIGHT, earlier -= IN_FLIGHT, counts += IN_FLIGHT * stride) {
         int32_t loaded[IN_FLIGHT];
 #pragma unroll
-        for (int load = 0, rank = first; load < IN_FLIGHT; load++, rank += step)
-            loaded[load] = rank < call->ranks ? counts[rank * stride] : 0;
+        for (int load = 0; load < IN_FLIGHT; load++)
+            loaded[load] = load < sources ? counts[load * stride] : 0;
 #pragma unroll
-        for (int load = 0, rank = first; load < IN_FLIGHT; load++, rank += step) {
+        for (int load = 0; load < IN_FLIGHT; load++) {
             sums.all += loaded[load];
-            sums.earlier += rank < own ? loaded[load] : 0;
+            sums.earlier += load < earlier ? loaded[load] : 0;
         }
     }
     return sums;
+}
+
+// `counts` points to the expert's count from rank 0, and the other ranks' are `stride` apart. Up to
+// 32 ranks take one trip to memory, and few take few instructions.
+EPF_DEVICE summed_rows sum_over_ranks(const epf_rule_call *call, const int32_t *counts,
+                                      int stride) {
+    int sources = call->ranks, earlier = call->rank;
+    if (call->ranks_alike > 1) {
+        sources /= call->ranks_alike;
+        earlier /= call->ranks_alike;
+        stride *= call->ranks_alike;
+    }
+    return sources <= 8 ? sum_in_batches<8>(counts, stride, sources, earlier)
+                        : sum_in_batches<32>(counts, stride, sources, earlier);
 }
 
 EPF_DEVICE epf_solve_args solve_args_of(const epf_replica_table *table,
