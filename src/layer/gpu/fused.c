@@ -22,9 +22,9 @@ static epf_early_sends plan_early_sends(const epf_call *call, const epf_layer_pl
                                         epf_ffn *ffn, epf_ffn_plan *experts) {
     const epf_comm *comm = &call->step.comm;
     int64_t tokens = layer->shape.args.tokens, topk = layer->shape.args.topk;
-    int64_t row_bytes = epf_sum_sent_bytes(&layer->sum, layer->sum.quantized);
-    int64_t link_bytes =
-        tokens * epf_min(topk, comm->ranks) * row_bytes / comm->ranks * (comm->ranks - 1);
+    // FP8 rows count at their full size, since they are asked for where the link is slow.
+    int64_t link_bytes = tokens * epf_min(topk, comm->ranks) * layer->sum.row_bytes / comm->ranks *
+                         (comm->ranks - 1);
     bool forced = __atomic_load_n(&forces_early_sends, __ATOMIC_RELAXED);
     int32_t blocks = ffn->sms / (forced ? 4 : SMS_PER_EARLY_BLOCK);
     blocks = (int32_t)epf_min(blocks, epf_min(call->step.blocks, EPF_MOST_EARLY_BLOCKS));
