@@ -17,7 +17,7 @@
 #include <stdint.h>
 
 #define EPF_VERSION_MAJOR 0
-#define EPF_VERSION_MINOR 1
+#define EPF_VERSION_MINOR 2
 #define EPF_VERSION_PATCH 0
 
 #define EPF_API __attribute__((visibility("default")))
