@@ -17,7 +17,7 @@ from .group import Group
 from .grouped import grouped_linear
 from .integrations.peft import watch_peft
 from .marks import mark_experts
-from .mesh.experts import ShardedExperts
+from .mesh.experts import ShardedExperts, own_tensors
 from .mesh.tensors import local_part
 
 _NAMES = ("gate_up_proj", "down_proj")
@@ -75,9 +75,7 @@ class Experts(nn.Module):
                 "the experts module has a forward pre-hook, as fully_shard adds, but copies reads "
                 "its weights before it is called; hook or shard the whole layer instead"
             )
-        if self._sharded is not None:
-            return self._sharded.own_tensors(self, _NAMES)
-        return {name: getattr(self, name) for name in _NAMES}
+        return own_tensors(self, _NAMES, self._sharded)
 
     def forward(self, rows: Tensor, offsets: Tensor, copied: CopiedPass | None = None) -> Tensor:
         if copied is not None:

@@ -22,7 +22,7 @@ from ..errors import ArgumentError
 from ..feed_forward import Weights
 from ..group import Group
 from ..marks import split_parameters
-from ..mesh.experts import ShardedExperts
+from ..mesh.experts import ShardedExperts, own_tensors
 from ..overwrites import watch_overwrites
 from .layers import Layer
 from .quantized import FP8
@@ -146,7 +146,8 @@ class Exchange:
         options: dict[str, Any] = {}
         if live is not None or copied is not None:
             slots, options = choose_slots(
-                live, copied, ids, index, real, lambda: self._own_tensors(layer), tag, low_latency,
+                live, copied, ids, index, real,
+                lambda: own_tensors(layer.experts, layer.names, self.sharded), tag, low_latency,
                 sized=False,
             )  # fmt: skip
             choices = Choices(None, slots, choices.weights)
@@ -167,11 +168,6 @@ class Exchange:
         if compares and overwrites is not None:
             overwrites.compare()
         return output.to(x.dtype)
-
-    def _own_tensors(self, layer: Layer) -> dict[str, Tensor]:
-        if self.sharded is not None:
-            return self.sharded.own_tensors(layer.experts, layer.names)
-        return {name: getattr(layer.experts, name) for name in layer.names}
 
     def _whole_layer_experts(
         self, layer: Layer, x: Tensor, ids: Tensor, weights: Tensor, capacity: int | None
@@ -201,7 +197,7 @@ class Exchange:
             return None
         if layer.form is None and (not layer.may_fuse_plain() or is_parametrized(experts)):
             return None
-        own = self._own_tensors(layer)
+        own = own_tensors(experts, layer.names, sharded)
         if layer.form is not None:
             return layer.quantized_weights(layer.form, own, x.dtype), layer.gate.activation
         plain, tokens = layer.plain_weights(own), x.shape[0]

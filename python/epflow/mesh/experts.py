@@ -101,6 +101,15 @@ class ShardedExperts:
         return self.data_parallel.average_after_backward(output)
 
 
+def own_tensors(
+    module: nn.Module, names: Iterable[str], sharded: ShardedExperts | None
+) -> dict[str, Tensor]:
+    """This rank's experts as plain tensors, with or without a mesh."""
+    if sharded is not None:
+        return sharded.own_tensors(module, names)
+    return {name: getattr(module, name) for name in names}
+
+
 def sharded_experts(model: nn.Module) -> list[ShardedExperts]:
     found = (vars(module).get(MARK) for module in model.modules())
     return list(dict.fromkeys(filter(None, found)))
