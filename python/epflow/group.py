@@ -165,13 +165,18 @@ class Group(Recovery):
         for variant in self._variants.values():
             variant.close()
 
+    def _make_variant(self, **changes: object) -> "Self":
+        """A group like this one. Fault calls reach it once it is in `_variants`. Collective."""
+        variant = type(self)(**{**self._options, "device": self.device, **changes})
+        variant._is_variant = True
+        return variant
+
     def _over_slots(self, slots: int, statistics: int) -> "Self":
-        """A group like this one, for rebalanced layers, which share it. Collective."""
+        """The variant for rebalanced layers, which share it. Collective."""
         if (slots, statistics) not in self._variants:
             most = max(statistics, self._options["max_statistics"])
-            changes = {"experts": slots, "max_statistics": most, "device": self.device}
-            self._variants[slots, statistics] = type(self)(**{**self._options, **changes})
-            self._variants[slots, statistics]._is_variant = True
+            variant = self._make_variant(experts=slots, max_statistics=most)
+            self._variants[slots, statistics] = variant
         return self._variants[slots, statistics]
 
     def empty(self, sizes: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:

@@ -82,14 +82,13 @@ class Copier:
         cost: int | None,
     ) -> None:  # fmt: skip
         slots, own = layers_group.experts + root.ranks * spare_slots, layers_group._options
-        changes = {
-            "experts": slots, "device": root.device, "max_tokens": 0,
-            "max_statistics": max(own["max_statistics"], slots, 3),
-            "arena_bytes": own["arena_bytes"] + _native.copier_bytes(expert_bytes, spare_slots),
-        }  # fmt: skip
         self.spare_slots, self.holder = spare_slots, object()
-        self.group = group = type(root)(**{**root._options, **changes})
-        group._is_variant, group._core.has_arena = True, own["arena_bytes"] > 0
+        self.group = group = root._make_variant(
+            experts=slots, max_tokens=0, max_statistics=max(own["max_statistics"], slots, 3),
+            arena_bytes=own["arena_bytes"] + _native.copier_bytes(expert_bytes, spare_slots),
+        )  # fmt: skip
+        # Rows come from the arena only if the caller asked for one.
+        group._core.has_arena = own["arena_bytes"] > 0
         try:
             # Narrower weights than the rows' are taken to be that much quicker.
             weights = min(weights, max(expert_bytes // group.dtype.itemsize, 1))
