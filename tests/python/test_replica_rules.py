@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import epflow
 from epflow.balance import Balancer
-from epflow.errors import ArgumentError, PeerError
+from epflow.errors import ArgumentError, MismatchError, PeerError
 from exchange_cases import HIDDEN, make_group
 from test_layer import make_layer
 
@@ -82,6 +82,8 @@ def one_rank_s_reason(peers, device):
             assert layer._live._rules[low_latency] == "round_robin"
             torch.testing.assert_close(layer(x), plain(x), rtol=1e-5, atol=1e-5)
             epflow.rebalancer_of(layer).close()
+        with pytest.raises(MismatchError, match="choose the replica rule"):
+            make_layer(group, rebalance={"replica_rule": "fixed" if group.rank else "auto"})
 
 
 def test_one_rank_s_capacity_or_preference_keeps_round_robin_on_all(on_ranks, device):

@@ -90,16 +90,13 @@ class LiveLayers:
             )
         self._has_timeout = "timeout" in options
         self.rebalancer = Rebalancer(peers, **sizes, **{"timeout": timeout, **options})
-        self.identity = _draw_identity(self.rebalancer)
-        if self._rule == "auto":
-            # Decode's rules send all of an expert's rows to one rank, which a capacity that was
-            # chosen for level rows may not hold. One rank's reason decides for all, since the rule
-            # sets the number of steps.
-            reason = bytes([bounds_rows or options.get("prefer", "none") != "none"])
-            if self.rebalancer.ranks > 1:
-                reason = self.rebalancer._allgather_for("choose the replica rule")(reason)
-            if any(reason) or not self.rebalancer.has_replicas:
-                self._rule = "round_robin"
+        # Decode's rules send all of an expert's rows to one rank, which a capacity that was chosen
+        # for level rows may not hold. One rank's reason decides for all, since the rule sets the
+        # number of steps, and the library's "auto" sees only this rank's `prefer`.
+        reason = bounds_rows or options.get("prefer", "none") != "none"
+        self.identity, any_reason = _agree(self.rebalancer, self._rule == "auto", reason)
+        if self._rule == "auto" and (any_reason or not self.rebalancer.has_replicas):
+            self._rule = "round_robin"
         # The group over slots, and by `low_latency` the rule that the layers take in it.
         self._attached: Group | None = None
         self._rules: dict[bool, ReplicaRule] = {False: "round_robin", True: "round_robin"}
@@ -409,11 +406,14 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def _draw_identity(rebalancer: Rebalancer) -> int:
-    drawn = secrets.token_bytes(7)
+def _agree(rebalancer: Rebalancer, is_auto: bool, reason: bool) -> tuple[int, bool]:
+    """Gives the identity that rank 0 draws, and whether any rank has a `reason`. Collective."""
+    records = secrets.token_bytes(7) + bytes([reason])
     if rebalancer.ranks > 1:
-        drawn = rebalancer._allgather_for("name the rebalancer")(drawn)[:7]
-    return 1 + int.from_bytes(drawn, "little")
+        # Ranks that differ in the purpose raise MismatchError.
+        purpose = "choose the replica rule" if is_auto else "name the rebalancer"
+        records = rebalancer._allgather_for(purpose)(records)
+    return 1 + int.from_bytes(records[:7], "little"), any(records[7::8])
 
 
 def _with_state(parameter: nn.Parameter, optimizers: tuple[Optimizer, ...]) -> Iterator[Tensor]:
