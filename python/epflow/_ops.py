@@ -12,7 +12,8 @@ from torch import Tensor
 
 from . import _native, _torch_private
 from ._allocator import allocator_for
-from ._core import Call, Core, Storage, dispatch_call
+from ._core import Call, Core, dispatch_call
+from ._outputs import Storage
 from .errors import UnavailableError
 from .handle import BY_TOKEN, EXACT, Shape
 

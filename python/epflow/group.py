@@ -10,8 +10,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from . import _arguments, _native, _ops
 from ._checks import require_device, require_dimensions, require_size
-from ._core import Core, Storage
+from ._core import Core
 from ._deadline import Deadline
+from ._outputs import Storage
 from ._recovery import CREATE, Recovery
 from .bootstrap import Peers, allgather_for_creation, expert_group, resolve_device, to_bootstrap
 from .errors import ArgumentError

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import epflow
-from epflow._core import RECEIPT_FIELDS
+from epflow._outputs import RECEIPT_FIELDS
 from exchange_cases import (
     EXPERTS,
     HIDDEN,

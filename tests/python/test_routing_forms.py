@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from epflow import errors
-from epflow._core import RECEIPT_FIELDS
+from epflow._outputs import RECEIPT_FIELDS
 from exchange_cases import (
     EXPERTS,
     TOPK,
