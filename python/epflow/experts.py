@@ -9,7 +9,8 @@ from torch.distributed.tensor import DTensor
 from ._torch_private import has_forward_pre_hooks, is_fsdp_managed
 from .activations import activate, gated_activation, is_hooked_for_backward
 from .balance.copied_pass import CopiedPass
-from .balance.layers import LiveLayers, own_part, plan_of
+from .balance.layers import LiveLayers
+from .balance.placement import own_part, plan_of
 from .ddp import watch_ddp
 from .errors import ArgumentError
 from .feed_forward import Weights, feed_forward, suits_plain

@@ -17,7 +17,7 @@ from torch.compiler import is_compiling
 
 from ._store_gather import StoreAllGather
 from ._torch_private import is_fsdp_managed
-from .balance.layers import plan_of
+from .balance.placement import plan_of
 from .errors import MESH_ADVICE, ArgumentError
 from .group import Group
 

@@ -12,16 +12,8 @@ from ._deadline import wait
 from ._optimizer_steps import barrier_after_backward
 from ._step_gather import barrier
 from ._torch_private import after_backward, ignore_in_ddp
-from .balance.layers import (
-    SLOTS_KEY,
-    fill_slots,
-    first_slots,
-    is_first_slot,
-    live_layers,
-    note_loaded,
-    own_part,
-    plan_of,
-)
+from .balance.layers import live_layers, note_loaded
+from .balance.placement import SLOTS_KEY, fill_slots, first_slots, is_first_slot, own_part, plan_of
 from .bootstrap import Bootstrap
 from .ddp import divide_gradient, is_divided
 from .errors import MESH_ADVICE, ArgumentError

@@ -24,19 +24,17 @@ from .._deadline import DEFAULT_SECONDS
 from .._ops import _define
 from .._torch_private import is_in_backward, on_failed_trace
 from ..bootstrap import Peers
-from ..errors import MESH_ADVICE, ArgumentError, Error, MismatchError
+from ..errors import ArgumentError, Error, MismatchError
 from ..group import Group
 from ..handle import HIGH_THROUGHPUT, LOW_LATENCY
 from ..marks import group_of_experts
 from .balancer import ReplicaRule
+from .placement import MARK, check_slots, is_first_slot, own_part, plan_of, save_slots
 from .rebalancer import ByLayer, Rebalancer
 
 # True, or keywords of `Rebalancer`, "background" and "replica_rule".
 Rebalance: TypeAlias = bool | Mapping[str, Any]
 
-_MARK = "_epflow_live"
-# A state dict's entry for the experts in this rank's slots.
-SLOTS_KEY = "slot_experts"
 # Optimizers whose step for an element depends on that element alone.
 _ELEMENTWISE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
 _SET_BY_THE_MODEL = ("process_group", "experts", "layers", "identity_experts", "device")
@@ -164,7 +162,7 @@ class LiveLayers:
     def reset(self) -> None:
         """Gives all ranks one plan. The group calls it at the end of its own reset or mask."""
         rebalancer, over = self.rebalancer, self._in_steps("reset")
-        started, before = self._addresses is not None, rebalancer.plan()
+        started, before = self.is_started, rebalancer.plan()
         self._addresses = None
         try:
             rebalancer._reset(over)
@@ -178,25 +176,25 @@ class LiveLayers:
         self._needs_load = self._needs_load and not self._may_be_behind
         self._reporting = self._may_be_behind = False
 
-    def _note_load(self) -> None:
+    def note_load(self) -> None:
         self._loaded_at = self.rebalancer.state().reported_steps
         self._needs_load = self._may_be_behind
 
     def adopt(self, module: nn.Module) -> None:
         """Makes `module` the next layer."""
-        setattr(module, _MARK, (self, len(self.modules)))
+        setattr(module, MARK, (self, len(self.modules)))
         self.modules.append(module)
         if self._from_host:
             self._host.append({})
             self.keep_on_host(module, dict(module.named_parameters(recurse=False)))
-        module.register_state_dict_post_hook(_save_slots)
-        module.register_load_state_dict_pre_hook(_check_slots)
+        module.register_state_dict_post_hook(save_slots)
+        module.register_load_state_dict_pre_hook(check_slots)
 
     def keep_on_host(self, module: nn.Module, whole: Mapping[str, Tensor]) -> None:
         """Notes new values of all the module's experts, while the thread is stopped."""
         for name, value in whole.items() if self._from_host else ():
             like = module.get_parameter(name)
-            self._host[getattr(module, _MARK)[1]][name] = value.detach().to(
+            self._host[getattr(module, MARK)[1]][name] = value.detach().to(
                 "cpu", like.dtype, copy=True, memory_format=torch.contiguous_format
             )
 
@@ -205,6 +203,10 @@ class LiveLayers:
 
     def _addresses_of(self, layer: int) -> list[int]:
         return [parameter.data_ptr() for parameter in self._parameters(layer)]
+
+    @property
+    def is_started(self) -> bool:
+        return self._addresses is not None
 
     def start(self) -> None:
         layers = range(len(self.modules))
@@ -215,7 +217,7 @@ class LiveLayers:
 
     def stop(self) -> bool:
         """Tells whether the thread was started."""
-        started = self._addresses is not None
+        started = self.is_started
         if started:
             self._may_be_behind |= self._reporting and self.rebalancer.state().migrating
             self.rebalancer.stop()
@@ -489,68 +491,9 @@ _define(
 
 
 def live_layers(model: nn.Module) -> list[LiveLayers]:
-    marks = (getattr(module, _MARK) for module in model.modules() if hasattr(module, _MARK))
+    marks = (getattr(module, MARK) for module in model.modules() if hasattr(module, MARK))
     return list(dict.fromkeys(live for live, _ in marks))
 
 
 def note_loaded(module: nn.Module, whole: Mapping[str, Tensor]) -> None:
-    getattr(module, _MARK)[0].keep_on_host(module, whole)
-
-
-def plan_of(module: nn.Module) -> Tensor | None:
-    """The expert in each slot of all ranks, or None for a module that is not rebalanced."""
-    if not hasattr(module, _MARK):
-        return None
-    live, layer = getattr(module, _MARK)
-    if live.rebalancer.device.type == "cuda":
-        torch.cuda.current_stream(live.rebalancer.device).synchronize()
-    plan: Tensor = live.rebalancer.plan()[layer]
-    return plan
-
-
-def own_part(whole: Tensor, group: Group) -> Tensor:
-    return whole.narrow(0, group.first_expert, group.local_experts)
-
-
-def first_slots(plan: Tensor) -> Tensor:
-    """[E]: each expert's first slot."""
-    experts = torch.arange(int(plan.max()) + 1, device="cpu")
-    return (plan == experts[:, None]).byte().argmax(1)
-
-
-def is_first_slot(plan: Tensor) -> Tensor:
-    return torch.zeros_like(plan, dtype=torch.bool).index_fill(0, first_slots(plan), True)
-
-
-def fill_slots(whole: Tensor, experts: Tensor) -> Tensor:
-    """Takes `experts` from `whole`. A staging slot gets a copy of any, which nothing reads."""
-    if whole.dtype == torch.float8_e4m3fn:  # for which torch lacks some kernels
-        return fill_slots(whole.view(torch.uint8), experts).view(whole.dtype)
-    return whole.index_select(0, experts.clamp(min=0).to(whole.device))
-
-
-def _own_experts(module: nn.Module) -> Tensor:
-    rebalancer, plan = getattr(module, _MARK)[0].rebalancer, plan_of(module)
-    assert plan is not None
-    return plan.narrow(0, rebalancer.first_slot, rebalancer.local_slots)
-
-
-def _save_slots(module: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
-    state[prefix + SLOTS_KEY] = _own_experts(module).clone()
-
-
-def _check_slots(module: nn.Module, state: dict[str, Tensor], prefix: str, *rest: object) -> None:
-    if not any(prefix + name in state for name, _ in module.named_parameters(recurse=False)):
-        return
-    saved = state.pop(prefix + SLOTS_KEY, None)
-    if getattr(module, _MARK)[0]._addresses is not None:
-        raise ArgumentError(
-            "weights are being moved in the background; load with epflow.load_full_state_dict"
-        )
-    if saved is None or saved.tolist() != _own_experts(module).tolist():
-        raise ArgumentError(
-            f"the state dict's {prefix}{SLOTS_KEY} is missing, or names other experts than this "
-            "rank's slots hold; pass the plan that it was saved under as rebalance's "
-            f"resumed_plan, load all experts with epflow.load_full_state_dict, or {MESH_ADVICE}"
-        )
-    getattr(module, _MARK)[0]._note_load()
+    getattr(module, MARK)[0].keep_on_host(module, whole)

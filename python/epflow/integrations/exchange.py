@@ -16,7 +16,8 @@ from .._whole_layer import Choices, can_be_sized, run_layer, takes_plain
 from ..activations import Activation
 from ..balance.copied_pass import CopiedPass
 from ..balance.copier import Copier
-from ..balance.layers import LiveLayers, own_part, plan_of
+from ..balance.layers import LiveLayers
+from ..balance.placement import own_part, plan_of
 from ..balance.slots import choose_slots, refuse_layer
 from ..errors import ArgumentError
 from ..feed_forward import Weights

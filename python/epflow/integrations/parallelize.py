@@ -14,7 +14,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from .._deadline import DEFAULT_SECONDS
 from .._torch_private import ignore_in_ddp, uncompiled
 from ..balance.copier import Copies, check_copies, copier_for, refuse_copies, wants_copies
-from ..balance.layers import LiveLayers, Rebalance, fill_slots, is_wanted, own_part, plan_of
+from ..balance.layers import LiveLayers, Rebalance, is_wanted
+from ..balance.placement import fill_slots, own_part, plan_of
 from ..bootstrap import Peers, expert_group, resolve_device, to_bootstrap
 from ..ddp import watch_ddp
 from ..errors import ArgumentError
