@@ -136,6 +136,16 @@ def test_rebalance(on_ranks, device, tmp_path):
     on_ranks(2, _matches, tmp_path, device, {}, {"rebalance": True, "invariant": True})
 
 
+def _takes_the_group_s_options(peers, folder):
+    with pytest.raises(ArgumentError, match="invariant and fp8_combine are both set"):
+        epflow.from_pretrained(folder, mesh_of(peers, CPU), invariant=True, fp8_combine=True)
+
+
+def test_options_reach_the_group(on_ranks, tmp_path):
+    build("mixtral").save_pretrained(tmp_path)
+    on_ranks(2, _takes_the_group_s_options, tmp_path)
+
+
 class OwnConfig(transformers.MixtralConfig):
     model_type = "unknown_to_auto_config"
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import itertools
 import json
 import os
@@ -20,6 +21,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..balance.copier import Copies, wants_copies
 from ..balance.layers import Rebalance, is_wanted
 from ..errors import ArgumentError
+from ..group import Group
 from ..mesh.tensors import as_shard, own_range
 from .checkpoint import find_experts, stacked_shapes
 from .layers import describe_layers
@@ -28,16 +30,10 @@ from .patching import patch_class
 from .quantized import DEQUANTISE_ADVICE, fixed_dtypes
 from .quantized_checkpoint import describe_in_config, find_quantized, take_settings
 
-_GROUP_OPTIONS = (
-    "max_tokens",
-    "window_bytes",
-    "arena_bytes",
-    "invariant",
-    "sms",
-    "node",
-    "timeout",
-    "transport",
-)
+# All of the group's but those that the model and the mesh decide.
+_GROUP_OPTIONS = inspect.signature(Group).parameters.keys() - {
+    "process_group", "experts", "topk", "hidden", "dtype", "device", "identity_experts",
+}  # fmt: skip
 _PLACING = ("device_map", "distributed_config", "device_mesh", "tp_plan", "tp_size")
 _QUANTISING = ("quantization_config", "gguf_file")
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -222,9 +218,8 @@ def from_pretrained(
         model_class: Such as `AutoModelForSequenceClassification`. None is `AutoModelForCausalLM`,
             or for other kinds of model the class that the checkpoint names.
         topk, rebalance, copies: As for `parallelize`.
-        **keywords: `max_tokens`, `window_bytes`, `arena_bytes`, `invariant`, `sms`, `node`,
-            `timeout` and `transport` go to the group, and all others, such as `dtype`, to
-            transformers.
+        **keywords: Options of `Group`, such as `invariant` and `timeout`, go to the group.
+            `dtype` and all others go to transformers.
     """
     from transformers import modeling_utils
 
