@@ -33,8 +33,8 @@ typedef enum epf_replica_rule {
     /// All replicas in turn, in token order, with a cursor that carries over from call to call. So
     /// under one plan, the tokens that a rank sends to two of them never differ by more than one.
     EPF_RULE_ROUND_ROBIN = 0,
-    /// The rule that suits the call's `group` and `regime`, which is the same on all ranks. It
-    /// shares counts only if the group allows that.
+    /// The rule that suits the call's `group` and `regime`. It shares counts only if the group
+    /// allows that. A `preference` keeps round robin, so all ranks must have one, or none.
     EPF_RULE_AUTO = 1,
     /// For decode: one replica of each expert, chosen with the plan so that ranks have level
     /// numbers of experts. Only where rows outweigh reading the weights does it use several.

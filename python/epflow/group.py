@@ -37,6 +37,7 @@ class Group(Recovery):
 
     Attributes:
         rank, ranks, node, nodes: This rank's place.
+        mesh: The DeviceMesh that it was made from, or None.
         transport: The one in use between nodes.
         first_expert, local_experts: The first id that this rank holds, and how many: L.
         total_window_bytes, arena_bytes: The memory that this rank holds.

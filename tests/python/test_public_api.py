@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import epflow
-from epflow.commands import info, plan
+from epflow.commands import check, info, plan
 
 RECORD = Path(__file__).with_name("public_api.txt")
 
@@ -83,7 +83,7 @@ def describe_instances():
 
 
 def describe_commands():
-    for command in (info, plan):
+    for command in (check, info, plan):
         parser = argparse.ArgumentParser(add_help=False)
         command.add_arguments(parser)
         for action in parser._actions:
