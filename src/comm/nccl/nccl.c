@@ -11,6 +11,7 @@
 // ending a group, then leave their work to a thread of NCCL's. Until ncclCommGetAsyncError stops
 // giving ncclInProgress, the kernel may not be on the stream, and only an abort is allowed. The
 // environment's NCCL_COMM_BLOCKING overrides the choice, so both modes must work.
+#include "comm/nccl/setup.h"
 #include "comm/nccl/watchdog.h"
 #include "comm/system.h"
 
@@ -182,25 +183,17 @@ static epf_status begin(const epf_transport_ctx *ctx, void **state, peer_info *m
     return ctx->rank == 0 ? NCCL(ctx, ncclGetUniqueId(&mine->id)) : EPF_OK;
 }
 
-// Waits for NCCL's thread, and then for the stream. `what` completes "NCCL did not".
+// Waits for NCCL's thread, and then for the stream.
 static epf_status await_setup(transport *self, ncclResult_t result, const char *what) {
     const epf_transport_ctx *ctx = self->ctx;
     for (int64_t began = 0;
          result == ncclInProgress || (result == ncclSuccess && epf_gpu_is_busy(self->stream));
          result = poll_state(self)) {
         epf_async_cause cause = ctx->pause(ctx, &began);
-        if (cause == EPF_ASYNC_ABORTED)
-            return FAIL(ctx, EPF_ERROR_ABORTED, "the wait for NCCL to %s was aborted", what);
         if (cause)
-            return FAIL(ctx, EPF_ERROR_TIMEOUT,
-                        "NCCL did not %s within the deadline: a rank has stopped, or cannot be "
-                        "reached; NCCL_DEBUG=INFO shows more",
-                        what);
+            return check_setup(ctx, result, cause, what);
     }
-    if (result == ncclSuccess)
-        return EPF_OK;
-    return FAIL(ctx, EPF_ERROR_SYSTEM, "NCCL did not %s: %s (%s)", what, ncclGetErrorString(result),
-                ncclGetLastError(NULL));
+    return check_setup(ctx, result, EPF_ASYNC_NONE, what);
 }
 
 // It is never split from the caller's. A split takes its mode from the parent, so it may have no

@@ -3,8 +3,8 @@
 //
 // The communicator is non-blocking, so that each collective step of its making has a deadline. It
 // is never split from the caller's, and launches no kernel of NCCL's.
+#include "comm/nccl/setup.h"
 #include "comm/nccl_gin/state.h"
-#include "comm/plugin.h"
 #include "comm/system.h"
 
 #include <nccl_device/gin/proxy/gin_proxy_device_host_common.h>
@@ -51,26 +51,19 @@ static const char *why_unusable(void) {
     return reason;
 }
 
-// Waits for a call to end. `what` completes "NCCL did not".
+// Waits for a call to end.
 static epf_status await_call(transport *self, ncclResult_t result, const char *what) {
     const epf_transport_ctx *ctx = self->ctx;
-    for (int64_t began = 0; result == ncclSuccess || result == ncclInProgress;) {
+    epf_async_cause cause = EPF_ASYNC_NONE;
+    for (int64_t began = 0; !cause && (result == ncclSuccess || result == ncclInProgress);) {
         ncclResult_t asked = ncclCommGetAsyncError(self->communicator, &result);
         result = asked == ncclSuccess ? result : asked;
-        if (result == ncclSuccess)
-            return EPF_OK;
-        epf_async_cause cause = result == ncclInProgress ? ctx->pause(ctx, &began) : EPF_ASYNC_NONE;
-        self->call_is_open = cause != EPF_ASYNC_NONE;
-        if (cause == EPF_ASYNC_ABORTED)
-            return FAIL(ctx, EPF_ERROR_ABORTED, "the wait for NCCL to %s was aborted", what);
-        if (cause)
-            return FAIL(ctx, EPF_ERROR_TIMEOUT,
-                        "NCCL did not %s within the deadline: a rank has stopped, or cannot be "
-                        "reached; NCCL_DEBUG=INFO shows more",
-                        what);
+        if (result != ncclInProgress)
+            break;
+        cause = ctx->pause(ctx, &began);
     }
-    return FAIL(ctx, EPF_ERROR_SYSTEM, "NCCL did not %s: %s (%s)", what, ncclGetErrorString(result),
-                ncclGetLastError(NULL));
+    self->call_is_open = cause != EPF_ASYNC_NONE;
+    return check_setup(ctx, result, cause, what);
 }
 
 static void *run_abort(void *state) {

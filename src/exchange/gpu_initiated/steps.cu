@@ -50,25 +50,20 @@ EPF_KERNEL open_step(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_routing routin
 
 EPF_KERNEL refuse_step(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_link link) {
     const epf_comm *comm = &step.comm;
-    epf_step_counter counter =
-        epf_counter_advance(*counter_cell(&step, step.counter_cell), step.kind);
-    __syncthreads(); // Every thread has read the counter.
-    if (threadIdx.x == 0)
-        *counter_cell(&step, step.counter_cell) = counter;
-    if (epf_own_state(comm)->broken)
+    uint64_t step_id = begin_refusal(&step);
+    if (!step_id)
         return;
     uint64_t *refused = &epf_progress_of(comm, comm->rank)->refused;
-    release_fence();
     FOR_THREADS (rank, comm->ranks) {
         if (!takes_puts(comm, &link, rank)) {
-            mapped_link<false>{&step}.signal(rank, refused, counter.step);
+            mapped_link<false>{&step}.signal(rank, refused, step_id);
             continue;
         }
         // If it overtook the summary of an earlier step, that one would pass for refused.
         net_flush(peer_of(comm, &link, rank));
         net_signal(peer_of(comm, &link, rank), offset_of(comm, refused),
-                   counter.step - link.peers[rank].refused);
-        link.peers[rank].refused = counter.step;
+                   step_id - link.peers[rank].refused);
+        link.peers[rank].refused = step_id;
     }
 }
 

@@ -27,20 +27,15 @@ EPF_KERNEL report_sizes(EPF_ARGUMENT epf_step step) {
 
 EPF_KERNEL refuse_step(EPF_ARGUMENT epf_step step) {
     const epf_comm *comm = &step.comm;
-    epf_step_counter counter =
-        epf_counter_advance(*counter_cell(&step, step.counter_cell), step.kind);
-    __syncthreads(); // Every thread has read the counter.
-    if (threadIdx.x == 0)
-        *counter_cell(&step, step.counter_cell) = counter;
-    if (epf_own_state(comm)->broken)
+    uint64_t step_id = begin_refusal(&step);
+    if (!step_id)
         return;
     mapped_link<false> link = {&step};
     epf_progress *progress = epf_progress_of(comm, comm->rank);
-    release_fence();
     FOR_THREADS (rank, comm->ranks) {
-        link.signal(rank, &progress->refused, counter.step);
+        link.signal(rank, &progress->refused, step_id);
         if (step.finished_lag)
-            link.signal(rank, &progress->finished, counter.step);
+            link.signal(rank, &progress->finished, step_id);
     }
 }
 

@@ -1,5 +1,5 @@
 // Opening a high-throughput step: one block exchanges and compares the summaries, like DeepEP's
-// notify.
+// notify. Also the start of a refusal, which is one block too.
 #ifndef EPF_EXCHANGE_GPU_HT_OPEN_CUH
 #define EPF_EXCHANGE_GPU_HT_OPEN_CUH
 
@@ -40,6 +40,19 @@ EPF_DEVICE void ht_open(LINK link, const epf_step *step, const epf_routing *rout
         *counter_cell(step, step->counter_cell) = own.ctx.counter;
         epf_own_state(comm)->opened = opened;
     }
+}
+
+// Advances the step counter, and gives the refused step, or 0 if this rank may signal nothing.
+EPF_DEVICE uint64_t begin_refusal(const epf_step *step) {
+    epf_step_counter *cell = counter_cell(step, step->counter_cell);
+    epf_step_counter counter = epf_counter_advance(*cell, step->kind);
+    __syncthreads(); // Every thread has read the counter.
+    if (threadIdx.x == 0)
+        *cell = counter;
+    if (epf_own_state(&step->comm)->broken)
+        return 0;
+    release_fence();
+    return counter.step;
 }
 
 #endif
