@@ -64,7 +64,8 @@ emulated_suite(activation activation every_function random_shapes)
 # ways, so these run the cases that try the link.
 add_dependencies(emulated_tests test_exchange_delayed test_masks_delayed test_choice)
 set(cases rolling_sends steps_wrap_around silent_rank one_rank_refuses calls_out_of_order
-    fewest_launches_and_puts send_buffers_are_used_again effort=0.1 patience=10)
+    fewest_launches_and_puts sends_wait_for_no_rows send_buffers_are_used_again
+    effort=0.1 patience=10)
 epflow_add_test(emulated.32.link.strong test_exchange_delayed cuda strong ${cases} every_format
                 graphs_take_any_tokens ranks_disagree capacity_overflow no_partial_result)
 epflow_add_test(emulated.32.link.weak test_exchange_delayed cuda weak ${cases})

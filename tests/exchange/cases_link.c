@@ -1,7 +1,7 @@
 // Networks that the kernels drive themselves.
 #include "trial.h"
 
-#include "group/group.h"
+#include "exchange/host_staged/network.h"
 
 #include <inttypes.h>
 
@@ -39,9 +39,29 @@ static void fewest_launches_and_puts(void) {
                 bytes, 2 * least);
     forget(&graph);
     if (me.regime == EPF_LOW_LATENCY) {
-        EXPECT(count_launches(trial, trial_dispatch) == 2);
-        EXPECT(count_launches(trial, trial_combine) == 2);
+        size_t launches = 2 + team.group->network->link.traits.needs_acquire;
+        EXPECT(count_launches(trial, trial_dispatch) == launches);
+        EXPECT(count_launches(trial, trial_combine) == launches);
     }
+    trial_free(trial);
+    team_close(&team);
+}
+
+// The ranks send one after the other, and each only once the send before has ended on the GPU.
+static void sends_wait_for_no_rows(void) {
+    test_team team;
+    team_open_on(&team, usual_config(), (const int32_t[]){0, 0, 1, 1});
+    test_shape shape = plain_shape(8, 4, 128);
+    test_trial *trial = trial_new(&team, &shape);
+    for (int combines = 0; combines < 2; combines++) {
+        for (int sender = 0; sender < me.ranks; sender++) {
+            quiesce();
+            if (sender == me.rank)
+                (combines ? trial_combine_send : trial_dispatch_send)(trial);
+        }
+        trial_receive(trial);
+    }
+    trial_conclude(trial);
     trial_free(trial);
     team_close(&team);
 }
@@ -87,6 +107,7 @@ static void graphs_take_any_tokens(void) {
 
 const exchange_case link_cases[] = {
     EXCHANGE_CASE(fewest_launches_and_puts, EACH_REGIME | GPU_INITIATED, 4),
+    EXCHANGE_CASE(sends_wait_for_no_rows, LOW_LATENCY | GPU_INITIATED, 4),
     EXCHANGE_CASE(send_buffers_are_used_again, LOW_LATENCY | GPU_INITIATED, 4),
     EXCHANGE_CASE(graphs_take_any_tokens, HIGH_THROUGHPUT | GPU_INITIATED, 3),
     {0},

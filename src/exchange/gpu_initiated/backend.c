@@ -53,15 +53,23 @@ static epf_status combine_send(const epf_step *step, const epf_sum *sum, epf_str
     return launched(step, steps_of(step)->combine_send(step, &step->network->link, sum, stream));
 }
 
+epf_status epf_link_acquire(const epf_step *step, epf_stream stream) {
+    if (!step->network || !step->network->link.traits.needs_acquire)
+        return EPF_OK;
+    return launched(step, steps_of(step)->acquire(step, &step->network->link, stream));
+}
+
 // A receive half leaves the step counter in cell 0.
 static epf_status dispatch_receive(const epf_step *step, const epf_receipt *receipt,
                                    int32_t statistics_count, const epf_payload *payload,
                                    epf_stream stream) {
+    EPF_TRY(epf_link_acquire(step, stream));
     EPF_TRY(epf_cuda_ll_dispatch_receive(step, receipt, statistics_count, payload, stream));
     return finish_refused(step, 0, stream);
 }
 
 static epf_status combine_receive(const epf_step *step, const epf_sum *sum, epf_stream stream) {
+    EPF_TRY(epf_link_acquire(step, stream));
     EPF_TRY(epf_cuda_ll_combine_receive(step, sum, stream));
     return finish_refused(step, 0, stream);
 }

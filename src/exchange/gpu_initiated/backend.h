@@ -1,4 +1,4 @@
-// What a network's creation and reset need of a link. All of it is for GPUs.
+// What a network's creation and reset, and the layer, need of a link. All of it is for GPUs.
 #ifndef EPF_EXCHANGE_GPU_INITIATED_BACKEND_H
 #define EPF_EXCHANGE_GPU_INITIATED_BACKEND_H
 
@@ -7,6 +7,8 @@
 // ---- backend.c ----
 
 void epf_link_set_steps(epf_exchange_backend *backend);
+// Must precede the kernel of a receive half. It does nothing without a link that `needs_acquire`.
+epf_status epf_link_acquire(const epf_step *step, epf_stream stream);
 
 // ---- memory.c ----
 

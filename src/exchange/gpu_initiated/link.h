@@ -57,6 +57,8 @@ typedef struct epf_link_steps {
                                 epf_stream stream);
     epf_status (*combine_send)(const epf_step *step, const epf_link *link, const epf_sum *sum,
                                epf_stream stream);
+    // Only if the link `needs_acquire`, before a receive half: waits for the call's puts.
+    epf_status (*acquire)(const epf_step *step, const epf_link *link, epf_stream stream);
     // As epf_cuda_open_step.
     epf_status (*open)(const epf_step *step, const epf_link *link, const epf_routing *routing,
                        const epf_zero_copy *zero_copy, epf_stream stream);

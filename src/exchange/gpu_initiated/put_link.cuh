@@ -212,10 +212,17 @@ EPF_DEVICE void post_summaries(const epf_step *step, const epf_link *link, epf_s
     FOR_EVERY (rank, (int)threadIdx.x, comm->ranks, threads)
         if (takes_puts(comm, link, rank))
             post_summary(step, link, counter, statistics_count, rank);
-    // The kernels that read the rows cannot call the network, so then this one waits for them.
-    FOR_EVERY (rank, (int)threadIdx.x, link->traits.needs_acquire ? comm->ranks : 0, threads)
+}
+
+// The code that reads what was put cannot call the network, so where that needs an acquire this
+// comes first. The first `threads` of a block share the peers.
+EPF_DEVICE void acquire_puts(const epf_comm *comm, const epf_link *link, uint64_t step_id,
+                             int threads) {
+    if (!link->traits.needs_acquire || load_relaxed(&epf_own_state(comm)->broken))
+        return;
+    FOR_EVERY (rank, (int)threadIdx.x, comm->ranks, threads)
         if (takes_puts(comm, link, rank))
-            await_puts(comm, link, counter.step, rank);
+            await_puts(comm, link, step_id, rank);
 }
 
 // Every thread of every block calls it, and no block waits. True in the block that comes last,

@@ -37,6 +37,11 @@ EPF_KERNEL put_sums(int warp_tokens, EPF_ARGUMENT epf_step step, EPF_ARGUMENT ep
 
 // ---- Single blocks ----
 
+// Precedes a receive half, since a send half must not wait for the peers' rows.
+EPF_KERNEL acquire_step(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_link link) {
+    acquire_puts(&step.comm, &link, call_counter_of(&step)->step, THREADS);
+}
+
 EPF_KERNEL open_step(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_routing routing,
                      EPF_ARGUMENT epf_zero_copy zero_copy, EPF_ARGUMENT epf_link link) {
     grid_dependency_wait();
@@ -45,6 +50,7 @@ EPF_KERNEL open_step(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_routing routin
         // A lane that finds a mismatch breaks the group, and the others' summaries would be
         // dropped.
         warp_sync();
+        acquire_puts(&step.comm, &link, counter.step, WARP);
     });
 }
 
@@ -97,10 +103,11 @@ EPF_KERNEL finish_steps(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_link link, 
     { (const void *)put_sums<dtype, false, true>, (const void *)put_sums<dtype, true, true> }
 
 static const struct {
-    const void *rows[4][2], *sums[2][3][2], *open, *refuse, *finish;
+    const void *rows[4][2], *sums[2][3][2], *acquire, *open, *refuse, *finish;
 } kernels = {{EPF_PAYLOAD_FORMS(put_rows)},
              {{EPF_FLOAT_FORMS(put_sums)},
               {FP8_SUMS(EPF_FLOAT32), FP8_SUMS(EPF_FLOAT16), FP8_SUMS(EPF_BFLOAT16)}},
+             (const void *)acquire_step,
              (const void *)open_step,
              (const void *)refuse_step,
              (const void *)finish_steps};
@@ -134,6 +141,11 @@ static epf_status combine_send(const epf_step *step, const epf_link *link, const
                           step, blocks, put_link::shared_bytes(&step->comm), arguments, stream);
 }
 
+static epf_status acquire(const epf_step *step, const epf_link *link, epf_stream stream) {
+    const void *arguments[] = {step, link};
+    return epf_launch(kernels.acquire, step, 1, 0, arguments, stream);
+}
+
 static epf_status launch_open(const epf_step *step, const epf_link *link,
                               const epf_routing *routing, const epf_zero_copy *zero_copy,
                               epf_stream stream) {
@@ -156,5 +168,5 @@ static epf_status finish_refused(const epf_step *step, const epf_link *link, int
     return epf_launch(kernels.finish, step, 1, 0, arguments, stream);
 }
 
-const epf_link_steps epf_put_steps = {epf_last_error, preload, dispatch_send, combine_send,
-                                      launch_open,    refuse,  finish_refused};
+const epf_link_steps epf_put_steps = {epf_last_error, preload,     dispatch_send, combine_send,
+                                      acquire,        launch_open, refuse,        finish_refused};

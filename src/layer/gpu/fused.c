@@ -1,5 +1,6 @@
 // A low-latency layer whose kernels reach the peers themselves. Its steps are those of the parts,
 // so a peer cannot tell which way a rank takes.
+#include "exchange/gpu_initiated/backend.h"
 #include "layer/gpu/launch.h"
 #include "layer/plan.h"
 
@@ -81,6 +82,7 @@ static epf_status dispatch(epf_call *call, const epf_layer_plan *layer, const ep
     EPF_TRY(epf_run_dispatch_send(call, &step, request, &open));
     epf_status status = epf_ffn_run(&layer->shared, EPF_BACKEND_CUDA, call->stream);
     epf_call_close(call, open);
+    EPF_TRY(epf_link_acquire(&open->step, call->stream));
     EPF_TRY(epf_layer_dispatch_receive(&open->step, &open->receipt, open->statistics_count,
                                        &open->payload, experts, &prefetch, call->stream));
     EPF_TRY(epf_describe_sends(call, &open->receipt));
