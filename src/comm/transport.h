@@ -69,8 +69,8 @@ typedef struct epf_transport_ops {
     // A receive may be longer than its send. Only for a transport whose memory is the host's.
     bool allows_short_sends;
     // Set if the exchange's own kernels drive the network (exchange/gpu_initiated/link.h). There
-    // are then no send batches, and `reset` must be given: it returns once this rank's puts and
-    // signals have landed.
+    // are then no send batches, and `reset` must be given: once it has returned on all ranks,
+    // all puts and weak signals have landed.
     const struct epf_link_ops *link;
 
     // Optional: why the library that was found at run time will not do, or NULL if it will.

@@ -80,13 +80,15 @@ epf_status epf_network_reset(epf_bootstrap_session *session, epf_network *networ
 // Local. NULL is ignored.
 void epf_network_destroy(epf_network *network);
 
-// For a group that EPF_HAS_LINK. The last two are collective, with no rank's work running.
+// For a group that EPF_HAS_LINK. The last three are collective, with no rank's work running.
 
 bool epf_link_can_shrink(const epf_group *group);
 // Keeps this rank's segment for ever, since a transport that has been closed may yet touch it.
 void epf_link_keep_segment(const epf_group *group);
 // False once a mask has left the rank out, even if that mask then failed.
 bool epf_link_has_member(const epf_group *group, int rank);
+// Returns once no rank's puts or signals are under way.
+epf_status epf_link_reset(epf_bootstrap_session *session, epf_group *group);
 // Opens the transport anew among the session's ranks, which are those not `absent`. Gives their
 // nodes, and the size of the fresh segments that must follow.
 epf_status epf_link_shrink(epf_bootstrap_session *session, epf_group *group, const bool *absent,

@@ -70,11 +70,9 @@ static epf_status reset(epf_bootstrap_session *session, epf_group *group, uint64
                             rank);
         first_step = all[rank].next_step > first_step ? all[rank].next_step : first_step;
     }
-    // Puts may be under way yet, and must land before the flags are cleared.
-    if (group->has_link) {
-        __atomic_store_n(&group->monitor->aborted, 0, __ATOMIC_RELAXED);
-        EPF_TRY(epf_network_reset(session, group->network));
-    }
+    // Puts and signals may be under way yet, and must land before the flags are cleared.
+    if (EPF_HAS_LINK(group))
+        EPF_TRY(epf_link_reset(session, group));
     EPF_TRY(epf_agree(session, epf_group_start_at(group, first_step)));
     return group->network && !group->has_link ? epf_network_reset(session, group->network) : EPF_OK;
 }

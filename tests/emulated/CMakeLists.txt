@@ -62,7 +62,8 @@ emulated_suite(activation activation every_function random_shapes)
 
 # The GPU-initiated kernels, on the network of tests/networks. Their phases are those of the other
 # ways, so these run the cases that try the link.
-add_dependencies(emulated_tests test_exchange_delayed test_masks_delayed test_choice)
+add_dependencies(emulated_tests test_exchange_delayed test_masks_delayed test_late_signals_delayed
+                 test_choice)
 set(cases rolling_sends steps_wrap_around silent_rank one_rank_refuses calls_out_of_order
     fewest_launches_and_puts sends_wait_for_no_rows send_buffers_are_used_again
     effort=0.1 patience=10)
@@ -70,4 +71,5 @@ epflow_add_test(emulated.32.link.strong test_exchange_delayed cuda strong ${case
                 graphs_take_any_tokens ranks_disagree capacity_overflow no_partial_result)
 epflow_add_test(emulated.32.link.weak test_exchange_delayed cuda weak ${cases})
 epflow_add_test(emulated.32.link.masks test_masks_delayed cuda)
+epflow_add_test(emulated.32.link.late_signals test_late_signals_delayed cuda)
 epflow_add_test(emulated.32.link.choice test_choice cuda)

@@ -16,9 +16,11 @@ else()
     epflow_skipped_test(old_nccl.cpu "the build found no NCCL 2.32 or later")
 endif()
 
-set(mask_sources test_masks.c ../recovery/layer.c ../group/ranks.c)
+set(layer ../recovery/layer.c ../group/ranks.c)
 if(NOT EPFLOW_EMULATE)
-    epflow_test(nccl_gin_masks SOURCES ${mask_sources} BACKENDS cuda)
+    foreach(name masks late_signals)
+        epflow_test(nccl_gin_${name} SOURCES test_${name}.c ${layer} BACKENDS cuda)
+    endforeach()
     # Never built. It gives clang-tidy the files' flags.
     add_library(networks_for_lint OBJECT EXCLUDE_FROM_ALL
                 delayed_link.c rma_plugin.c test_choice.c test_old_nccl.c ways_delayed.c)
@@ -29,9 +31,11 @@ else()
     epflow_emulate_kernels(delayed_net 32 delayed_net.cu ${kernels}/steps.cu ${kernels}/rounds.cu)
     epflow_test_program(exchange_delayed SOURCES ways_delayed.c delayed_link.c
                         LIBRARIES exchange_suite delayed_net)
-    epflow_test_program(masks_delayed SOURCES ${mask_sources} delayed_link.c LIBRARIES delayed_net)
-    target_compile_definitions(test_masks_delayed PRIVATE EMULATED)
-    epflow_test_program(choice SOURCES test_choice.c ../recovery/layer.c ../group/ranks.c
-                        delayed_link.c LIBRARIES delayed_net)
+    foreach(name masks late_signals)
+        epflow_test_program(${name}_delayed SOURCES test_${name}.c ${layer} delayed_link.c
+                            LIBRARIES delayed_net)
+        target_compile_definitions(test_${name}_delayed PRIVATE EMULATED)
+    endforeach()
+    epflow_test_program(choice SOURCES test_choice.c ${layer} delayed_link.c LIBRARIES delayed_net)
     target_link_options(test_choice PRIVATE LINKER:--wrap=epf_identify_host)
 endif()

@@ -17,7 +17,7 @@
 
 #define MOST_RANKS 16
 #define MOST_REGIONS 256
-#define STAGE_BYTES (1 << 20)
+#define STAGE_BYTES (1 << 19)
 #define USUAL_DELAY_NS 30000
 
 // ---- NCCL's types, which its wheel has no header for ----
@@ -57,65 +57,119 @@ typedef struct region {
     int kind, number;
 } region;
 
+// Pinned memory for one communicator's copies. It is never freed, since that would wait for kernels
+// which wait for the network.
+typedef struct stage {
+    char read[STAGE_BYTES], written[STAGE_BYTES];
+    uint64_t word;
+    struct stage *next_spare;
+} stage;
+
 typedef struct comm {
     int ranks, out[MOST_RANKS], in[MOST_RANKS];
     delayed *transfers;
     pthread_t receiver;
-    region regions[MOST_REGIONS]; // the copier's lock guards them
+    stage *stage;
+    int64_t written_bytes; // that the receiver's copies may yet read
+    pthread_rwlock_t lock; // guards the regions
+    region regions[MOST_REGIONS];
     int region_count;
 } comm;
 
-// One for the process, never freed: that would wait for kernels which wait for it.
+// All ranks of a process copy on one stream, since a GPU has only so many queues. None holds the
+// lock while it waits for that stream, which takes a time slice if other processes use the GPU.
 static struct {
     pthread_mutex_t lock;
     epf_stream stream;
-    char *stage;
+    stage *spares;
 } copier = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
-static void copy_on_gpu(void *to, const void *from, size_t bytes) {
-    REQUIRE(epf_gpu_copy(to, from, bytes, copier.stream) == EPF_OK);
-    REQUIRE(epf_gpu_synchronize(copier.stream) == EPF_OK);
+static stage *take_stage(void) {
+    pthread_mutex_lock(&copier.lock);
+    if (!copier.stream)
+        REQUIRE(epf_gpu_create_stream(true, &copier.stream) == EPF_OK);
+    stage *taken = copier.spares;
+    if (taken)
+        copier.spares = taken->next_spare;
+    else
+        REQUIRE(epf_gpu_allocate(EPF_MEMORY_MAPPED, sizeof *taken, (void **)&taken) == EPF_OK);
+    pthread_mutex_unlock(&copier.lock);
+    return taken;
 }
 
-// With the lock held. What is no longer registered is left alone.
-static void access_region(const region *where, int64_t offset, char *data, int64_t bytes,
-                          bool writes) {
-    if (!where->base)
-        return;
-    REQUIRE(offset >= 0 && (size_t)(offset + bytes) <= where->bytes);
+static void return_stage(stage *spare) {
+    pthread_mutex_lock(&copier.lock);
+    spare->next_spare = copier.spares;
+    copier.spares = spare;
+    pthread_mutex_unlock(&copier.lock);
+}
+
+static void await_copies(void) {
     int mode = epf_gpu_relax_capture_mode();
-    for (int64_t done = 0; done < bytes; done += STAGE_BYTES) {
-        size_t part = (size_t)epf_min(bytes - done, STAGE_BYTES);
-        char *place = where->base + offset + done;
-        char *reachable = where->kind == HOST_MEMORY ? place : copier.stage;
-        if (writes)
-            memcpy(reachable, data + done, part);
-        if (where->kind != HOST_MEMORY)
-            copy_on_gpu(writes ? place : reachable, writes ? reachable : place, part);
-        if (!writes)
-            memcpy(data + done, reachable, part);
-    }
+    REQUIRE(epf_gpu_synchronize(copier.stream) == EPF_OK);
     epf_gpu_restore_capture_mode(mode);
+}
+
+static void start_copy(const region *where, void *to, const void *from, int64_t bytes) {
+    if (where->kind == HOST_MEMORY)
+        memcpy(to, from, (size_t)bytes);
+    else
+        REQUIRE(epf_gpu_copy(to, from, (size_t)bytes, copier.stream) == EPF_OK);
+}
+
+// NULL if the region is no longer registered, and is to be left alone.
+static char *place_in(const region *where, int64_t offset, int64_t bytes) {
+    REQUIRE(offset >= 0 && (size_t)(offset + bytes) <= where->bytes);
+    return where->base ? where->base + offset : NULL;
+}
+
+// `pinned` has room for the bytes, or for STAGE_BYTES.
+static void read_region(const region *where, int64_t offset, void *pinned, char *data,
+                        int64_t bytes) {
+    const char *place = place_in(where, offset, bytes);
+    for (int64_t done = 0; place && done < bytes; done += STAGE_BYTES) {
+        int64_t part = epf_min(bytes - done, STAGE_BYTES);
+        start_copy(where, pinned, place + done, part);
+        await_copies();
+        memcpy(data + done, pinned, (size_t)part);
+    }
+}
+
+// The stream keeps writes in order, so the receiver waits only when its stage is full.
+static void write_region(comm *self, const region *where, int64_t offset, const char *data,
+                         int64_t bytes) {
+    char *place = place_in(where, offset, bytes);
+    for (int64_t done = 0; place && done < bytes; done += STAGE_BYTES) {
+        int64_t part = epf_min(bytes - done, STAGE_BYTES);
+        if (self->written_bytes + part > STAGE_BYTES) {
+            await_copies();
+            self->written_bytes = 0;
+        }
+        char *pinned =
+            memcpy(self->stage->written + self->written_bytes, data + done, (size_t)part);
+        self->written_bytes += epf_round_up(part, 16);
+        start_copy(where, place + done, pinned, part);
+    }
 }
 
 static int register_region(comm *self, char *base, size_t bytes, int kind, uint64_t flags,
                            region **handle) {
     (void)flags;
-    pthread_mutex_lock(&copier.lock);
+    pthread_rwlock_wrlock(&self->lock);
     int number = self->region_count++;
     REQUIRE(number < MOST_REGIONS);
     *handle = &self->regions[number];
     **handle = (region){base, bytes, kind, number};
-    pthread_mutex_unlock(&copier.lock);
+    pthread_rwlock_unlock(&self->lock);
     return SUCCESS;
 }
 
 static int deregister_region(comm *self, region *handle) {
-    (void)self;
-    pthread_mutex_lock(&copier.lock);
+    pthread_rwlock_wrlock(&self->lock);
     if (handle)
         handle->base = NULL;
-    pthread_mutex_unlock(&copier.lock);
+    pthread_rwlock_unlock(&self->lock);
+    await_copies();
     return SUCCESS;
 }
 
@@ -135,32 +189,30 @@ static bool pass(int socket, void *data, size_t bytes, bool sends) {
 
 static void read_source(void *context, const transfer *put, char *data) {
     comm *self = context;
-    pthread_mutex_lock(&copier.lock);
-    access_region(&self->regions[put->source_region], put->from, data, put->bytes, false);
-    pthread_mutex_unlock(&copier.lock);
+    pthread_rwlock_rdlock(&self->lock);
+    read_region(&self->regions[put->source_region], put->from, self->stage->read, data, put->bytes);
+    pthread_rwlock_unlock(&self->lock);
 }
 
-// A signal is complete once the peer has answered.
+// So a signal is complete before it has landed.
 static void send_transfer(void *context, const transfer *what, const char *data) {
     int socket = ((comm *)context)->out[what->peer];
-    char answer = 0;
-    if (pass(socket, (void *)what, sizeof *what, true) &&
-        pass(socket, (void *)data, (size_t)what->bytes, true) && what->adds)
-        pass(socket, &answer, 1, false);
+    if (pass(socket, (void *)what, sizeof *what, true))
+        pass(socket, (void *)data, (size_t)what->bytes, true);
 }
 
 // The addition need not be atomic, since no kernel writes a word that signals add to.
-static void land(comm *self, const transfer *what, char *data) {
+static void land(comm *self, const transfer *what, const char *data) {
     uint64_t word = 0;
-    pthread_mutex_lock(&copier.lock);
-    access_region(&self->regions[what->region], what->to, data, what->bytes, true);
+    pthread_rwlock_rdlock(&self->lock);
+    write_region(self, &self->regions[what->region], what->to, data, what->bytes);
     if (what->adds) {
         const region *where = &self->regions[what->word_region];
-        access_region(where, what->word, (char *)&word, sizeof word, false);
+        read_region(where, what->word, &self->stage->word, (char *)&word, sizeof word);
         word += what->amount;
-        access_region(where, what->word, (char *)&word, sizeof word, true);
+        write_region(self, where, what->word, (char *)&word, sizeof word);
     }
-    pthread_mutex_unlock(&copier.lock);
+    pthread_rwlock_unlock(&self->lock);
 }
 
 static bool receive_transfer(comm *self, int socket) {
@@ -173,7 +225,7 @@ static bool receive_transfer(comm *self, int socket) {
     if (came)
         land(self, &what, data);
     free(data);
-    return came && (!what.adds || pass(socket, "", 1, true));
+    return came;
 }
 
 // It ends when all sockets are shut down.
@@ -195,11 +247,11 @@ static void *receive(void *argument) {
     return NULL;
 }
 
-// A request is the transfer's number.
+// A request is a flag, so that the proxy's polling takes no lock from the thread that it awaits.
 static int put_signal(comm *self, int context, uint64_t from, const region *source, size_t bytes,
                       uint64_t to, const region *target, uint32_t rank, uint64_t word,
                       const region *words, uint64_t amount, uint32_t operation, bool strong,
-                      uintptr_t *request) {
+                      bool **request) {
     transfer what = {.peer = (int32_t)rank,
                      .channel = context,
                      .source_region = bytes ? source->number : 0,
@@ -212,18 +264,23 @@ static int put_signal(comm *self, int context, uint64_t from, const region *sour
                      .bytes = (int64_t)bytes,
                      .word = (int64_t)word,
                      .amount = operation == SIGNAL_INCREMENTS ? 1 : amount};
-    *request = delayed_add(self->transfers, what);
+    *request = calloc(1, sizeof **request);
+    REQUIRE(*request);
+    delayed_add(self->transfers, what, *request);
     return SUCCESS;
 }
 
 static int put(comm *self, int context, uint64_t from, const region *source, size_t bytes,
-               uint64_t to, const region *target, uint32_t rank, uintptr_t *request) {
+               uint64_t to, const region *target, uint32_t rank, bool **request) {
     return put_signal(self, context, from, source, bytes, to, target, rank, 0, NULL, 0, 0, false,
                       request);
 }
 
-static int test(comm *self, uintptr_t request, int *done) {
-    *done = delayed_are_complete(self->transfers, request, request, -1, -1);
+static int test(comm *self, bool *request, int *done) {
+    (void)self;
+    *done = __atomic_load_n(request, __ATOMIC_ACQUIRE);
+    if (*done)
+        free(request);
     return SUCCESS;
 }
 
@@ -281,12 +338,8 @@ static int connect_all(void *context, void **handles, int ranks, int rank, intpt
     (void)context;
     comm *self = *made = calloc(1, sizeof *self);
     REQUIRE(self && ranks <= MOST_RANKS);
-    pthread_mutex_lock(&copier.lock);
-    if (!copier.stage) {
-        REQUIRE(epf_gpu_create_stream(true, &copier.stream) == EPF_OK);
-        REQUIRE(epf_gpu_allocate(EPF_MEMORY_MAPPED, STAGE_BYTES, (void **)&copier.stage) == EPF_OK);
-    }
-    pthread_mutex_unlock(&copier.lock);
+    self->stage = take_stage();
+    pthread_rwlock_init(&self->lock, NULL);
     self->ranks = ranks;
     for (int peer = 0; peer < ranks; peer++) {
         int out = self->out[peer] = socket(AF_UNIX, SOCK_STREAM, 0);
@@ -307,6 +360,9 @@ static int disconnect(comm *self) {
     pthread_join(self->receiver, NULL);
     for (int at = 0; at < self->ranks; at++)
         close(self->in[at]), close(self->out[at]);
+    await_copies();
+    return_stage(self->stage);
+    pthread_rwlock_destroy(&self->lock);
     free(self);
     return SUCCESS;
 }

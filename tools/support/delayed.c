@@ -12,7 +12,8 @@ typedef struct entry {
     transfer what;
     uint64_t number;
     int64_t due_ns;
-    bool has_read;
+    bool *report; // of its completion
+    bool has_read, is_complete;
     char data[];
 } entry;
 
@@ -23,6 +24,8 @@ struct delayed {
     pthread_cond_t added;
     entry *first, **end;
     uint64_t latest, random;
+    int64_t lateness_ns;
+    bool after_put[EPF_MAX_RANKS];
     bool stops;
 };
 
@@ -59,6 +62,12 @@ static entry **find_next(delayed *self) {
     return next;
 }
 
+static void complete_entry(entry *done) {
+    if (!done->is_complete && done->report)
+        __atomic_store_n(done->report, true, __ATOMIC_RELEASE);
+    done->is_complete = true;
+}
+
 static void advance(delayed *self, entry **link) {
     entry *due = *link;
     pthread_mutex_unlock(&self->lock);
@@ -67,6 +76,8 @@ static void advance(delayed *self, entry **link) {
     else
         self->ends.read(self->ends.context, &due->what, due->data);
     pthread_mutex_lock(&self->lock);
+    if (due->has_read || !due->what.adds)
+        complete_entry(due);
     if (!due->has_read) {
         due->has_read = true;
         due->due_ns = draw_due(self);
@@ -97,6 +108,8 @@ static void *run(void *argument) {
 delayed *delayed_create(delayed_ends ends, uint64_t seed) {
     delayed *self = allocate(sizeof *self);
     *self = (delayed){.ends = ends, .end = &self->first, .random = seed};
+    const char *lateness = getenv("EPFLOW_TEST_LATE_SIGNALS");
+    self->lateness_ns = lateness ? strtoll(lateness, NULL, 10) * EPF_NS_PER_MS : 0;
     pthread_mutex_init(&self->lock, NULL);
     epf_cond_init(&self->added);
     if (pthread_create(&self->thread, NULL, run, self) != 0) {
@@ -117,11 +130,16 @@ void delayed_destroy(delayed *self) {
     free(self);
 }
 
-uint64_t delayed_add(delayed *self, transfer what) {
+uint64_t delayed_add(delayed *self, transfer what, bool *complete) {
     entry *added = allocate(sizeof *added + (size_t)what.bytes);
     pthread_mutex_lock(&self->lock);
     uint64_t number = ++self->latest;
-    *added = (entry){NULL, what, number, draw_due(self), what.bytes == 0};
+    *added = (entry){NULL, what, number, draw_due(self), complete, what.bytes == 0, false};
+    if (self->lateness_ns && self->after_put[what.peer] && what.bytes == 0) {
+        added->due_ns += self->lateness_ns;
+        complete_entry(added);
+    }
+    self->after_put[what.peer] = what.bytes > 0;
     *self->end = added;
     self->end = &added->next;
     pthread_cond_signal(&self->added);
@@ -136,21 +154,20 @@ uint64_t delayed_latest(delayed *self) {
     return latest;
 }
 
-bool delayed_are_complete(delayed *self, uint64_t first, uint64_t last, int peer, int channel) {
+bool delayed_are_complete(delayed *self, uint64_t last, int peer, int channel) {
     bool complete = true;
     pthread_mutex_lock(&self->lock);
-    for (const entry *at = self->first; complete && at && at->number <= last; at = at->next) {
-        bool asked = at->number >= first &&
-                     (peer < 0 || (at->what.peer == peer && at->what.channel == channel));
-        complete = !asked || (at->has_read && !at->what.adds);
-    }
+    for (const entry *at = self->first; complete && at && at->number <= last; at = at->next)
+        complete = at->is_complete || at->what.peer != peer || at->what.channel != channel;
     pthread_mutex_unlock(&self->lock);
     return complete;
 }
 
 bool delayed_have_landed(delayed *self) {
+    bool landed = true;
     pthread_mutex_lock(&self->lock);
-    bool landed = !self->first;
+    for (const entry *at = self->first; landed && at; at = at->next)
+        landed = at->what.strong && at->what.bytes == 0;
     pthread_mutex_unlock(&self->lock);
     return landed;
 }

@@ -1,5 +1,9 @@
 // One rank's puts and signals, as late and as far out of order as a network may make them. A thread
 // reads each put's source at one random time, and lands it at a later one.
+//
+// A put is complete once it has read its source, and a signal once it has landed. But if the
+// environment has EPFLOW_TEST_LATE_SIGNALS, a signal that directly follows a put to its peer lands
+// that many milliseconds later, and is complete from the start, as GIN allows.
 #ifndef EPF_SUPPORT_DELAYED_H
 #define EPF_SUPPORT_DELAYED_H
 
@@ -32,11 +36,12 @@ delayed *delayed_create(delayed_ends ends, uint64_t seed);
 void delayed_destroy(delayed *self);
 
 // Any thread may call the rest. Transfers are numbered from 1.
-uint64_t delayed_add(delayed *self, transfer what);
+// If `complete` is given, true is released there once the transfer is.
+uint64_t delayed_add(delayed *self, transfer what, bool *complete);
 uint64_t delayed_latest(delayed *self);
-// Of the transfers with these numbers, for one peer and channel or with -1 for all: whether each
-// put has read its source, and each signal has landed.
-bool delayed_are_complete(delayed *self, uint64_t first, uint64_t last, int peer, int channel);
+// Of the transfers up to `last` for one peer and channel.
+bool delayed_are_complete(delayed *self, uint64_t last, int peer, int channel);
+// Strong signals do not count.
 bool delayed_have_landed(delayed *self);
 
 EPF_END_C

@@ -6,13 +6,12 @@
 //    before it returns, whichever thread makes it (postGfd in gin_proxy.h; sq_rsvd_index in GDAKI).
 //    Nothing else is ordered: a put may overtake a put or a signal.
 // 2. Signals only add. One at an address in a window needs NCCL_WIN_STRICT_ORDERING. The guide
-// wants
-//    such a word read with readSignal and cleared with resetSignal, which are an acquiring load and
-//    a plain store (gin__funcs.h). The exchange does those itself, so that its receive halves need
-//    no NCCL; it clears a word only when nothing is under way.
-// 3. A flush says that a put's source is free, and not that it has landed. A signal is an atomic
-//    operation, which completes only with the peer's answer, so a flushed signal has landed. The
-//    guide does not promise that; refusals and resets rely on it.
+//    wants such a word read with readSignal and cleared with resetSignal, which are an acquiring
+//    load and a plain store (gin__funcs.h). The exchange does those itself, so that its receive
+//    halves need no NCCL; it clears a word only when nothing is under way.
+// 3. A flush says that a put's source is free, and not that it has landed. On InfiniBand a flushed
+//    signal has landed, since an atomic operation completes only with the peer's answer. The guide
+//    does not promise that, so no result depends on it.
 // 4. A put into a full queue waits with no deadline, and a dead peer's queue never empties. GDAKI's
 //    has 128 entries by default, and the proxy's context gives its length. So fewer are ever
 //    outstanding, and the wait for room is ours, with the group's deadline.
@@ -101,15 +100,16 @@ __device__ void net_put(net_peer peer, int64_t to, int64_t from, int64_t bytes, 
     count_posted(peer);
 }
 
-__device__ void net_signal(net_peer peer, int64_t word, uint64_t amount) {
+__device__ bool net_signal(net_peer peer, int64_t word, uint64_t amount) {
     const gin_state *state = state_of(peer);
     if (!reserve(peer))
-        return;
+        return false;
     ncclGin(state->comm, context_of(peer))
         .signal(ncclTeamWorld(state->comm), peer.index,
                 ncclGin_StrongVASignalAdd{state->window, (size_t)word, amount}, ncclCoopThread{},
                 ncclGin_None{}, RELEASED);
     count_posted(peer);
+    return true;
 }
 
 __device__ void net_flush(net_peer peer) {

@@ -167,7 +167,7 @@ static epf_status run_drain(transport *self, uint32_t signals, LATE is_late) {
     return epf_gpu_synchronize(self->stream);
 }
 
-// Once it has returned on all ranks, no put or signal is under way.
+// Once it has returned on all ranks, no put is under way.
 static epf_status reset(void *state) {
     transport *self = (transport *)state;
     const epf_transport_ctx *ctx = self->ctx;

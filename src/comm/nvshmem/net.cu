@@ -32,9 +32,10 @@ __device__ void net_put(net_peer peer, int64_t to, int64_t from, int64_t bytes, 
                               pe_of(peer));
 }
 
-__device__ void net_signal(net_peer peer, int64_t word, uint64_t amount) {
+__device__ bool net_signal(net_peer peer, int64_t word, uint64_t amount) {
     nvshmemx_signal_op((uint64_t *)(peer.comm->segment + word), amount, NVSHMEM_SIGNAL_ADD,
                        pe_of(peer));
+    return true;
 }
 
 __device__ void net_flush(net_peer) {

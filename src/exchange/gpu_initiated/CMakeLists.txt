@@ -1,4 +1,4 @@
-epflow_sources(CUDA backend.c memory.c)
+epflow_sources(CUDA backend.c memory.c reset.c)
 
 # The kernels are compiled once. Each plug-in links them with its own net.cuh.
 if(EPFLOW_WITH_CUDA)

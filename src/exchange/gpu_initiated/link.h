@@ -27,6 +27,7 @@ typedef struct epf_link_peer {
     uint64_t refused;
     uint64_t posted_flag; // of the summary that goes out as the kernel ends
     uint64_t puts;        // of this step, where signals are weak
+    uint64_t signalled;   // the sum of all of net_signal's amounts that were not dropped
 } epf_link_peer;
 
 // The link's part of the segment, which follows the arena. Kernels take this by value.

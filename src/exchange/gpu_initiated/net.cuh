@@ -23,10 +23,11 @@ __device__ void net_put(net_peer peer, int64_t to, int64_t from, int64_t bytes, 
 
 // Adds to a word. A strong signal does so after the puts to that peer and channel have landed which
 // this thread has made, or has seen made through a barrier, an atomic or the end of a kernel.
-__device__ void net_signal(net_peer peer, int64_t word, uint64_t amount);
+// False if it was dropped.
+__device__ bool net_signal(net_peer peer, int64_t word, uint64_t amount);
 
-// Returns once those puts have read their sources, and such signals have landed, or the group has
-// broken.
+// Returns once those puts have read their sources, or the group has broken. Where signals are weak,
+// they and such signals have then landed too. Strong signals usually have, but need not.
 __device__ void net_flush(net_peer peer);
 
 // Makes the puts visible that a signal follows, for a word of ours in which it has been seen.

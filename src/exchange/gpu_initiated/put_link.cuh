@@ -41,6 +41,14 @@ EPF_DEVICE void count_network(const epf_step *step, int64_t bytes, int rows) {
     atomicAdd((unsigned long long *)&traffic->network_rows, (unsigned long long)rows);
 }
 
+// A reset waits until the peer's words have come to what is counted here (reset.c).
+EPF_DEVICE void add_signal(const epf_link *link, net_peer peer, const uint64_t *word,
+                           uint64_t amount) {
+    if (net_signal(peer, offset_of(peer.comm, word), amount))
+        atomicAdd((unsigned long long *)&link->peers[peer.rank].signalled,
+                  (unsigned long long)amount);
+}
+
 // A put that the summary of step `step_id` is to cover.
 EPF_COLD void put_before_summary(const epf_step *step, const epf_link *link, uint64_t step_id,
                                  int rank, const void *to, const void *from, int64_t bytes) {
@@ -62,8 +70,8 @@ EPF_COLD void raise_finished(const epf_comm *comm, const epf_link *link, int ran
     if (step <= told)
         return;
     link->peers[rank].finished = step;
-    net_signal(peer_of(comm, link, rank),
-               offset_of(comm, &epf_progress_of(comm, comm->rank)->finished), step - told);
+    add_signal(link, peer_of(comm, link, rank), &epf_progress_of(comm, comm->rank)->finished,
+               step - told);
 }
 
 // Where `headers` holds what goes to `place` in the segment of `rank`. Each of these arrays has an
@@ -195,10 +203,11 @@ EPF_COLD void post_summary(const epf_step *step, const epf_link *link, epf_step_
                 comm->rank * comm->max_tokens * bytes,
             epf_summary_tokens(peer->posted_flag) * bytes);
     }
-    // The peer has finished the step that last had this flag, so no earlier amount is on its way.
+    // Each amount is at least a turn of the ring, so the flag shows this step only with all of
+    // them.
     uint64_t *flag = &peer->summary_flags[step_id % EPF_RING];
     uint64_t puts = atomicExch((unsigned long long *)&peer->puts, 0ull);
-    net_signal(peer_of(comm, link, rank), offset_of(comm, &summary->flag),
+    add_signal(link, peer_of(comm, link, rank), &summary->flag,
                peer->posted_flag - *flag + puts * FLAG_STEP);
     *flag = peer->posted_flag;
 }

@@ -85,7 +85,7 @@ EPF_COLD void send_message(const channel *own, direction way, int rank, const ch
     release_fence();
     if (bytes)
         net_put(peer, offset_of(comm, to), offset_of(comm, from), bytes, 0, 0);
-    net_signal(peer, offset_of(comm, own->link->arrived + count_index(comm, way, comm->rank)), 1);
+    add_signal(own->link, peer, own->link->arrived + count_index(comm, way, comm->rank), 1);
     count_network(step, bytes, rows);
     if (step->counts_traffic && step->kind != EPF_STEP_HT_PREPARE)
         add_traffic(comm, rank, (int)bytes, rows, 0);

@@ -65,10 +65,10 @@ EPF_KERNEL refuse_step(EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_link link) {
             mapped_link<false>{&step}.signal(rank, refused, step_id);
             continue;
         }
-        // If it overtook the summary of an earlier step, that one would pass for refused.
+        // If it overtakes the summary of an earlier step all the same, the peer reports that step
+        // as refused too. That is safe, since it does follow the step's puts.
         net_flush(peer_of(comm, &link, rank));
-        net_signal(peer_of(comm, &link, rank), offset_of(comm, refused),
-                   step_id - link.peers[rank].refused);
+        add_signal(&link, peer_of(comm, &link, rank), refused, step_id - link.peers[rank].refused);
         link.peers[rank].refused = step_id;
     }
 }
