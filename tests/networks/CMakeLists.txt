@@ -21,6 +21,8 @@ if(NOT EPFLOW_EMULATE)
     foreach(name masks late_signals)
         epflow_test(nccl_gin_${name} SOURCES test_${name}.c ${layer} BACKENDS cuda)
     endforeach()
+    epflow_test(nccl_gin_choice SOURCES test_choice_nccl.c ${layer} BACKENDS cuda)
+    target_link_options(test_nccl_gin_choice PRIVATE LINKER:--wrap=epf_identify_host)
     # Never built. It gives clang-tidy the files' flags.
     add_library(networks_for_lint OBJECT EXCLUDE_FROM_ALL
                 delayed_link.c rma_plugin.c test_choice.c test_old_nccl.c ways_delayed.c)
