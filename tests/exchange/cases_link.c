@@ -107,8 +107,8 @@ static void graphs_take_any_tokens(void) {
 
 const exchange_case link_cases[] = {
     EXCHANGE_CASE(fewest_launches_and_puts, EACH_REGIME | GPU_INITIATED, 4),
-    EXCHANGE_CASE(sends_wait_for_no_rows, LOW_LATENCY | GPU_INITIATED, 4),
-    EXCHANGE_CASE(send_buffers_are_used_again, LOW_LATENCY | GPU_INITIATED, 4),
+    EXCHANGE_CASE(sends_wait_for_no_rows, LOW_LATENCY | GPU_INITIATED | OWN_RANKS, 4),
+    EXCHANGE_CASE(send_buffers_are_used_again, LOW_LATENCY | GPU_INITIATED | OWN_RANKS, 4),
     EXCHANGE_CASE(graphs_take_any_tokens, HIGH_THROUGHPUT | GPU_INITIATED, 3),
     {0},
 };

@@ -187,9 +187,9 @@ static void input_is_free_after_combine(void) {
 }
 
 const exchange_case node_cases[] = {
-    EXCHANGE_CASE(clusters, EACH_REGIME | NETWORK, 3, 4, 8, 64),
+    EXCHANGE_CASE(clusters, EACH_REGIME | NETWORK | OWN_RANKS, 3, 4, 8, 64),
     EXCHANGE_CASE(no_partial_result, EACH_REGIME | NETWORK, 4),
-    EXCHANGE_CASE(internode_straggler_shows, LOW_LATENCY | NETWORK, 2),
-    EXCHANGE_CASE(input_is_free_after_combine, HIGH_THROUGHPUT | NETWORK, 3),
+    EXCHANGE_CASE(internode_straggler_shows, LOW_LATENCY | NETWORK | OWN_RANKS, 2),
+    EXCHANGE_CASE(input_is_free_after_combine, HIGH_THROUGHPUT | NETWORK | OWN_RANKS, 3),
     {0},
 };

@@ -65,7 +65,8 @@ enum case_traits {
     NETWORK = 16,       // only for a way that has one
     PEER_MEMORY = 32,   // only for a way that has none
     GPU_INITIATED = 64, // only for a way whose kernels drive its network
-    ONE_WAY = 8         // the way makes no difference, so only the back end's first one runs it
+    OWN_RANKS = 128, // is written for its counts of ranks or its nodes, so `nodes=` leaves it out
+    ONE_WAY = 8      // the way makes no difference, so only the back end's first one runs it
 };
 
 typedef struct exchange_case {
@@ -102,6 +103,7 @@ typedef struct member {
     const char *job; // the way, case, regime and rank count, as the command line would give them
     shared_status *shared;
     int rank, ranks;
+    const char *nodes; // a digit for each rank; empty if each group draws its own
     epf_regime regime;
     uint64_t random; // the same sequence on every rank, as long as all draw alike
     double effort, deadline;

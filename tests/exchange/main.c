@@ -1,12 +1,16 @@
 // The exchange's suite:
 //
 //     test_exchange [BACKEND] [WAY...] [CASE...] [ll|ht] [ranks=N] [seed=N] [effort=X] [patience=X]
+//                   [nodes=DIGITS]
 //
 // BACKEND is as in check.h. `effort` multiplies the repetitions and `patience` the deadlines;
 // `list` prints the ways and cases, and -CASE leaves one out. A job is one case in one regime on
 // one rank count. This process only supervises: it never starts CUDA, so it can fork workers, and
 // fork them anew after a crash or a hang, to go on with the next job. A run in which any way was
 // skipped does not pass.
+//
+// `nodes` gives each rank's node, numbered in the order of their first ranks: 0011 is 2 nodes of 2.
+// Every case of a network's way then runs on those, in place of its own counts and of random nodes.
 #include "arrays.h"
 #include "harness.h"
 
@@ -41,6 +45,7 @@ typedef struct command_line {
     bool names_ways, names_cases;
     unsigned regimes;
     int ranks;
+    char nodes[MOST_SHARING_RANKS + 1];
     unsigned long long seed;
     double effort, patience;
 } command_line;
@@ -106,6 +111,7 @@ static void *run_rank(void *argument) {
         .shared = &run->shared,
         .rank = start->rank,
         .ranks = job->ranks,
+        .nodes = run->options->nodes,
         .regime = job->regime,
         .random = job_seed(run, job),
         .effort = way->effort * 0.01 * run->options->effort,
@@ -303,7 +309,10 @@ static void add_jobs(way_run *run, const exchange_case *test, epf_regime regime)
         (way->low_latency_only && high_throughput) || (test->traits & ONE_WAY && !first_way) ||
         is_left_out(way, test) || (options->names_cases && !is_named(options, test->name)))
         return;
-    for (const int *ranks = test->ranks; *ranks; ranks++) {
+    const int given[] = {(int)strlen(options->nodes), 0};
+    if (*given && (!way->transport || test->traits & OWN_RANKS))
+        return;
+    for (const int *ranks = *given ? given : test->ranks; *ranks; ranks++) {
         if ((options->ranks && *ranks != options->ranks) ||
             ((way->processes || way->transport) && *ranks == 1) ||
             (way->processes && *ranks > way->processes) ||
@@ -312,8 +321,9 @@ static void add_jobs(way_run *run, const exchange_case *test, epf_regime regime)
         CHECK(run->job_count < MOST_JOBS);
         test_job *job = &run->jobs[run->job_count++];
         *job = (test_job){test, regime, *ranks, ""};
-        snprintf(job->name, sizeof job->name, "%s %s %s ranks=%d seed=%llu", way->name, test->name,
-                 high_throughput ? "ht" : "ll", *ranks, options->seed);
+        snprintf(job->name, sizeof job->name, "%s %s %s ranks=%d%s%s seed=%llu", way->name,
+                 test->name, high_throughput ? "ht" : "ll", *ranks, *given ? " nodes=" : "",
+                 options->nodes, options->seed);
     }
 }
 
@@ -379,6 +389,7 @@ static void read_word(command_line *options, const char *word) {
         list_names(options->backend);
     else if (*word != '-' || !is_case(word + 1))
         CHECK_THAT(sscanf(word, "ranks=%d", &options->ranks) == 1 ||
+                       sscanf(word, "nodes=%8[0-7]", options->nodes) == 1 ||
                        sscanf(word, "seed=%llu", &options->seed) == 1 ||
                        sscanf(word, "effort=%lf", &options->effort) == 1 ||
                        sscanf(word, "patience=%lf", &options->patience) == 1,

@@ -57,6 +57,8 @@ void team_open(test_team *team, epf_group_config config) {
         nodes[rank] = rank % config.node;
     if (!config.node && me.way->transport)
         draw_nodes(nodes);
+    for (int rank = 0; me.nodes[rank]; rank++)
+        nodes[rank] = me.nodes[rank] - '0';
     team_open_on(team, config, nodes);
 }
 
