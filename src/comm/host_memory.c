@@ -43,7 +43,8 @@ static epf_status share(epf_segment *segment, int *descriptor) {
 }
 
 // From a length of zero, mremap makes a second mapping of the same pages.
-static epf_status remap(epf_segment *segment, const epf_segment *fresh) {
+static epf_status remap(epf_segment *segment, const epf_segment *shown, const epf_segment *fresh) {
+    (void)shown;
     if (mremap(fresh->base, 0, segment->name.bytes, MREMAP_MAYMOVE | MREMAP_FIXED, segment->base) ==
         MAP_FAILED)
         return epf_system_failure("mapping fresh shared memory over the old");

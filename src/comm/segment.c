@@ -27,6 +27,7 @@ static epf_status add(const epf_memory_kind *kind, const epf_segment_name *name,
         free(segment);
         return status;
     }
+    pthread_mutex_init(&segment->mapping_lock, NULL);
     pthread_mutex_lock(&registry_lock);
     segment->next = registry[name->key % BUCKETS];
     registry[name->key % BUCKETS] = segment;
@@ -66,6 +67,22 @@ epf_status epf_segment_enable_access(epf_segment *segment) {
     return status;
 }
 
+epf_status epf_segment_remap(epf_segment *segment, const epf_segment *shown,
+                             const epf_segment *fresh) {
+    epf_segment_lock_mapping(segment);
+    epf_status status = segment->kind->remap(segment, shown, fresh);
+    epf_segment_unlock_mapping(segment);
+    return status;
+}
+
+void epf_segment_lock_mapping(epf_segment *segment) {
+    pthread_mutex_lock(&segment->mapping_lock);
+}
+
+void epf_segment_unlock_mapping(epf_segment *segment) {
+    pthread_mutex_unlock(&segment->mapping_lock);
+}
+
 void epf_segment_release(epf_segment *segment) {
     if (!segment)
         return;
@@ -80,6 +97,7 @@ void epf_segment_release(epf_segment *segment) {
     pthread_mutex_unlock(&registry_lock);
     if (last) {
         segment->kind->destroy(segment);
+        pthread_mutex_destroy(&segment->mapping_lock);
         free(segment);
     }
 }

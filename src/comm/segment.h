@@ -20,6 +20,12 @@ epf_status epf_segment_import(const epf_memory_kind *kind, const epf_segment_nam
 epf_segment *epf_segment_find(uint64_t key);
 
 epf_status epf_segment_enable_access(epf_segment *segment);
+// The kind's `remap`. On a GPU the address shows no memory for a moment, and a masked rank of this
+// process is not waited for. So a host holds the lock while it accesses another rank's segment.
+epf_status epf_segment_remap(epf_segment *segment, const epf_segment *shown,
+                             const epf_segment *fresh);
+void epf_segment_lock_mapping(epf_segment *segment);
+void epf_segment_unlock_mapping(epf_segment *segment);
 void epf_segment_release(epf_segment *segment);
 
 #endif

@@ -4,6 +4,8 @@
 
 #include "core/common.h"
 
+#include <pthread.h>
+
 typedef struct epf_segment epf_segment;
 
 typedef struct epf_word_copy {
@@ -21,9 +23,9 @@ typedef struct epf_memory_kind {
     // Lets the current device read and write it. NULL where mapping is enough.
     epf_status (*enable_access)(epf_segment *segment);
     // Shows the memory of `fresh`, which this process created at the same size, also at the address
-    // of `segment`. That segment's own memory is left to the other processes that map it.
-    // NULL with HIP.
-    epf_status (*remap)(epf_segment *segment, const epf_segment *fresh);
+    // of `segment`. That segment's own memory is left to the other processes that map it. `shown`
+    // owns the memory that is there now, which a failure on a GPU puts back. NULL with HIP.
+    epf_status (*remap)(epf_segment *segment, const epf_segment *shown, const epf_segment *fresh);
     // Also undoes half of a `create` or `import`.
     void (*destroy)(epf_segment *segment);
     // Both NULL, unless access that has been granted must still be tried. The first copies between
@@ -59,6 +61,7 @@ struct epf_segment {
     // The registry's.
     int references;
     epf_segment *next;
+    pthread_mutex_t mapping_lock;
 };
 
 #endif

@@ -41,6 +41,19 @@ static epf_status take_snapshot(const epf_group *group, char *segment, snapshot 
     return epf_device_leave(&scope, status);
 }
 
+// False for a rank of another node, and once this one is masked: the survivors then move their
+// memory without waiting for it.
+static bool look_at_peer(const epf_group *group, int rank, snapshot *seen) {
+    epf_segment *segment = group->memory->segments[rank];
+    if (!segment)
+        return false;
+    epf_segment_lock_mapping(segment);
+    bool in_view =
+        epf_require_member(group) == EPF_OK && take_snapshot(group, segment->base, seen) == EPF_OK;
+    epf_segment_unlock_mapping(segment);
+    return in_view;
+}
+
 typedef enum suspicion {
     UNSUSPECTED,
     SUSPECTED,
@@ -73,11 +86,10 @@ static bool pass_blame_on(diagnosis *work, int rank, const snapshot *seen) {
 
 // Gives whether the suspect has now been judged.
 static bool examine(diagnosis *work, int rank, epf_blame *blame) {
-    const epf_segment *segment = work->group->memory->segments[rank];
     snapshot seen;
     // The time is read before the look, so that being descheduled between them condemns nobody.
     int64_t now = epf_now_ns();
-    bool in_view = segment && take_snapshot(work->group, segment->base, &seen) == EPF_OK;
+    bool in_view = look_at_peer(work->group, rank, &seen);
     if (in_view && pass_blame_on(work, rank, &seen))
         return true;
     if (!work->first_poll[rank])

@@ -59,14 +59,15 @@ static epf_status switch_memory(epf_group *group, epf_peer_memory **memory, cons
     const epf_comm *comm = &group->comm;
     epf_recovery *recovery = group->recovery;
     epf_peer_memory *fresh = *memory;
-    epf_segment *own = fresh->segments[comm->rank];
+    const epf_segment *own = fresh->segments[comm->rank];
+    const epf_segment *shown = group->memory->segments[comm->rank];
     if (!recovery->first_segment)
-        recovery->first_segment = epf_segment_find(group->memory->segments[comm->rank]->name.key);
+        recovery->first_segment = epf_segment_find(shown->name.key);
     EPF_TRY(epf_device_copy(&group->device, own->base + comm->offsets.nodes,
                             comm->segment + comm->offsets.nodes,
                             (size_t)comm->ranks * sizeof(int32_t)));
     EPF_TRY(epf_arena_copy(group->arena, &group->device, own->base + comm->offsets.arena));
-    EPF_TRY(own->kind->remap(recovery->first_segment, own));
+    EPF_TRY(epf_segment_remap(recovery->first_segment, shown, own));
     *memory = group->memory;
     group->memory = fresh;
 
@@ -165,9 +166,13 @@ static epf_status reconnect_survivors(epf_group *group, const bool *absent, int6
 // it has our addresses, and so would reach our fresh memory too.
 static epf_status halt_absent_ranks(const epf_group *group, const bool *absent) {
     for (int rank = 0; rank < group->comm.ranks; rank++) {
-        const epf_segment *segment = group->memory->segments[rank];
-        if (absent[rank] && segment)
-            EPF_TRY(mark_broken(group, segment->base));
+        epf_segment *segment = group->memory->segments[rank];
+        if (!absent[rank] || !segment)
+            continue;
+        epf_segment_lock_mapping(segment);
+        epf_status status = mark_broken(group, segment->base);
+        epf_segment_unlock_mapping(segment);
+        EPF_TRY(status);
     }
     return EPF_OK;
 }

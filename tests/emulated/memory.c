@@ -160,8 +160,8 @@ static epf_status import(epf_segment *segment, int descriptor) {
     return remember_segment(segment, epf_host_memory.import(segment, descriptor));
 }
 
-static epf_status remap(epf_segment *segment, const epf_segment *fresh) {
-    return epf_host_memory.remap(segment, fresh);
+static epf_status remap(epf_segment *segment, const epf_segment *shown, const epf_segment *fresh) {
+    return epf_host_memory.remap(segment, shown, fresh);
 }
 
 static void destroy(epf_segment *segment) {

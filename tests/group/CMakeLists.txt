@@ -14,7 +14,8 @@ endif()
 if(EPFLOW_WITH_CUDA)
     epflow_test(fake_driver SOURCES test_fake_driver.c)
     target_link_options(test_fake_driver PRIVATE
-        LINKER:--wrap=epf_load_driver,--wrap=cudaGetDevice,--wrap=cudaSetDevice)
+        LINKER:--wrap=epf_load_driver,--wrap=cudaGetDevice,--wrap=cudaSetDevice
+        LINKER:--wrap=cudaGetDeviceCount)
 else()
     epflow_skipped_test(fake_driver.cpu "the build has no CUDA")
 endif()

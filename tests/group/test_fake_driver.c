@@ -158,10 +158,85 @@ static void other_failures_keep_their_status(void) {
     CHECK_FAILS(import_with(CUDA_ERROR_OPERATING_SYSTEM), EPF_ERROR_SYSTEM, "the driver's words");
 }
 
+// ---- Remapping ----
+
+enum {
+    OWN_HANDLE = 1,
+    SHOWN_HANDLE,
+    FRESH_HANDLE
+};
+
+static CUmemGenericAllocationHandle mapped, released;
+static bool accessible, map_fails, access_fails; // the last two, for the fresh memory
+
+cudaError_t __wrap_cudaGetDeviceCount(int *count) {
+    *count = 1;
+    return cudaSuccess;
+}
+
+static CUresult map(CUdeviceptr base, size_t bytes, size_t offset,
+                    CUmemGenericAllocationHandle handle, unsigned long long flags) {
+    (void)base, (void)bytes, (void)offset, (void)flags;
+    CHECK(!mapped && handle && handle != released);
+    if (map_fails && handle == FRESH_HANDLE)
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    mapped = handle;
+    return CUDA_SUCCESS;
+}
+
+static CUresult unmap(CUdeviceptr base, size_t bytes) {
+    (void)base, (void)bytes;
+    CHECK(mapped);
+    mapped = 0;
+    accessible = false;
+    return CUDA_SUCCESS;
+}
+
+static CUresult set_access(CUdeviceptr base, size_t bytes, const CUmemAccessDesc *access,
+                           size_t count) {
+    (void)base, (void)bytes, (void)access, (void)count;
+    CHECK(mapped);
+    accessible = !access_fails || mapped != FRESH_HANDLE;
+    return accessible ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+static CUresult release(CUmemGenericAllocationHandle handle) {
+    CHECK(!released);
+    released = handle;
+    return CUDA_SUCCESS;
+}
+
+static void a_failed_remap_leaves_the_old_memory(void) {
+    begin_thread(0, 1);
+    epf_driver.cuDeviceGetUuid = get_uuid;
+    epf_driver.cuMemMap = map;
+    epf_driver.cuMemUnmap = unmap;
+    epf_driver.cuMemSetAccess = set_access;
+    epf_driver.cuMemRelease = release;
+    epf_driver.cuGetErrorString = describe;
+    const epf_segment earlier = {.handle = SHOWN_HANDLE}, fresh = {.handle = FRESH_HANDLE};
+    for (int has_moved = 0; has_moved < 2; has_moved++) {
+        epf_segment segment = {.handle = has_moved ? 0 : OWN_HANDLE, .mapped = true};
+        const epf_segment *shown = has_moved ? &earlier : &segment;
+        CUmemGenericAllocationHandle before = mapped = shown->handle;
+        released = 0;
+        for (int failing = 0; failing < 2; failing++) {
+            map_fails = failing == 0;
+            access_fails = failing == 1;
+            CHECK_FAILS(epf_gpu_memory.remap(&segment, shown, &fresh), EPF_ERROR_MEMORY,
+                        map_fails ? "cuMemMap" : "cuMemSetAccess");
+            CHECK(mapped == before && accessible && !released);
+        }
+        access_fails = false;
+        CHECK_OK(epf_gpu_memory.remap(&segment, shown, &fresh));
+        CHECK(mapped == FRESH_HANDLE && accessible && released == (has_moved ? 0 : OWN_HANDLE));
+    }
+}
+
 int main(int argc, char **argv) {
     static const test_case cases[] = {
-        CASE(a_call_opens_no_context_on_gpu_0), CASE(a_device_in_use_is_restored),
+        CASE(a_call_opens_no_context_on_gpu_0),        CASE(a_device_in_use_is_restored),
         CASE(memory_is_for_rdma_where_the_gpu_has_it), CASE(a_hidden_gpu_is_unavailable),
-        CASE(other_failures_keep_their_status)};
+        CASE(other_failures_keep_their_status),        CASE(a_failed_remap_leaves_the_old_memory)};
     return run_cases(argc, argv, cases, EPF_COUNT_OF(cases));
 }

@@ -1,6 +1,7 @@
 // Blame, masks, rejoining and waiting times, with ranks that stay away where a case wants them to.
 #include "layer.h"
 
+#include "comm/peer_memory.h"
 #include "exchange/api.h"
 
 #include <dirent.h>
@@ -9,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #define SHORT_SECONDS 0.3
@@ -313,6 +315,47 @@ static void a_second_death_needs_a_second_mask(void) {
         .function = die_during_the_mask, .ranks = 4, .processes = 4, .killed_processes = 2});
 }
 
+// As on a GPU, the address shows no memory for a while.
+static epf_status remap_slowly(epf_segment *segment, const epf_segment *shown,
+                               const epf_segment *fresh) {
+    CHECK(mprotect(segment->base, segment->name.bytes, PROT_NONE) == 0);
+    epf_sleep_ns(100 * EPF_NS_PER_MS);
+    return epf_host_memory.remap(segment, shown, fresh);
+}
+
+static epf_memory_kind slow_memory;
+
+// Rank 1 times out, and is masked while it watches rank 0's segment for a sign of life.
+static void mask_a_watcher(rank_context *context) {
+    layer self;
+    open_layer(context, &self, 0);
+    static epf_group *watcher;
+    if (self.rank == 1)
+        __atomic_store_n(&watcher, self.group, __ATOMIC_RELEASE);
+    barrier(context);
+    if (self.rank == 1) {
+        CHECK_OK(epf_group_set_timeout(self.group, 0.01));
+        epf_status status = layer_step(&self, 0);
+        CHECK(status == EPF_ERROR_TIMEOUT || status == EPF_ERROR_ABORTED);
+    } else {
+        while (!epf_group_is_broken(__atomic_load_n(&watcher, __ATOMIC_ACQUIRE)))
+            epf_sleep_ns(EPF_NS_PER_MS);
+        epf_sleep_ns(50 * EPF_NS_PER_MS);
+        if (test_backend == EPF_BACKEND_CPU)
+            self.group->memory->segments[0]->kind = &slow_memory;
+        CHECK_OK(epf_group_mask(self.group, (const bool[]){false, true}));
+    }
+    barrier(context);
+    CHECK(layer_step(&self, 1) == (self.rank == 0 ? EPF_OK : EPF_ERROR_ABORTED));
+    close_layer(context, &self);
+}
+
+static void a_thread_may_be_masked_while_it_lays_blame(void) {
+    slow_memory = epf_host_memory;
+    slow_memory.remap = remap_slowly;
+    run_as_threads(mask_a_watcher, 2);
+}
+
 int main(int argc, char **argv) {
     static const test_case cases[] = {
         CASE(masks_hold_in_each_mode),
@@ -321,6 +364,7 @@ int main(int argc, char **argv) {
         CASE(waiting_times_show_a_straggler),
         CASE(misuse_is_refused_and_nothing_leaks),
         CASE(a_second_death_needs_a_second_mask),
+        CASE(a_thread_may_be_masked_while_it_lays_blame),
     };
     // Streams that share one of the GPU's queues would wait for each other's waiting kernels.
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);

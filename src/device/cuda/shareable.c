@@ -162,19 +162,31 @@ static epf_status enable_access(epf_segment *segment) {
     return status;
 }
 
-// A mapping keeps its memory alive, so the segment needs no handle afterwards.
-static epf_status remap(epf_segment *segment, const epf_segment *fresh) {
+static epf_status replace_mapping(epf_segment *segment, CUmemGenericAllocationHandle handle) {
     CUdeviceptr base = (CUdeviceptr)segment->base;
     if (segment->mapped)
         EPF_TRY(CALL(cuMemUnmap, base, segment->name.bytes));
-    if (segment->handle)
-        epf_driver.cuMemRelease(segment->handle);
     segment->mapped = false;
-    segment->handle = 0;
     segment->accessible_from = 0;
-    EPF_TRY(CALL(cuMemMap, base, segment->name.bytes, 0, fresh->handle, 0));
+    EPF_TRY(CALL(cuMemMap, base, segment->name.bytes, 0, handle, 0));
     segment->mapped = true;
     return enable_access(segment);
+}
+
+static epf_status remap(epf_segment *segment, const epf_segment *shown, const epf_segment *fresh) {
+    epf_status status = replace_mapping(segment, fresh->handle);
+    if (status != EPF_OK) {
+        // The group goes on using the address, if only to mark itself as broken.
+        char message[EPF_MESSAGE_BYTES];
+        memcpy(message, epf_last_error(), sizeof message);
+        (void)replace_mapping(segment, shown->handle);
+        return EPF_FAIL(status, "%s", message);
+    }
+    // A mapping keeps its memory alive, so the segment needs no handle afterwards.
+    if (segment->handle)
+        epf_driver.cuMemRelease(segment->handle);
+    segment->handle = 0;
+    return EPF_OK;
 }
 
 static void destroy(epf_segment *segment) {
