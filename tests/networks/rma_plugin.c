@@ -15,6 +15,10 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#if EPF_WITH_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
 #define MOST_RANKS 16
 #define MOST_REGIONS 256
 #define STAGE_BYTES (1 << 19)
@@ -84,10 +88,19 @@ static struct {
     stage *spares;
 } copier = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
+// Each rank has three threads that wait for the GPU. If they spun, those of several ranks would
+// keep each other from the cores.
+static void start_copier(void) {
+#if EPF_WITH_CUDA
+    (void)cudaSetDeviceFlags(cudaDeviceScheduleYield);
+#endif
+    REQUIRE(epf_gpu_create_stream(true, &copier.stream) == EPF_OK);
+}
+
 static stage *take_stage(void) {
     pthread_mutex_lock(&copier.lock);
     if (!copier.stream)
-        REQUIRE(epf_gpu_create_stream(true, &copier.stream) == EPF_OK);
+        start_copier();
     stage *taken = copier.spares;
     if (taken)
         copier.spares = taken->next_spare;
