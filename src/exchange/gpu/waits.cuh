@@ -91,11 +91,10 @@ EPF_DEVICE bool keep_waiting(spin_state *wait, const epf_comm *comm, uint64_t st
 // since their summary follows them all.
 EPF_COLD bool await_late_row(const epf_comm *comm, const uint64_t *flag, uint64_t step,
                              int source) {
-    // These two loads overlap the first poll.
-    const char *segment = epf_mapped_segments(comm)[source];
-    const char *put_headers = epf_own_state(comm)->put_headers;
+    if (comm->nodes > 1 && epf_mapped_segments(comm)[source] == epf_own_state(comm)->put_headers)
+        return true;
     spin_state wait = {};
-    while (load_acquire(flag) != step && segment != put_headers)
+    while (load_acquire(flag) != step)
         if (!keep_waiting(&wait, comm, step, source))
             return false;
     return true;
