@@ -89,9 +89,11 @@ EPF_DEVICE bool keep_waiting(spin_state *wait, const epf_comm *comm, uint64_t st
 
 // For a `source` whose summary of the step has been acquired. Rows that come by puts have no flags,
 // since their summary follows them all.
+template <bool ONE_NODE = false>
 EPF_COLD bool await_late_row(const epf_comm *comm, const uint64_t *flag, uint64_t step,
                              int source) {
-    if (comm->nodes > 1 && epf_mapped_segments(comm)[source] == epf_own_state(comm)->put_headers)
+    if (!ONE_NODE && comm->nodes > 1 &&
+        epf_mapped_segments(comm)[source] == epf_own_state(comm)->put_headers)
         return true;
     spin_state wait = {};
     while (load_acquire(flag) != step)

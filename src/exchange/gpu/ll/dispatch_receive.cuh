@@ -38,7 +38,8 @@ static __shared__ struct {
 } receive_shared;
 
 // Only an instance that MAY_STAY serves rows in place.
-template <typename LINK, bool ALIGNED, bool WHOLE = false, bool MAY_STAY = false>
+template <typename LINK, bool ALIGNED, bool WHOLE = false, bool MAY_STAY = false,
+          bool ONE_NODE = WHOLE>
 struct ll_dispatch_receive {
     LINK link;
     const epf_step *step;
@@ -150,7 +151,8 @@ struct ll_dispatch_receive {
         int slot = source * comm->max_tokens + (iter.row - tables.source_starts[source]);
         uint64_t awaited = window.step_id;
         const uint64_t *flag = window.flags + slot;
-        if (!warp_all(load_acquire(flag) == awaited || await_late_row(comm, flag, awaited, source)))
+        if (!warp_all(load_acquire(flag) == awaited ||
+                      await_late_row<ONE_NODE>(comm, flag, awaited, source)))
             return false;
         char *row = window.rows + (int64_t)slot * payload->wire_bytes;
         const char *metadata = window.metadata + slot * epf_meta_bytes(step->route.topk);

@@ -18,6 +18,13 @@ EPF_KERNEL receive_rows(EPF_ARGUMENT receive_plan plan, EPF_ARGUMENT epf_step st
         ll_dispatch_receive<receive_link, ALIGNED>{{&step}, &step, &receipt, &payload, &plan});
 }
 
+// Without the test for rows that come by puts, this compiles to a kernel that is 0.2 us faster.
+EPF_KERNEL receive_node_rows(EPF_ARGUMENT receive_plan plan, EPF_ARGUMENT epf_step step,
+                             EPF_ARGUMENT epf_receipt receipt, EPF_ARGUMENT epf_payload payload) {
+    run_roles(ll_dispatch_receive<receive_link, true, false, false, true>{
+        {&step}, &step, &receipt, &payload, &plan});
+}
+
 template <epf_dtype DTYPE, bool ALIGNED>
 EPF_KERNEL send_sums(int warp_tokens, EPF_ARGUMENT epf_step step, EPF_ARGUMENT epf_sum sum) {
     run_roles(ll_combine_send<send_link, DTYPE, ALIGNED>{{&step}, &step, &sum, warp_tokens});
@@ -60,13 +67,14 @@ EPF_KERNEL read_results(EPF_ARGUMENT token_split split, EPF_ARGUMENT epf_step st
 
 static const struct {
     const void *send_rows[4][2], *receive_rows[2], *send_sums[2][3][2], *receive_sums[3][3][2];
-    const void *receive_slots, *offer_results;
+    const void *receive_node_rows, *receive_slots, *offer_results;
 } kernels = {{EPF_PAYLOAD_FORMS(send_rows)},
              {(const void *)receive_rows<false>, (const void *)receive_rows<true>},
              {{EPF_FLOAT_FORMS(send_sums)}, {EPF_FLOAT_FORMS(send_fp8_sums)}},
              {{EPF_FLOAT_FORMS(receive_sums)},
               {EPF_FLOAT_FORMS(receive_fp8_sums)},
               {EPF_FLOAT_FORMS(read_results)}},
+             (const void *)receive_node_rows,
              (const void *)receive_slots,
              (const void *)offer_results};
 const epf_kernel_list epf_ll_kernels = {(const void *const *)&kernels,
@@ -89,9 +97,13 @@ epf_status epf_cuda_ll_dispatch_receive(const epf_step *step, const epf_receipt 
                                         epf_stream stream) {
     receive_plan plan = plan_receive(step, receipt, statistics_count, payload);
     const void *arguments[] = {&plan, step, receipt, payload};
-    return epf_launch_pdl(payload->in_place ? kernels.receive_slots
-                                            : kernels.receive_rows[payload->aligned],
-                          step, step->blocks, recv_tables_bytes(&step->comm), arguments, stream);
+    const void *kernel = kernels.receive_rows[payload->aligned];
+    if (payload->in_place)
+        kernel = kernels.receive_slots;
+    else if (payload->aligned && step->comm.nodes == 1)
+        kernel = kernels.receive_node_rows;
+    return epf_launch_pdl(kernel, step, step->blocks, recv_tables_bytes(&step->comm), arguments,
+                          stream);
 }
 
 epf_status epf_cuda_ll_combine_send(const epf_step *step, const epf_sum *sum, epf_stream stream) {
