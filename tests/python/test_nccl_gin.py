@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from epflow import _native, errors
-from exchange_cases import assert_close, batch_of, expected_output, make_group, round_trip
+from exchange_cases import assert_close, batch_of, expected_output, make_group, run_experts
 
 LOST, FIRST_LOST_EXPERT = 2, 7
 RMA_PLUGIN = Path(os.environ.get("EPFLOW_PLUGIN_PATH", "")) / "libepflow-test-rma.so"
@@ -19,6 +19,18 @@ SETTINGS = {
     "NCCL_RMA_PLUGIN": str(RMA_PLUGIN), "NCCL_CUMEM_ENABLE": "1", "NCCL_NET_PLUGIN": "none",
     "NCCL_RAS_ENABLE": "0", "NCCL_MNNVL_ENABLE": "0", "NCCL_NVLS_ENABLE": "0",
 }  # fmt: skip
+
+
+def round_trip(group, batch, **options):
+    """Loading a kernel of torch's waits for the GPU, and holds up the plug-in's copies meanwhile.
+
+    So torch gets the GPU only between the calls.
+    """
+    rows, handle = group.dispatch(*batch, layout="packed", **options)
+    group.synchronize()
+    output = group.combine(run_experts(group, rows, handle), handle)
+    group.synchronize()
+    return output
 
 
 def lose_a_rank(peers, device):
@@ -36,7 +48,6 @@ def lose_a_rank(peers, device):
             group.set_timeout(0.5)
             with pytest.raises(errors.TimeoutError, match=f"rank {LOST} stayed"):
                 round_trip(group, mine, low_latency=True)
-                group.synchronize()
             assert group.mask() == [LOST]
             group.set_timeout(60)
             kept = mine._replace(ids=mine.ids.masked_fill(mine.ids >= FIRST_LOST_EXPERT, -1))
