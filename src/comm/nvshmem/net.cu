@@ -10,8 +10,7 @@
 // 2. A quiet completes what other threads issued only if they are ordered before it, and one on the
 //    host does not cover puts from the GPU. It has no deadline.
 // 3. Some GPUs do not order a network card's writes with a running kernel's loads. There a test
-// call
-//    that succeeds makes them visible, and a plain load does not.
+//    call that succeeds makes them visible, and a plain load does not.
 // 4. nvshmemx_collective_launch is only for kernels with blocking waits or collectives. These have
 //    none, so a plain launch does, and a graph can hold that.
 #include "comm/nvshmem/net.h"

@@ -135,8 +135,7 @@ EPF_BUILTIN bool epf_hip_barrier_or(bool vote) {
 #define __syncthreads_or epf_hip_barrier_or
 #define __syncthreads_and(vote) (!epf_hip_barrier_or(!(vote)))
 
-// ---- A wave's collectives. Its lanes run in lockstep and all take part, so masks are dropped.
-// ----
+// ---- A wave's collectives. All its lanes take part, in lockstep, so masks are dropped. ----
 
 // Only holds the compiler back: a wave's accesses reach memory in their order.
 EPF_BUILTIN void epf_hip_wave_sync() {
